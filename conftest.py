@@ -1,0 +1,27 @@
+"""Settings for the tests and the doctests: eight CPU devices and JAX's strictest rules."""
+
+import os
+from pathlib import Path
+
+import hypothesis
+import jax
+import pytest
+
+jax.config.update("jax_num_cpu_devices", 8)
+jax.config.update("jax_numpy_rank_promotion", "raise")
+jax.config.update("jax_numpy_dtype_promotion", "strict")
+
+# The first example of a property pays for compilation, hence no deadline.
+hypothesis.settings.register_profile(
+    "seeded", deadline=None, derandomize=True, database=None, max_examples=25
+)
+hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def data_dir():
+    """The folder of public data sets."""
+    folder = os.environ.get("PERTURBAX_DATA")
+    if not folder:
+        pytest.skip("Set PERTURBAX_DATA to the folder of data sets.")
+    return Path(folder)

@@ -1,0 +1,5 @@
+"""Leaves, shards and blocks: where each value of a sharded pytree lives."""
+
+from perturbax.layout._words import from_words, num_words, to_words
+
+__all__ = ["from_words", "num_words", "to_words"]

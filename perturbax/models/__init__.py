@@ -1,0 +1,1 @@
+"""Models to train and to break. Import the one you need, such as `models.transformer`."""
