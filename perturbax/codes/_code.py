@@ -1,0 +1,240 @@
+"""Codes: checksums of equally shaped shards, from which lost ones can be rebuilt."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Iterable
+from typing import Any
+
+import jax
+import numpy as np
+
+from perturbax._errors import InputError
+from perturbax.codes import _audit, _leaves, _update
+from perturbax.codes._matrices import MAX_PIECES, binary_matrix, real_matrix
+from perturbax.codes._plan import (
+    Plan,
+    TooManyLossesError,
+    as_count,
+    as_indices,
+    direct_matrix,
+    solve_values,
+    solve_words,
+    split_losses,
+)
+
+PyTree = Any
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Code:
+    """Adds `num_checksums` checksums to `num_data` shards, so that any that many can be lost.
+
+    Build one with `exact` or `gaussian`. Shards and checksums are the *pieces* of a stripe: data
+    shard `i` is piece `i`, and checksum `j` is piece `num_data + j`. Methods are pure and work
+    under `jit`. NumPy leaves are handled in NumPy, and come back as NumPy.
+    """
+
+    kind: str
+    num_data: int
+    num_checksums: int
+    seed: int
+
+    def __repr__(self) -> str:
+        seed = f", seed={self.seed}" if self.seed else ""
+        return f"{self.kind}({self.num_data}, {self.num_checksums}{seed})"
+
+    @property
+    def exact(self) -> bool:
+        """Whether every leaf decodes bit for bit."""
+        return self.kind == "exact"
+
+    @property
+    def matrix(self) -> np.ndarray:
+        """The weights, `[num_checksums * num_parts, num_data * num_parts]`; read-only.
+
+        For the exact code they are `uint32` zeros and ones. They act modulo 2^32 on shards that
+        are padded with zero words and cut into `num_parts` consecutive parts.
+        """
+        if self.exact:
+            return self._binary
+        return real_matrix(self.kind, self.num_data, self.num_checksums, self.seed)
+
+    @property
+    def num_parts(self) -> int:
+        """The number of rows or columns of `matrix` per piece."""
+        return len(self.matrix) // self.num_checksums
+
+    def encode(self, shards: PyTree) -> PyTree:
+        """The checksums of a pytree whose leaves have a leading axis of `num_data`.
+
+        Every array in the result has a leading axis of `num_checksums`.
+        """
+        _, leaves, structure = _leaves.stacked_leaves(self, shards)
+        sums = (_leaves.run(_leaves.encode_leaf, self, leaf) for leaf in leaves)
+        return structure.unflatten(map(_leaves.as_entry, sums))
+
+    def decode(self, shards: PyTree, checksums: PyTree, lost: Iterable[int] | Plan) -> PyTree:
+        """`shards` with the lost ones rebuilt. Lost pieces may hold anything.
+
+        Args:
+            lost: Concrete indices of pieces, or the result of `plan`.
+
+        Raises:
+            TooManyLossesError: If more than `num_checksums` pieces are lost.
+        """
+        plan = lost if isinstance(lost, Plan) else self.plan(lost)
+        if plan.code != self:
+            raise InputError(f"The plan is for {plan.code}. Make one with the `plan` of {self}.")
+        names, leaves, structure = _leaves.stacked_leaves(self, shards)
+        stored = _leaves.stored_symbols(self, shards, checksums)
+        rebuilt = []
+        for name, leaf, symbols in zip(names, leaves, stored, strict=True):
+            _leaves.require_digits(self, name, leaf.dtype, plan)
+            if leaf.size and plan.targets.size:
+                new = _leaves.run(_leaves.decode_leaf, self, leaf, symbols, plan)
+                leaf = _leaves.place_like(new, leaf)
+            rebuilt.append(leaf)
+        return structure.unflatten(rebuilt)
+
+    def plan(self, lost: Iterable[int]) -> Plan:
+        """A loss pattern as an opaque pytree, which `decode` accepts in place of `lost`.
+
+        A jitted function that takes it as an argument compiles once for all patterns of a size.
+        """
+        lost = self._indices(lost)
+        return self._plan(lost, len(lost))
+
+    def decoding_matrix(self, lost: Iterable[int]) -> tuple[np.ndarray, tuple[int, ...]]:
+        """The weights that rebuild the lost data shards, and the surviving pieces they read.
+
+        `weights @ (the parts of those pieces)` gives the parts of the lost data shards, both in
+        increasing order of index. For the exact code the product is in `uint32`, modulo 2^32.
+        """
+        lost = self._indices(lost)
+        plan = self.plan(lost)
+        solver = plan.values or plan.words
+        weights, sources = direct_matrix(self.matrix, self.num_data, lost, solver)
+        return weights * solver.gain, sources
+
+    def condition_number(self, lost: Iterable[int]) -> float:
+        """The 2-norm condition number of the system that decoding solves; 1 for the exact code."""
+        missing, kept = split_losses(self._indices(lost), self.num_data, self.num_checksums)
+        if self.exact or not missing:
+            return 1.0
+        return float(np.linalg.cond(self.matrix[np.ix_(kept, missing)]))
+
+    def digits_lost(self, lost: Iterable[int]) -> float:
+        """The decimal digits that decoding can cost; 0 for the exact code.
+
+        A rebuilt value is off by at most about `10**digits * eps` times the largest value that any
+        shard has in the same place. Unlike the condition number, this counts the rounding of the
+        surviving shards too, which matters even when only one is lost.
+        """
+        lost = self._indices(lost)
+        if self.exact:
+            return 0.0
+        solver = solve_values(self.matrix, lost, len(lost))
+        norm = np.abs(solver.solve).sum(axis=1).max(initial=0) * solver.gain
+        return math.log10(max(1, norm * np.linalg.norm(self.matrix, np.inf)))
+
+    def difference(self, old: PyTree, new: PyTree) -> PyTree:
+        """The change between two values of one shard (no leading axis), for `update`."""
+        return _update.difference(self, old, new)
+
+    def update(self, checksums: PyTree, index: int | jax.Array, change: PyTree) -> PyTree:
+        """The checksums after shard `index` has changed. No shard is read."""
+        return _update.update(self, checksums, index, change)
+
+    def check(self, shards: PyTree, checksums: PyTree, lost: Iterable[int] = ()) -> jax.Array:
+        """Whether the surviving pieces agree, as a boolean array.
+
+        As many corrupt pieces as there are spare checksums, `num_checksums - len(lost)`, are
+        always noticed, except for changes within the rounding of an approximate code.
+        """
+        return _audit.check(self, shards, checksums, self._indices(lost))
+
+    def repair(
+        self, shards: PyTree, checksums: PyTree, lost: Iterable[int] = ()
+    ) -> tuple[PyTree, _audit.RepairInfo]:
+        """Decode, and also find and rebuild one corrupt piece. It takes two spare checksums.
+
+        Read `info.status` before using the shards. With only two spare checksums, two corrupt
+        pieces can pass for a single other one; with three they cannot.
+        """
+        return _audit.repair(self, shards, checksums, self._indices(lost))
+
+    @property
+    def _binary(self) -> np.ndarray:
+        """The matrix for words, which approximate codes use for what they carry exactly."""
+        return binary_matrix(self.num_data, self.num_checksums, self.seed)
+
+    def _indices(self, lost: Iterable[int]) -> tuple[int, ...]:
+        count = self.num_data + self.num_checksums
+        lost = as_indices(lost, count, f"the pieces of {self} are numbered 0 to {count - 1}")
+        if len(lost) > self.num_checksums:
+            raise TooManyLossesError(
+                f"{len(lost)} pieces are lost, {list(lost)}, but {self} can rebuild at most "
+                f"{self.num_checksums}, lost checksums included. Restore from a checkpoint."
+            )
+        return lost
+
+    def _plan(self, lost: tuple[int, ...], size: int) -> Plan:
+        return _make_plan(self, lost, size)
+
+
+@functools.lru_cache(maxsize=512)
+def _make_plan(code: Code, lost: tuple[int, ...], size: int) -> Plan:
+    missing, _ = split_losses(lost, code.num_data, code.num_checksums)
+    digits = code.digits_lost(lost)
+    return Plan(
+        targets=np.array(missing + [code.num_data] * (size - len(missing)), np.int32),
+        alive=~np.isin(np.arange(code.num_data + code.num_checksums), lost),
+        words=solve_words(code._binary, code.num_data, lost, size),
+        values=None if code.exact else solve_values(code.matrix, lost, size),
+        code=code,
+        swamped=tuple(t for t in ("float32", "float64") if digits > np.finfo(t).precision),
+    )
+
+
+def exact(num_data: int, num_checksums: int, *, seed: int = 0) -> Code:
+    """A code on 32-bit words that rebuilds any `num_checksums` losses bit for bit.
+
+    >>> code = exact(3, 2)
+    >>> shards = np.array([[1.5, -0.0], [np.inf, 2.0], [3.0, 1e-320]])
+    >>> checksums = code.encode(shards)
+    >>> shards[[0, 2]] = np.nan
+    >>> code.decode(shards, checksums, lost=[0, 2]).tolist()
+    [[1.5, -0.0], [inf, 2.0], [3.0, 1e-320]]
+    """
+    return _build("exact", num_data, num_checksums, seed)
+
+
+def gaussian(num_data: int, num_checksums: int, *, seed: int = 0) -> Code:
+    """Floating-point sums with normally distributed weights, so decoding rounds.
+
+    From Chen et al., "Fault Tolerant High Performance Computing by a Coding Approach". Only
+    float32, float64 and complex leaves are weighted; the rest are carried exactly. A rebuilt value
+    stays within the range that its shard had, and NaN and the infinities come back in place.
+    """
+    return _build("gaussian", num_data, num_checksums, seed)
+
+
+def vandermonde(num_data: int, num_checksums: int) -> Code:
+    """Like `gaussian`, with weights `((i + 1) / num_data) ** j`. Badly conditioned: to compare."""
+    return _build("vandermonde", num_data, num_checksums, 0)
+
+
+def cauchy(num_data: int, num_checksums: int) -> Code:
+    """Like `gaussian`, with weights `1 / (i + j + 1)`. Badly conditioned: to compare."""
+    return _build("cauchy", num_data, num_checksums, 0)
+
+
+def _build(kind: str, num_data: int, num_checksums: int, seed: int) -> Code:
+    sizes = as_count("num_data", num_data), as_count("num_checksums", num_checksums)
+    if sum(sizes) > MAX_PIECES:
+        raise InputError(
+            f"A code has at most {MAX_PIECES} shards and checksums together, not {sum(sizes)}. "
+            "Split the shards into groups, as `codes.grouped_weighted_checksum` does."
+        )
+    return Code(kind, *sizes, as_count("seed", seed, minimum=0))
