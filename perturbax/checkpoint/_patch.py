@@ -1,0 +1,114 @@
+"""A patch, and replaying it on a saved state."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.sharding import NamedSharding
+
+from perturbax.checkpoint import _kernels
+from perturbax.checkpoint._codec import Arrays, Codec
+from perturbax.checkpoint._plan import Group, Plan, check_state
+from perturbax.layout._leaves import Leaf, PyTree, copy, like_keys, move, weaken
+from perturbax.layout._lost import select
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Patch:
+    """What a policy saves of a state. Its fields are private; each tuple has an item a pool."""
+
+    plan: Plan = dataclasses.field(metadata={"static": True}, repr=False)
+    chosen: tuple[jax.Array | None, ...]  # None when every block is.
+    packed: tuple[jax.Array, ...]  # The chosen blocks' rows, in order, then zeros.
+    used: tuple[jax.Array, ...]  # How much of each cell's part of `packed` holds rows.
+    exact: tuple[Any, ...]  # The leaves that `plan.exact` lists.
+
+
+def apply(saved: PyTree, patch: Patch) -> PyTree:
+    """The running checkpoint `saved`, brought up to date with `patch`.
+
+    Apply every patch of a chain, in order, starting from the state that `policy.init` was given.
+    """
+    plan = patch.plan
+    values = check_state(plan, saved)
+    for i, x in zip(plan.exact, patch.exact, strict=True):
+        values[i] = copy(x)
+    for pool, chosen, packed in zip(plan.pools, patch.chosen, patch.packed, strict=True):
+        used = _kernels.zeros(pool.cells, 1, np.int32, False)
+        for group, first in pool.walk():
+            leaves = [plan.leaves[i] for i in group.leaves]
+            # Without their paths, like groups share a program.
+            kinds = tuple(dataclasses.replace(leaf, path="") for leaf in leaves)
+            run = _applier(group.codec, group.batch, kinds)
+            arrays, used = run(fetch(plan, group, values), packed, used, chosen, np.int32(first))
+            for i, leaf, x in zip(group.leaves, leaves, arrays, strict=True):
+                if isinstance(values[i], np.ndarray) and not isinstance(x, jax.core.Tracer):
+                    x = np.array(x)
+                values[i] = move(x, to_host=True) if leaf.offloaded else x  # type: ignore
+    return jax.tree.unflatten(jax.tree.structure(saved), values)
+
+
+def partial_restore(state: PyTree, saved: PyTree, lost: PyTree) -> PyTree:
+    """`state`, with what was `lost` taken from the running checkpoint `saved`.
+
+    `lost` holds masks as `layout.select` takes them: for whole leaves, rows or boxes, or those
+    that `layout.lost_devices` and `layout.lost_hosts` return. Lost values may be anything, NaN
+    included.
+
+    >>> state, saved = {"w": jnp.array([1.0, jnp.nan])}, {"w": jnp.array([5.0, 6.0])}
+    >>> partial_restore(state, saved, {"w": jnp.array([False, True])})["w"].tolist()
+    [1.0, 6.0]
+    """
+    return select(lost, saved, state)
+
+
+def fetch(plan: Plan, group: Group, values: list[Any]) -> list[jax.Array]:
+    """The leaves of a group, in device memory."""
+    return [
+        move(values[i], to_host=False) if plan.leaves[i].offloaded else values[i]
+        for i in group.leaves
+    ]
+
+
+@functools.lru_cache(maxsize=1024)
+def _applier(codec: Codec, batch: int, leaves: tuple[Leaf, ...]) -> Callable[..., Any]:
+    """`(leaves, packed, used, chosen, first) -> (leaves, used)`"""
+    blocks, size = codec.blocks, codec.row_size
+
+    def body(shards: Arrays, packed: jax.Array, used: jax.Array, chosen: Any, first: Any) -> Any:
+        def step(ids: jax.Array, done: jax.Array, arrays: Arrays) -> Arrays:
+            rows = lax.dynamic_slice(packed, used + done * size, (batch * size,))
+            old = codec.fold([x.at[ids].get(mode="clip") for x in arrays])
+            return _kernels.put(
+                arrays, ids, codec.unfold(codec.decode(rows.reshape(-1, size), old))
+            )
+
+        mask = jnp.ones(blocks.count, bool)
+        if chosen is not None:
+            mask = lax.dynamic_slice_in_dim(chosen, first, blocks.count)
+        total, arrays = _kernels.for_chosen(mask, batch, step, tuple(_kernels.cut(codec, shards)))
+        joined = (member.join(x) for member, x in zip(blocks.members, arrays, strict=True))
+        shards = [weaken(x) if leaf.weak else x for leaf, x in zip(leaves, joined, strict=True)]
+        return shards, used + total * size
+
+    each, outer = _kernels.specs(blocks.cells)
+    out_specs = [member.partition for member in blocks.members], each
+    run = _kernels.on_shards(codec, body, [each, each, outer, jax.P()], out_specs)
+    shardings = [
+        NamedSharding(leaf.mesh, leaf.sharding.spec)  # type: ignore
+        if leaf.mesh is not None
+        else None
+        for leaf in leaves
+    ]
+
+    def restore(*args: Any) -> Any:
+        arrays, used = run(*args)
+        return [like_keys(x, leaf.dtype) for leaf, x in zip(leaves, arrays, strict=True)], used
+
+    return jax.jit(restore, out_shardings=(shardings, None))

@@ -1,0 +1,199 @@
+"""Decide, from shapes and shardings alone, how a state is cut up and packed."""
+
+import collections
+import dataclasses
+import math
+from collections.abc import Callable, Iterator
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+
+from perturbax._errors import InputError
+from perturbax.checkpoint._codec import Codec
+from perturbax.checkpoint._quantise import can_quantise
+from perturbax.layout._blocks import BlockKind, Blocks, Cells, cut_blocks
+from perturbax.layout._leaves import Leaf, PyTree, describe
+from perturbax.layout._ties import TieInfo, Ties, find_ties
+
+Distance = Callable[[str, jax.Array, jax.Array], jax.Array]
+
+# A chunk is this share of a device's values, within these bounds: small enough for temporaries to
+# be a few percent of the state, and large enough to repay a dispatch.
+_CHUNKS_PER_DEVICE = 64
+_CHUNK_VALUES = (2**17, 2**24)
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    """A policy's arguments. The factories document them."""
+
+    order: Literal["all", "projection", "copy", "round_robin", "random"]
+    fraction: float = 1.0
+    bits: int | None = None
+    scope: Literal["device", "global"] = "device"
+    distance: Distance | None = None
+    blocks: BlockKind | Callable[[str, Any], BlockKind] = "tile"
+    ties: Ties | None = None
+    exact_below: int = 256
+    seed: int = 0
+    offload: bool | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Group:
+    """A leader and its followers."""
+
+    leaves: tuple[int, ...]  # Indices into the flattened state.
+    codec: Codec
+    chunk: int  # Blocks worked on at a time.
+    batch: int  # Chosen blocks copied at a time.
+
+    @property
+    def blocks(self) -> Blocks:
+        return self.codec.blocks
+
+    def chunks(self) -> Iterator[tuple[int, int]]:
+        """The first block and the number of blocks of each chunk."""
+        count = self.blocks.count
+        return ((start, min(self.chunk, count - start)) for start in range(0, count, self.chunk))
+
+
+@dataclasses.dataclass(frozen=True)
+class Pool:
+    """The groups that share cells. Their blocks compete, and are packed into one array."""
+
+    cells: Cells
+    groups: tuple[Group, ...]
+    quota: int  # The most blocks that a cell can put in a patch.
+
+    @property
+    def count(self) -> int:
+        """Blocks in a cell."""
+        return sum(group.blocks.count for group in self.groups)
+
+    def walk(self) -> Iterator[tuple[Group, int]]:
+        """Each group, with the number that its first block has in the pool."""
+        first = 0
+        for group in self.groups:
+            yield group, first
+            first += group.blocks.count
+
+    def capacity(self) -> int:
+        """The length of a cell's packed array: the widest blocks, and room for a last batch."""
+        total, left = 0, self.quota
+        for group in sorted(self.groups, key=lambda group: -group.codec.row_size):
+            taken = min(left, group.blocks.count)
+            total, left = total + taken * group.codec.row_size, left - taken
+        return total + max(group.batch * group.codec.row_size for group in self.groups)
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    """The static part of a carry and of a patch."""
+
+    leaves: tuple[Leaf, ...]
+    pools: tuple[Pool, ...]
+    exact: tuple[int, ...]  # The leaves that go whole into every patch.
+    bits: int | None
+    everything: bool  # Whether every patch has every block.
+
+
+def share(fraction: float, count: int) -> int:
+    """`fraction` of `count`, rounded up, but not by a rounding error."""
+    return math.ceil(fraction * count * (1 - 1e-12))
+
+
+def make_plan(settings: Settings, state: PyTree, shardings: PyTree = None) -> Plan:
+    leaves = describe(state, shardings)
+    ties = find_ties(state, leaves, settings.ties)
+    followers = collections.defaultdict(list)
+    for follower, leader in sorted(ties.leaders.items()):
+        # Only the user ties what is not a float: it may be a counter, which must not go stale.
+        if _is_traceable(leaves[follower]) and (settings.ties or _is_float(leaves[follower])):
+            followers[leader].append(follower)
+
+    cut: dict[tuple[int, ...], Blocks] = {}
+    for i, leaf in enumerate(leaves):
+        if (
+            i in ties.leaders
+            or i in ties.summaries
+            or not (_is_float(leaf) and _is_traceable(leaf))
+        ):
+            continue
+        if leaf.shape and math.prod(leaf.shape) >= settings.exact_below:
+            members = (i, *followers[i])
+            kind = settings.blocks
+            kind = kind(leaf.path, leaf) if callable(kind) else kind
+            squares = tuple(_find_squares(j, members, leaves, ties) for j in members)
+            cut[members] = cut_blocks([leaves[j] for j in members], kind, squares)
+
+    blocked = {i for members in cut for i in members}
+    exact = tuple(i for i in range(len(leaves)) if i not in blocked)
+    return Plan(leaves, _pool(settings, cut), exact, settings.bits, settings.order == "all")
+
+
+def _pool(settings: Settings, cut: dict[tuple[int, ...], Blocks]) -> tuple[Pool, ...]:
+    widths = {members: sum(m.width for m in blocks.members) for members, blocks in cut.items()}
+    values = sum(widths[members] * blocks.count for members, blocks in cut.items())
+    chunk_values = min(max(values // _CHUNKS_PER_DEVICE, _CHUNK_VALUES[0]), _CHUNK_VALUES[1])
+    groups = collections.defaultdict(list)
+    for members, blocks in cut.items():
+        num_chunks = -(-blocks.count * widths[members] // chunk_values)
+        chunk = -(-blocks.count // num_chunks)
+        batch = chunk if settings.order == "all" else share(settings.fraction / 2, chunk)
+        groups[blocks.cells].append(Group(members, Codec(blocks, settings.bits), chunk, batch))
+
+    everywhere = sum(blocks.count * blocks.cells.num_outer for blocks in cut.values())
+    pools = []
+    for cells, members in groups.items():
+        count = sum(group.blocks.count for group in members)
+        quota = share(settings.fraction, everywhere if settings.scope == "global" else count)
+        pools.append(Pool(cells, tuple(members), min(quota, count)))
+        if pools[-1].capacity() >= 2**31:
+            raise InputError(
+                "One device's part of a patch could exceed 2^31 items, the limit. Save a smaller "
+                "fraction or fewer bits, rank per device, or shard the state over more devices."
+            )
+    return tuple(pools)
+
+
+def _is_float(leaf: Leaf) -> bool:
+    return jax.dtypes.issubdtype(leaf.dtype, jnp.floating)
+
+
+def _is_traceable(leaf: Leaf) -> bool:
+    """Whether there is anything in `leaf`, and jit would not narrow it."""
+    if leaf.kind == "python" or 0 in leaf.shape:
+        return False
+    return leaf.kind == "jax" or jax.dtypes.canonicalize_dtype(leaf.dtype) == leaf.dtype
+
+
+def _find_squares(
+    i: int, members: tuple[int, ...], leaves: tuple[Leaf, ...], ties: TieInfo
+) -> int | None:
+    j = ties.squares.get(i)
+    if j is None or j not in members or j in ties.squares or leaves[i].shape != leaves[j].shape:
+        return None
+    a, b = leaves[i].dtype, leaves[j].dtype
+    if not (_is_float(leaves[i]) and _is_float(leaves[j]) and can_quantise(a) and can_quantise(b)):
+        return None
+    return members.index(j) if (a.itemsize == 8) == (b.itemsize == 8) else None
+
+
+def check_state(plan: Plan, state: PyTree) -> list[Any]:
+    """The leaves of `state`, which must be like the one that `plan` was made for."""
+    values = jax.tree.leaves(state)
+    if len(values) != len(plan.leaves):
+        raise InputError(
+            f"The state has {len(values)} leaves, but the policy was initialised with "
+            f"{len(plan.leaves)}. Call `init` again."
+        )
+    exact = set(plan.exact)
+    for i, (leaf, x) in enumerate(zip(plan.leaves, values, strict=True)):
+        if jnp.shape(x) != leaf.shape or (i not in exact and x.dtype != leaf.dtype):
+            raise InputError(
+                f"state{leaf.path} is {jnp.result_type(x)}{list(jnp.shape(x))}, but the policy was "
+                f"initialised with {leaf.dtype}{list(leaf.shape)}. Call `init` again."
+            )
+    return values

@@ -1,0 +1,150 @@
+"""A policy: the loop over chunks that turns a state into a patch."""
+
+import dataclasses
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import numpy as np
+
+from perturbax.checkpoint import _choose, _kernels
+from perturbax.checkpoint._codec import unit
+from perturbax.checkpoint._patch import Patch, fetch
+from perturbax.checkpoint._plan import Group, Plan, Pool, Settings, check_state, make_plan, share
+from perturbax.layout._leaves import PyTree, copy, move
+
+_Reference = tuple[jax.Array, ...]
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class PolicyState:
+    """What a policy remembers between patches. Its fields are private."""
+
+    plan: Plan = dataclasses.field(metadata={"static": True}, repr=False)
+    references: tuple[tuple[_Reference, ...], ...]  # For each pool, for each chunk.
+    cursors: tuple[jax.Array, ...]  # For each pool: the turn of round robin, the draw of random.
+
+
+@dataclasses.dataclass(frozen=True)
+class Policy:
+    """A pure `init` and `update` pair, made by `priority`, `round_robin`, `random` or `delta`."""
+
+    _settings: Settings
+
+    def init(self, state: PyTree, *, shardings: PyTree = None) -> PolicyState:
+        """Start a chain of patches at `state`.
+
+        `shardings`, a prefix of the state's tree, is needed only under `jit` on a mesh with auto
+        axes, where the state's own cannot be seen.
+        """
+        plan = make_plan(self._settings, state, shardings)
+        values = jax.tree.leaves(state)
+        references = tuple(
+            tuple(
+                self._park(_kernels.rememberer(chunk)(arrays, at[0]))
+                for _, chunk, arrays, at in self._chunks(plan, pool, values)
+            )
+            for pool in plan.pools
+        )
+        cursors = tuple(_kernels.zeros(pool.cells, 1, np.int32, True) for pool in plan.pools)
+        return PolicyState(plan, references, cursors)
+
+    def update(
+        self, carry: PolicyState, state: PyTree, *, donate: bool = False
+    ) -> tuple[PolicyState, Patch]:
+        """The next carry, and the patch that brings the running checkpoint towards `state`.
+
+        With `donate`, an eager call reuses the memory of `carry`, which must not be used again.
+        """
+        plan = carry.plan
+        values = check_state(plan, state)
+        choices, cursors = self._choose(carry, values)
+        references, packs, uses = [], [], []
+        for pool, chosen, olds in zip(plan.pools, choices, carry.references, strict=True):
+            packed = _kernels.zeros(pool.cells, pool.capacity(), unit(plan.bits), False)
+            used = _kernels.zeros(pool.cells, 1, np.int32, False)
+            news = []
+            chunks = self._chunks(plan, pool, values)
+            for (_, chunk, arrays, at), old in zip(chunks, olds, strict=True):
+                run = _kernels.packer(chunk, donate)
+                new, packed, used = run(arrays, self._unpark(old), packed, used, chosen, at)
+                news.append(self._park(new))
+                if donate and self._settings.offload:
+                    jax.tree.map(_delete, old)
+            references.append(tuple(news))
+            packs.append(packed)
+            uses.append(used)
+        exact = tuple(copy(values[i]) for i in plan.exact)
+        patch = Patch(plan, tuple(choices), tuple(packs), tuple(uses), exact)
+        return PolicyState(plan, tuple(references), tuple(cursors)), patch
+
+    def _choose(self, carry: PolicyState, values: list[Any]) -> tuple[Any, Any]:
+        settings, pools = self._settings, carry.plan.pools
+        if settings.order == "all" or not pools:
+            return [None] * len(pools), carry.cursors
+        if settings.order in ("round_robin", "random"):
+            picks = [
+                _choose.in_turn(pool.cells, pool.count, pool.quota, cursor)
+                if settings.order == "round_robin"
+                else _choose.at_random(pool.cells, pool.count, pool.quota, settings.seed, cursor)
+                for pool, cursor in zip(pools, carry.cursors, strict=True)
+            ]
+            return [chosen for chosen, _ in picks], [cursor for _, cursor in picks]
+        scores = [
+            self._score(carry.plan, pool, references, values)
+            for pool, references in zip(pools, carry.references, strict=True)
+        ]
+        if settings.scope == "global":
+            k = share(settings.fraction, sum(pool.count * pool.cells.num_outer for pool in pools))
+            cells = tuple(pool.cells for pool in pools)
+            return _choose.highest_overall(cells, k, scores), carry.cursors
+        pairs = zip(pools, scores, strict=True)
+        return [_choose.highest(pool.cells, pool.quota, x) for pool, x in pairs], carry.cursors
+
+    def _score(
+        self, plan: Plan, pool: Pool, references: tuple[_Reference, ...], values: list[Any]
+    ) -> jax.Array:
+        distance = self._settings.distance
+        scores = _kernels.zeros(pool.cells, pool.count, np.float32, True)
+        chunks = self._chunks(plan, pool, values)
+        for (group, chunk, arrays, at), old in zip(chunks, references, strict=True):
+            path = plan.leaves[group.leaves[0]].path if distance else ""
+            run = _kernels.scorer(chunk, distance, path)
+            scores = run(arrays[:1], self._unpark(old[:1])[0], scores, at)
+        return scores
+
+    def _chunks(
+        self, plan: Plan, pool: Pool, values: list[Any]
+    ) -> Iterator[tuple[Group, _kernels.Chunk, list[jax.Array], np.ndarray]]:
+        """Each chunk, its group's leaves, and its first block's number in the group and pool."""
+        order, seed = self._settings.order, self._settings.seed
+        for group, first in pool.walk():
+            arrays = fetch(plan, group, values)
+            for start, count in group.chunks():
+                chunk = _kernels.Chunk(group.codec, order, seed, count, min(group.batch, count))
+                yield group, chunk, arrays, np.array([start, first + start], np.int32)
+
+    def _park(self, reference: _Reference) -> _Reference:
+        if not self._settings.offload:
+            return reference
+        # Without the wait, eager calls would run ahead and bring every chunk to the device.
+        return jax.block_until_ready(tuple(move(x, to_host=True) for x in reference))
+
+    def _unpark(self, reference: _Reference) -> _Reference:
+        if not self._settings.offload:
+            return reference
+        return tuple(move(x, to_host=False) for x in reference)
+
+
+def with_default_offload(policy: Policy, offload: bool) -> Policy:
+    """`policy`, keeping full copies in host memory if `offload` and its user did not say."""
+    settings = policy._settings
+    if settings.offload is not None or settings.order == "projection":
+        return policy
+    return Policy(dataclasses.replace(settings, offload=offload))
+
+
+def _delete(x: jax.Array) -> None:
+    if not isinstance(x, jax.core.Tracer):
+        x.delete()

@@ -1,0 +1,156 @@
+"""Cut tied leaves into blocks, shard by shard."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import AbstractMesh, Mesh, NamedSharding
+
+from perturbax._errors import InputError
+from perturbax.layout._boxes import Box
+from perturbax.layout._leaves import Axes, Leaf
+
+BlockKind = Literal["tile", "row", "leaf"]
+TILE = 256
+
+
+@dataclasses.dataclass(frozen=True)
+class Cells:
+    """The shards of a mesh that hold different values; replicas count once.
+
+    Cells that differ along `outer` hold different blocks. Those that differ along `inner` hold
+    different parts of the same blocks.
+    """
+
+    mesh: Mesh | AbstractMesh | None
+    outer: Axes
+    inner: Axes
+    sizes: tuple[int, ...]  # Of `outer`, then `inner`.
+
+    @property
+    def axes(self) -> Axes:
+        return self.outer + self.inner
+
+    @property
+    def count(self) -> int:
+        return math.prod(self.sizes)
+
+    @property
+    def num_outer(self) -> int:
+        return math.prod(self.sizes[: len(self.outer)])
+
+    def split(self, axes: Axes) -> int:
+        return math.prod(self.sizes[self.axes.index(axis)] for axis in axes)
+
+    def map(self, body: Callable[..., Any], in_specs: Any, out_specs: Any) -> Callable[..., Any]:
+        """`body` run on every shard."""
+        if self.mesh is None:
+            return body
+        return jax.shard_map(
+            body, mesh=self.mesh, in_specs=in_specs, out_specs=out_specs, check_vma=False
+        )
+
+
+@dataclasses.dataclass(frozen=True)
+class Member:
+    """One leaf of a group, as one cell sees it. Typed keys appear as their data."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    spec: tuple[Axes, ...]
+    width: int  # Values in a block.
+
+    @property
+    def partition(self) -> jax.P:
+        return jax.P(*(axes or None for axes in self.spec))
+
+    def box(self, cells: Cells, cell: int) -> Box:
+        """Where the part of this leaf that `cell` holds lies in the whole leaf."""
+        place = dict(zip(cells.axes, np.unravel_index(cell, cells.sizes), strict=True))
+        box = []
+        for size, axes in zip(self.shape, self.spec, strict=True):
+            index = 0
+            for axis in axes:
+                index = index * cells.split((axis,)) + int(place[axis])
+            box.append((index * size, (index + 1) * size))
+        return tuple(box)
+
+    def cut(self, shard: Any, count: int) -> Any:
+        """A shard as `[count, width]`, the last block padded with zeros."""
+        flat = shard.reshape(-1)
+        if padding := count * self.width - flat.size:
+            flat = (np if isinstance(flat, np.ndarray) else jnp).pad(flat, (0, padding))
+        return flat.reshape(count, self.width)
+
+    def join(self, blocks: Any) -> Any:
+        """Undo `cut`."""
+        return blocks.reshape(-1)[: math.prod(self.shape)].reshape(self.shape)
+
+
+@dataclasses.dataclass(frozen=True)
+class Blocks:
+    """How a leader and its followers are cut. It holds no paths, so like layers compile once."""
+
+    cells: Cells
+    members: tuple[Member, ...]  # The leader first.
+    count: int  # Blocks in a cell.
+    squares: tuple[int | None, ...]  # For Adam's first moment, which member is its second.
+
+    def place(self, arrays: Sequence[jax.Array]) -> tuple[jax.Array, ...]:
+        """Shard the members alike, so that each block is whole in its cells. Call it under jit."""
+        mesh = self.cells.mesh
+        if mesh is None:
+            return tuple(arrays)
+        return tuple(
+            jax.device_put(x, NamedSharding(mesh, member.partition))
+            for x, member in zip(arrays, self.members, strict=False)
+        )
+
+
+def cut_blocks(leaves: Sequence[Leaf], kind: BlockKind, squares: tuple[int | None, ...]) -> Blocks:
+    """Cut a leader and its followers, along the shards of whichever is split most finely."""
+    leader = leaves[0]
+    if kind not in ("tile", "row", "leaf"):
+        raise InputError(
+            f"`blocks` is {kind!r} for state{leader.path}. Use 'tile', 'row' or 'leaf'."
+        )
+    shared = {"tile": None, "row": 1, "leaf": 0}[kind]  # How many dimensions must agree.
+    for leaf in leaves:
+        if leaf.shape[:shared] != leader.shape[:shared]:
+            raise InputError(
+                f"state{leaf.path} of shape {leaf.shape} cannot be tied to state{leader.path} of "
+                f"shape {leader.shape} by {kind}. Untie them, or choose other `blocks`."
+            )
+    finest = max(
+        (leaf for leaf in leaves if leaf.shape == leader.shape),
+        key=lambda leaf: (leaf.mesh is not None, _num_shards(leaf)),
+    )
+    mesh, spec = finest.mesh, finest.spec
+    names = mesh.axis_names if mesh is not None else ()
+    outer = tuple(name for name in names if any(name in axes for axes in spec[:shared]))
+    inner = tuple(name for name in names if name not in outer and any(name in a for a in spec))
+    sizes = tuple(mesh.shape[name] for name in outer + inner) if mesh is not None else ()
+    cells = Cells(mesh, outer, inner, sizes)
+
+    shard = [n // cells.split(axes) for n, axes in zip(leader.shape, spec, strict=True)]
+    size = math.prod(shard)
+    # A width that divides the shard spares a padded copy.
+    tile = min(size, next((n for n in range(TILE, TILE // 2 - 1, -32) if size % n == 0), TILE))
+    count = -(-size // tile) if kind == "tile" else math.prod(shard[:shared])
+    members = []
+    for leaf in leaves:
+        own = spec if leaf.shape == leader.shape else spec[:shared]
+        own += ((),) * (leaf.data.ndim - len(own))
+        shape = tuple(n // cells.split(axes) for n, axes in zip(leaf.data.shape, own, strict=True))
+        width = tile * math.prod(shape) // size if kind == "tile" else math.prod(shape) // count
+        members.append(Member(shape, np.dtype(leaf.data.dtype), own, width))
+    return Blocks(cells, tuple(members), count, squares)
+
+
+def _num_shards(leaf: Leaf) -> int:
+    mesh = leaf.mesh
+    return 1 if mesh is None else math.prod(mesh.shape[a] for axes in leaf.spec for a in axes)

@@ -1,0 +1,69 @@
+"""Boxes of a leaf in global coordinates, and the devices that hold them."""
+
+import functools
+import math
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Sharding
+
+Box = tuple[tuple[int, int], ...]  # The start and the stop in each dimension.
+
+
+def whole(shape: tuple[int, ...]) -> Box:
+    return tuple((0, n) for n in shape)
+
+
+def box_of(index: tuple[slice, ...], shape: tuple[int, ...]) -> Box:
+    """The box that `index` selects. Dimensions that it does not mention are whole."""
+    given = tuple(part.indices(n)[:2] for part, n in zip(index, shape, strict=False))
+    return given + whole(shape[len(given) :])
+
+
+def box_shape(box: Box) -> tuple[int, ...]:
+    return tuple(stop - start for start, stop in box)
+
+
+def overlap(a: Box, b: Box) -> Box | None:
+    box = tuple((max(x[0], y[0]), min(x[1], y[1])) for x, y in zip(a, b, strict=True))
+    return box if all(start < stop for start, stop in box) else None
+
+
+def within(box: Box, outer: Box) -> tuple[slice, ...]:
+    """The index of `box` in an array that holds `outer`."""
+    return tuple(slice(a - o, b - o) for (a, b), (o, _) in zip(box, outer, strict=True))
+
+
+def touching(boxes: Iterable[Box], wanted: Iterable[Box]) -> list[Box]:
+    """Those of `boxes`, which do not overlap each other, that meet any of `wanted`."""
+    boxes = dict.fromkeys(boxes)
+    found = {}
+    for box in wanted:
+        found |= {box: None} if box in boxes else {b: None for b in boxes if overlap(b, box)}
+    return list(found)
+
+
+def assemble(box: Box, pieces: Mapping[Box, np.ndarray], dtype: Any) -> np.ndarray:
+    """The values of `box`, from pieces that cover it and do not overlap each other."""
+    if box in pieces:
+        return pieces[box]
+    out = np.empty(box_shape(box), dtype)
+    filled = 0
+    for source, values in pieces.items():
+        if (part := overlap(box, source)) is not None:
+            out[within(part, box)] = values[within(part, source)]
+            filled += math.prod(box_shape(part))
+    if filled != out.size:
+        raise AssertionError(f"The pieces {list(pieces)} do not cover {box} exactly once.")
+    return out
+
+
+@functools.lru_cache(maxsize=4096)
+def holders(sharding: Sharding, shape: tuple[int, ...]) -> dict[Box, list[jax.Device]]:  # type: ignore
+    """The devices that hold each distinct shard. The first, replica 0, is its owner."""
+    found: dict[Box, list[Any]] = {}
+    for device, index in sharding.devices_indices_map(shape).items():
+        found.setdefault(box_of(index, shape), []).append(device)
+    return found

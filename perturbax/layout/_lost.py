@@ -1,0 +1,113 @@
+"""Masks of what was lost, and choosing between two states by them."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from perturbax._errors import InputError
+from perturbax.layout._boxes import box_shape, holders
+from perturbax.layout._leaves import Leaf, PyTree, describe, key_data, like_keys, move
+from perturbax.layout._ties import find_ties
+
+
+def lost_devices(state: PyTree, devices: Iterable[Any]) -> PyTree:
+    """Masks, one entry a shard, of what `state` loses with `devices` (objects or ids).
+
+    A shard that has a replica elsewhere is not lost, nor is a leaf on the host.
+    """
+    ids = {getattr(device, "id", device) for device in devices}
+    if unknown := ids - {device.id for device in jax.devices()}:
+        raise InputError(f"No device has the id {min(unknown)}. Pass items of `jax.devices()`.")
+    return _lost(state, lambda device: device.id in ids)
+
+
+def lost_hosts(state: PyTree, processes: Iterable[int]) -> PyTree:
+    """As `lost_devices`, for all the devices of the processes with these indices."""
+    indices = set(processes)
+    if unknown := indices - set(range(jax.process_count())):
+        raise InputError(
+            f"There is no process {min(unknown)}: this job has {jax.process_count()}. To simulate "
+            "the loss of a host in one process, pass its devices to `lost_devices`."
+        )
+    return _lost(state, lambda device: device.process_index in indices)
+
+
+def _lost(state: PyTree, is_lost: Callable[[Any], bool]) -> PyTree:
+    leaves = describe(state)
+    masks = [_shard_mask(leaf, is_lost) for leaf in leaves]
+    # An old first moment with a new second one, or the reverse, makes Adam's next step explode.
+    for i, j in find_ties(state, leaves).squares.items():
+        if leaves[i].shape == leaves[j].shape:
+            grid = tuple(map(int, np.lcm(masks[i].shape, masks[j].shape))) if masks[i].ndim else ()
+            masks[i] = masks[j] = _spread(masks[i], grid) | _spread(masks[j], grid)
+    return jax.tree.unflatten(jax.tree.structure(state), masks)
+
+
+def _shard_mask(leaf: Leaf, is_lost: Callable[[Any], bool]) -> np.ndarray:
+    if leaf.sharding is None or 0 in leaf.shape:
+        return np.zeros((1,) * len(leaf.shape), bool)
+    shards = holders(leaf.sharding, leaf.shape)
+    size = box_shape(next(iter(shards)))
+    mask = np.zeros([n // step for n, step in zip(leaf.shape, size, strict=True)], bool)
+    for box, devices in shards.items():
+        place = tuple(start // step for (start, _), step in zip(box, size, strict=True))
+        mask[place] = all(map(is_lost, devices))
+    return mask
+
+
+def select(mask: PyTree, on_true: PyTree, on_false: PyTree) -> PyTree:
+    """Take values from `on_true` where `mask` is set, and the rest from `on_false`.
+
+    `mask` is a tree of boolean arrays, or a prefix of one. Each array covers the leading
+    dimensions of its leaf, and cuts each into as many equal parts as it has entries there: shape
+    `()` is the whole leaf, `(num_rows,)` its rows, and `(4, 2)` the shards of a 4 x 2 mesh.
+    """
+    return jax.tree.map_with_path(
+        _select_leaf, jax.tree.broadcast(mask, on_false), on_true, on_false
+    )
+
+
+def _select_leaf(path: Any, mask: Any, a: Any, b: Any) -> Any:
+    name, shape, grid = f"state{jax.tree_util.keystr(path)}", np.shape(b), np.shape(mask)
+    if np.shape(a) != shape:
+        raise InputError(f"{name} has shapes {np.shape(a)} and {shape}. Pass two like states.")
+    if (
+        jnp.result_type(mask) != np.bool_
+        or len(grid) > len(shape)
+        or any(
+            n % max(parts, 1) or (n and not parts) for parts, n in zip(grid, shape, strict=False)
+        )
+    ):
+        raise InputError(
+            f"A mask of {jnp.result_type(mask)}{list(grid)} does not fit {name} of shape {shape}. "
+            "Pass booleans, with sizes that divide the leaf's leading dimensions."
+        )
+    if not any(isinstance(x, jax.Array) for x in (a, b)) and not isinstance(mask, jax.core.Tracer):
+        chosen = np.where(_spread(np.asarray(mask), shape), a, b)  # JAX would narrow 64 bits.
+        return chosen if isinstance(b, np.ndarray) else type(b)(chosen)
+    if isinstance(b, jax.Array) and not isinstance(b, jax.core.Tracer):
+        if describe(b)[0].offloaded:
+            a, b = move(a, to_host=False), move(b, to_host=False)
+            return move(_where(mask, a, b), to_host=True)
+        if b.committed:  # A program's output may be sharded otherwise, when it is empty.
+            return jax.device_put(_where(mask, a, b), b.sharding)
+    return _where(mask, a, b)
+
+
+@jax.jit
+def _where(mask: jax.Array, a: jax.Array, b: jax.Array) -> jax.Array:
+    data = key_data(b)
+    # On an explicit mesh, `where` needs the mask sharded like the leaf.
+    mask = _spread(mask, data.shape) | jnp.zeros_like(data, bool)
+    return like_keys(jnp.where(mask, key_data(a), data), b.dtype)
+
+
+def _spread(mask: Any, shape: tuple[int, ...]) -> Any:
+    """`mask` repeated so that it broadcasts to `shape`."""
+    for axis, (parts, n) in enumerate(zip(mask.shape, shape, strict=False)):
+        if parts not in (1, n):
+            mask = mask.repeat(n // parts, axis)
+    return mask.reshape(mask.shape + (1,) * (len(shape) - mask.ndim))
