@@ -9,8 +9,13 @@ import numpy as np
 
 from perturbax._errors import InputError
 from perturbax.codes import _leaves
+from perturbax.codes._placement import is_traced, run
 from perturbax.codes._plan import Plan, Solver
 from perturbax.codes._symbols import Symbols, lift, matmul, namespace, value_dtype
+from perturbax.codes._trees import (
+    stacked_leaves,
+    stored_symbols,
+)
 
 if TYPE_CHECKING:
     from perturbax.codes._code import Code
@@ -46,8 +51,8 @@ def repair(
     disagree is enough to choose among them, and one more pass then confirms the choice.
     """
     _require_spare(code, lost, 2, "Locating a corrupt shard")
-    _, leaves, _ = _leaves.stacked_leaves(code, shards)
-    stored = _leaves.stored_symbols(code, shards, checksums)
+    _, leaves, _ = stacked_leaves(code, shards)
+    stored = stored_symbols(code, shards, checksums)
     dtypes = {str(value_dtype(leaf.dtype, code.exact)) for leaf in leaves}
     suspects, plans = [-1], [code._plan(lost, len(lost) + 1)]
     for piece in sorted(set(range(code.num_data + code.num_checksums)) - set(lost)):
@@ -60,9 +65,9 @@ def repair(
 
     fits = jnp.ones(len(plans), bool)
     for leaf, symbols in zip(leaves, stored, strict=True):
-        fits &= _leaves.run(_fits_worst_column, code, leaf, symbols, stack)
+        fits &= run(_fits_worst_column, code, leaf, symbols, stack)
     choice = jnp.where(fits.sum() == 1, fits.argmax(), 0)
-    if _leaves.is_traced(choice):
+    if is_traced(choice):
         plan = jax.tree.map(lambda array: jnp.asarray(array)[choice], stack)
     else:
         plan = plans[int(choice)]
@@ -82,10 +87,10 @@ def _require_spare(code: "Code", lost: tuple[int, ...], needed: int, purpose: st
 
 
 def _agree(code: "Code", shards: Any, checksums: Any, plan: Plan) -> jax.Array:
-    _, leaves, _ = _leaves.stacked_leaves(code, shards)
+    _, leaves, _ = stacked_leaves(code, shards)
     agree = jnp.array(True)
-    for leaf, symbols in zip(leaves, _leaves.stored_symbols(code, shards, checksums), strict=True):
-        agree &= _leaves.run(_leaf_agrees, code, leaf, symbols, plan)
+    for leaf, symbols in zip(leaves, stored_symbols(code, shards, checksums), strict=True):
+        agree &= run(_leaf_agrees, code, leaf, symbols, plan)
     return agree
 
 
@@ -122,7 +127,7 @@ def _fits_worst_column(code: "Code", leaf: Any, stored: Symbols, stack: Plan) ->
 
 def _syndromes(code: "Code", words: Any, stored: Any) -> Any:
     """`uint32[num_checksums * d, width of a part]`."""
-    sums = _leaves.encode_symbols(code, Symbols(words)).words
+    sums = _leaves.encode_words(code, words)
     return (stored - sums).reshape(len(code._binary), stored.size // len(code._binary))
 
 
@@ -134,13 +139,9 @@ def _word_misfit(solver: Solver, syndromes: Any) -> Any:
 def _value_misfit(code: "Code", values: Any, stored: Any, plan: Plan) -> Any:
     """The survivors' disagreement in each column, as a multiple of what rounding can cause."""
     assert plan.values is not None
-    xp, alive, limits = namespace(values), plan.alive[:, None], np.finfo(values.dtype)
-    values = xp.where(alive[: code.num_data], values, 0)
-    stored = xp.where(alive[code.num_data :], stored, 0)
-    syndromes = xp.where(alive[code.num_data :], stored - matmul(code.matrix, values), 0)
-    # The lost shards were rounded into the checksums too, so estimate their size.
-    missing = abs(matmul(plan.values.solve, syndromes)).max(axis=0, initial=0)
-    missing = missing * plan.values.gain.astype(values.dtype)
+    xp, limits = namespace(values), np.finfo(values.dtype)
+    values, syndromes, found = _leaves.estimate_values(code, values, stored, plan)
+    missing = abs(found).max(axis=0, initial=0)  # The lost were rounded into the checksums too.
     largest = xp.minimum(xp.maximum(abs(values).max(axis=0), missing), limits.max)
     # A row of weights sums to under 1/2, and a checksum sums `num_data` rounded terms.
     rounding = (4 + code.num_data**0.5) * (limits.eps * largest + 2 * code.num_data * limits.tiny)

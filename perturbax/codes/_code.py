@@ -12,6 +12,7 @@ import numpy as np
 from perturbax._errors import InputError
 from perturbax.codes import _audit, _leaves, _update
 from perturbax.codes._matrices import MAX_PIECES, binary_matrix, real_matrix
+from perturbax.codes._placement import place_like, run
 from perturbax.codes._plan import (
     Plan,
     TooManyLossesError,
@@ -21,6 +22,12 @@ from perturbax.codes._plan import (
     solve_values,
     solve_words,
     split_losses,
+)
+from perturbax.codes._trees import (
+    as_entry,
+    require_digits,
+    stacked_leaves,
+    stored_symbols,
 )
 
 PyTree = Any
@@ -70,9 +77,9 @@ class Code:
 
         Every array in the result has a leading axis of `num_checksums`.
         """
-        _, leaves, structure = _leaves.stacked_leaves(self, shards)
-        sums = (_leaves.run(_leaves.encode_leaf, self, leaf) for leaf in leaves)
-        return structure.unflatten(map(_leaves.as_entry, sums))
+        _, leaves, structure = stacked_leaves(self, shards)
+        sums = (run(_leaves.encode_leaf, self, leaf) for leaf in leaves)
+        return structure.unflatten(map(as_entry, sums))
 
     def decode(self, shards: PyTree, checksums: PyTree, lost: Iterable[int] | Plan) -> PyTree:
         """`shards` with the lost ones rebuilt. Lost pieces may hold anything.
@@ -86,14 +93,14 @@ class Code:
         plan = lost if isinstance(lost, Plan) else self.plan(lost)
         if plan.code != self:
             raise InputError(f"The plan is for {plan.code}. Make one with the `plan` of {self}.")
-        names, leaves, structure = _leaves.stacked_leaves(self, shards)
-        stored = _leaves.stored_symbols(self, shards, checksums)
+        names, leaves, structure = stacked_leaves(self, shards)
+        stored = stored_symbols(self, shards, checksums)
         rebuilt = []
         for name, leaf, symbols in zip(names, leaves, stored, strict=True):
-            _leaves.require_digits(self, name, leaf.dtype, plan)
+            require_digits(self, name, leaf.dtype, plan)
             if leaf.size and plan.targets.size:
-                new = _leaves.run(_leaves.decode_leaf, self, leaf, symbols, plan)
-                leaf = _leaves.place_like(new, leaf)
+                new = run(_leaves.decode_leaf, self, leaf, symbols, plan)
+                leaf = place_like(new, leaf)
             rebuilt.append(leaf)
         return structure.unflatten(rebuilt)
 

@@ -28,7 +28,7 @@ def encode(matrix: np.ndarray, rows: jax.Array) -> jax.Array:
     num_parts = matrix.shape[1] // len(rows)
     width, whole = _widths(rows, num_parts)
     if width <= _SMALL:
-        sums = matrix @ _tail(rows, num_parts, 0)
+        sums = jnp.matmul(matrix, _tail(rows, num_parts, 0))
     else:
         sums = jnp.stack(_sums(matrix, rows, 0, whole))
         if whole < width:

@@ -55,6 +55,6 @@ def _add_products(
 ) -> None:
     """`totals += matrix @ terms`, in place. NumPy's integer matmul is not vectorised."""
     for total, weights in zip(totals, matrix, strict=True):
-        for column in np.flatnonzero(weights):
+        for column in np.flatnonzero(weights).tolist():
             term, weight = terms[column][: len(total)], weights[column]
             total[: len(term)] += term if weight == 1 else term * weight

@@ -1,0 +1,209 @@
+"""A scheme applied to a sharded state, by collectives."""
+
+import contextlib
+import functools
+import math
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.sharding import Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+from perturbax._errors import InputError
+from perturbax.codes import _collectives
+from perturbax.codes._mesh_layout import Buffers, MeshLayout
+from perturbax.codes._placement import describe, is_traced
+from perturbax.codes._stripes import Stripes
+from perturbax.codes._trees import require_digits
+
+PyTree = Any
+
+
+class MeshCoder:
+    """Encodes and decodes states sharded like one template. `Scheme.on_mesh` builds it.
+
+    Each device works with the devices that have the same place in the other hosts. It holds its
+    own shard, its own checksums and one chunk of sums at a time, never a whole stripe. In a job of
+    several processes, all must make the same calls in the same order.
+    """
+
+    def __init__(
+        self,
+        stripes: Stripes,
+        survivable: Callable[[Iterable[int]], frozenset[int]],
+        template: PyTree,
+        axis: str | tuple[str, ...],
+        holders: Any,
+        chunk_bytes: int,
+    ) -> None:
+        self._stripes, self._survivable, self._chunk_bytes = stripes, survivable, chunk_bytes
+        self._layout = layout = MeshLayout(stripes, template)
+        self._axis = (axis,) if isinstance(axis, str) else tuple(axis)
+        lanes = tuple(name for name in layout.mesh.axis_names if name not in self._axis)
+        hosts = _host_devices(layout.mesh, self._axis, lanes, stripes.num_hosts)
+        spare = _holder_devices(hosts, holders, stripes.num_holders)
+        # Buffers are `[hosts, lanes, slots, n]`, so that each device has one `[slots, n]`.
+        self._compute = self._everyone = NamedSharding(layout.mesh, P(self._axis, lanes or None))
+        if stripes.num_holders:
+            self._holders, self._everyone = _by_host(spare), _by_host(np.vstack([hosts, spare]))
+        self._wide_axis = ("hosts",) if stripes.num_holders else self._axis
+        compute, everyone, specs = self._compute.spec, self._everyone.spec, layout.specs
+        self._pack = _per_device(self._pack_shard, layout.mesh, (specs,), compute)
+        self._unpack = _per_device(self._unpack_shard, layout.mesh, (compute, specs, P()), specs)
+        self._sum = _per_device(self._sum_shard, self._everyone.mesh, (everyone,), everyone)
+        self._solve = _per_device(
+            self._solve_shard, self._everyone.mesh, (everyone, P(), P()), everyone
+        )
+
+    def encode(self, state: PyTree) -> Buffers:
+        """The checksums: arrays whose first axis is sharded over the hosts that keep them.
+
+        With rotated checksums this works under `jit`. Dedicated holders are outside the state's
+        mesh, so no one program can hold both.
+        """
+        data = self._pack(self._enter(state))
+        if not self._stripes.num_holders:
+            return self._sum(data)
+        sums = self._sum({key: _move([array], self._everyone) for key, array in data.items()})
+        return {key: _move([array], self._holders) for key, array in sums.items()}
+
+    def decode(self, state: PyTree, checksums: Buffers, lost: Iterable[int]) -> PyTree:
+        """`state` with the shards of the lost hosts rebuilt. Those hosts may hold anything.
+
+        Loss patterns of one size share a compilation. Encode again afterwards: the checksums that
+        were lost are not rebuilt.
+        """
+        lost, stripes = self._survivable(lost), self._stripes
+        arrays = self._enter(state)
+        for _, plan in stripes.damaged(lost):
+            for i in self._layout.weighted(arrays):
+                require_digits(stripes.code, self._layout.names[i], arrays[i].dtype, plan)
+        data = self._pack(arrays)
+        self._require_fit(data, checksums)
+        if not data or all(host >= stripes.num_hosts for host in lost):
+            return state
+        gone = np.isin(np.arange(stripes.num_hosts + stripes.num_holders), list(lost))
+        routes = {} if self._copies else self._routes(data, _collectives.decoding_route, lost)
+        pieces = {key: [data[key], checksums[key]] for key in data}
+        if stripes.num_holders:
+            pieces = {key: [_move(pair, self._everyone)] for key, pair in pieces.items()}
+        data = self._solve(pieces, routes, gone)
+        if stripes.num_holders:
+            data = {key: _move([array], self._compute) for key, array in data.items()}
+        return self._layout.leave(self._unpack(data, arrays, gone), state)
+
+    @property
+    def _copies(self) -> bool:
+        code = self._stripes.code
+        return code.exact and code.num_data == code.num_checksums == 1
+
+    def _enter(self, state: PyTree) -> list[jax.Array]:
+        if self._stripes.num_holders and is_traced(state):
+            raise InputError(
+                "Dedicated holders are outside the state's mesh, so this cannot run under `jit`. "
+                "Call it outside, or use `rotated=True`."
+            )
+        return self._layout.enter(state)
+
+    def _require_fit(self, data: Buffers, checksums: Any) -> None:
+        stripes = self._stripes
+        rows = stripes.num_holders or stripes.num_hosts
+        needed = {
+            key: f"{key}{[rows, array.shape[1], stripes.num_slots, array.shape[3]]}"
+            for key, array in data.items()
+        }
+        found = jax.tree.map(describe, checksums)
+        if found != needed:
+            raise InputError(
+                f"The checksums of this state are {needed}, not {found}. "
+                "Pass what `encode` returned for it."
+            )
+
+    def _routes(self, keys: Iterable[str], make: Callable[..., Any], *rest: Any) -> dict[str, Any]:
+        return {key: make(self._stripes, key == "uint32", *rest) for key in keys}
+
+    def _pack_shard(self, shards: list[jax.Array]) -> Buffers:
+        return {key: buffer[None, None] for key, buffer in self._layout.pack(shards).items()}
+
+    def _unpack_shard(self, data: Buffers, shards: list[jax.Array], gone: jax.Array) -> list[Any]:
+        buffers = {key: buffer[0, 0] for key, buffer in data.items()}
+        return self._layout.unpack(buffers, shards, gone[lax.axis_index(self._axis)])
+
+    def _sum_shard(self, data: Buffers) -> Buffers:
+        if self._copies:
+            return _collectives.copy(self._stripes, data, self._wide_axis, decoding=False)
+        routes = self._routes(data, _collectives.encoding_route)
+        return {key: self._exchange([data[key]], routes[key], decoding=False) for key in data}
+
+    def _solve_shard(self, pieces: dict[str, list], routes: dict[str, Any], gone: Any) -> Buffers:
+        if self._copies:
+            own, lost = pieces["uint32"], gone[lax.axis_index(self._wide_axis)]
+            copy = _collectives.copy(self._stripes, own[-1], self._wide_axis, decoding=True)
+            return {"uint32": jnp.where(lost, copy, own[0])}
+        return {key: self._exchange(pieces[key], routes[key], decoding=True) for key in pieces}
+
+    def _exchange(self, pieces: list[jax.Array], route: Any, decoding: bool) -> jax.Array:
+        own, settings = [piece[0, 0] for piece in pieces], (self._wide_axis, self._chunk_bytes)
+        return _collectives.exchange(self._stripes, own, route, *settings, decoding)[None, None]
+
+
+def _per_device(function: Callable[..., Any], mesh: Any, in_specs: Any, out_specs: Any) -> Any:
+    """`function` on each device of `mesh`, compiled, whichever mesh the caller has set."""
+    mapped = jax.jit(
+        jax.shard_map(function, mesh=mesh, in_specs=in_specs, out_specs=out_specs, check_vma=False)
+    )
+
+    @functools.wraps(function)
+    def call(*args: Any) -> Any:
+        foreign = jax.sharding.get_abstract_mesh() not in (mesh.abstract_mesh, _NO_MESH)
+        with jax.set_mesh(mesh) if foreign and not is_traced(args) else contextlib.nullcontext():
+            return mapped(*args)
+
+    return call
+
+
+_NO_MESH = jax.sharding.AbstractMesh((), ())
+
+
+def _host_devices(mesh: Mesh, axis: tuple[str, ...], lanes: tuple[str, ...], count: int) -> Any:
+    """The mesh's devices with a row per host."""
+    if len(axis) + len(lanes) != len(mesh.axis_names):
+        raise InputError(f"axis is {axis}, but must name some of the axes {mesh.axis_names}, once.")
+    if (found := math.prod(mesh.shape[name] for name in axis)) != count:
+        raise InputError(f"The scheme is for {count} hosts, but the mesh has {found} along {axis}.")
+    order = [mesh.axis_names.index(name) for name in axis + lanes]
+    return mesh.devices.transpose(order).reshape(count, -1)
+
+
+def _holder_devices(hosts: np.ndarray, holders: Any, count: int) -> np.ndarray:
+    """The holders' devices with a row per holder."""
+    given = np.ravel([] if holders is None else holders)
+    needed = count * hosts.shape[1]
+    if len(given) != needed or len(set(given) - set(hosts.flat)) != needed:
+        raise InputError(
+            f"The scheme has {count} dedicated holders, so `holders` must list {needed} different "
+            f"devices outside the state's mesh, not {list(given)}. With `rotated=True` the "
+            "compute hosts keep the checksums."
+        )
+    return given.reshape(count, hosts.shape[1])
+
+
+def _by_host(devices: np.ndarray) -> NamedSharding:
+    return NamedSharding(Mesh(devices, ("hosts", "lanes")), P("hosts", "lanes"))
+
+
+def _move(arrays: list[jax.Array], sharding: NamedSharding) -> jax.Array:
+    """The same buffers as one array on other hosts, with zeros where there is none. No copy."""
+    (_, num_lanes, *shape), dtype = arrays[0].shape, arrays[0].dtype
+    found = {shard.device: shard.data for array in arrays for shard in array.addressable_shards}
+    zeros = np.zeros((1, 1, *shape), dtype)
+    shards = [
+        found[device] if device in found else jax.device_put(zeros, device)
+        for device in sharding.addressable_devices
+    ]
+    whole = sharding.num_devices // num_lanes, num_lanes, *shape
+    return jax.make_array_from_single_device_arrays(whole, sharding, shards, dtype=dtype)

@@ -1,0 +1,131 @@
+"""Where a leaf lives and what kind it is, and giving both back after a decode."""
+
+import functools
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.core import Tracer
+from jax.sharding import PartitionSpec
+
+from perturbax._errors import InputError
+from perturbax.layout import from_words
+
+
+class Form(NamedTuple):
+    """All of a leaf but its values and its devices."""
+
+    shape: tuple[int, ...]
+    dtype: Any
+    weak_type: bool
+    kind: type  # `jax.Array`, `numpy.ndarray`, or the type of a scalar.
+
+
+def form_of(name: str, leaf: Any) -> Form:
+    """The form of an array or a number."""
+    array = as_array(name, leaf)
+    kind = next((kind for kind in (jax.Array, np.ndarray) if isinstance(leaf, kind)), type(leaf))
+    return Form(array.shape, array.dtype, getattr(leaf, "weak_type", False), kind)
+
+
+def to_host(leaf: Any) -> np.ndarray:
+    """The bits of a leaf in NumPy, which has no type for random keys."""
+    is_key = isinstance(leaf, jax.Array) and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+    return np.asarray(jax.random.key_data(leaf) if is_key else leaf)
+
+
+def from_host(words: np.ndarray, form: Form) -> Any:
+    """The leaf of this form that has these words."""
+    array = from_words(words, form.shape, form.dtype)
+    if form.kind is jax.Array:
+        array = jnp.asarray(array)
+        if (
+            form.weak_type
+            and (weak := jnp.asarray(np.zeros((), form.dtype).item())).dtype == form.dtype
+        ):
+            return keep_weak_type(array, weak)
+        return array
+    return array.copy() if form.kind is np.ndarray else form.kind(array[()])
+
+
+def as_array(name: str, leaf: Any) -> Any:
+    """`leaf` as an array of JAX or NumPy. Python's numbers go to NumPy, which keeps 64 bits."""
+    if isinstance(leaf, jax.Array):
+        return leaf
+    if isinstance(leaf, np.ndarray | np.generic | int | float | complex):
+        array = np.asarray(leaf)
+        if not array.dtype.hasobject:
+            return array
+    raise InputError(
+        f"{name} is a {type(leaf).__name__} that does not fit an array of numbers. "
+        "Convert it, or leave it out."
+    )
+
+
+def describe(array: Any) -> str:
+    """Such as `float32[8, 3]`."""
+    if not hasattr(array, "dtype"):
+        return type(array).__name__
+    return f"{array.dtype}{list(array.shape)}"
+
+
+def run(function: Callable[..., Any], code: Hashable, leaf: Any, *rest: Any) -> Any:
+    """Call `function(code, leaf, *rest)` in NumPy for a NumPy leaf, and else under `jit`."""
+    if isinstance(leaf, np.ndarray) and not is_traced(rest):
+        with np.errstate(all="ignore"):  # Lost shards hold garbage.
+            return function(code, leaf, *jax.tree.map(np.asarray, rest))
+    return _jitted(function)(code, jax.tree.map(to_device_memory, leaf), *rest)
+
+
+def is_traced(tree: Any) -> bool:
+    """Whether any leaf of `tree` has no value yet."""
+    return any(isinstance(leaf, Tracer) for leaf in jax.tree.leaves(tree))
+
+
+def place_like(new: Any, old: Any) -> Any:
+    """Give a decoded leaf the sharding and the kind of memory that it came with."""
+    if isinstance(old, Tracer):
+        kind = jax.typeof(old)
+        new = jax.sharding.reshard(new, kind.sharding) if any(kind.sharding.spec) else new
+        in_place = kind.memory_space == jax.typeof(new).memory_space
+        return new if in_place else jax.device_put(new, kind.memory_space)
+    if not isinstance(old, jax.Array) or is_traced(new):
+        return new
+    moved = old.committed or new.sharding != old.sharding
+    return jax.device_put(new, old.sharding) if moved else new
+
+
+def keep_weak_type(new: jax.Array, old: Any) -> jax.Array:
+    """Make `new` weakly typed if `old` is, so that the caller's step does not trace again."""
+    if not getattr(old, "weak_type", False):
+        return new
+    return jnp.zeros_like(old, shape=new.shape).at[...].set(new)
+
+
+@functools.cache
+def _jitted(function: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(function)
+    def gathered(code: Hashable, *arrays: Any) -> Any:
+        return function(code, *jax.tree.map(_gather, arrays))
+
+    return jax.jit(gathered, static_argnums=0)
+
+
+def _gather(array: jax.Array) -> jax.Array:
+    """Replicate an array that is sharded over explicit axes, where slicing it would raise."""
+    sharding = jax.typeof(array).sharding
+    if not any(sharding.spec):
+        return array
+    return jax.sharding.reshard(array, sharding.update(spec=PartitionSpec()))
+
+
+def to_device_memory(array: Any) -> Any:
+    """Bring an array out of pinned host memory, where nothing can be computed."""
+    if isinstance(array, Tracer):
+        on_host = jax.typeof(array).memory_space == jax.memory.Space.Host
+        return jax.device_put(array, jax.memory.Space.Device) if on_host else array
+    if isinstance(array, jax.Array) and array.sharding.memory_kind != "device":
+        return jax.device_put(array, array.sharding.with_memory_kind("device"))
+    return array

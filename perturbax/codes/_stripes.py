@@ -1,0 +1,87 @@
+"""Which host holds which piece of which stripe."""
+
+import collections
+import dataclasses
+import functools
+from collections.abc import Collection
+from typing import NamedTuple
+
+from perturbax.codes._code import Code
+from perturbax.codes._plan import Plan
+
+
+class Piece(NamedTuple):
+    """A place in a stripe, and where its content is kept."""
+
+    number: int  # As in `lost`: data first, then checksums.
+    host: int
+    slot: int  # Which of the host's data segments, or which of its checksums.
+
+
+@dataclasses.dataclass(frozen=True)
+class Stripe:
+    """One use of a code. A stripe with fewer data pieces than the code counts the rest as zero."""
+
+    data: tuple[Piece, ...]
+    checksums: tuple[Piece, ...]
+
+    def losses(self, hosts: Collection[int]) -> tuple[int, ...]:
+        """The pieces that go with these hosts."""
+        return tuple(piece.number for piece in self.data + self.checksums if piece.host in hosts)
+
+
+@dataclasses.dataclass(frozen=True)
+class Stripes:
+    """The stripes of a scheme. No host has two pieces of one stripe, and none leaves its group."""
+
+    code: Code
+    groups: tuple[tuple[int, ...], ...]  # Each lists its compute hosts, then its holders.
+    rotated: bool
+
+    @functools.cached_property
+    def all(self) -> tuple[Stripe, ...]:
+        """Every stripe."""
+        data_slots, checksum_slots = collections.Counter(), collections.Counter()
+
+        def pieces(hosts: tuple[int, ...], first: int, slots: collections.Counter) -> tuple:
+            placed = tuple(Piece(first + i, host, slots[host]) for i, host in enumerate(hosts))
+            slots.update(hosts)
+            return placed
+
+        k, m = self.code.num_data, self.code.num_checksums
+        members = self.groups
+        if self.rotated:
+            members = [
+                tuple(group[(start + i) % len(group)] for i in range(k + m))
+                for group in self.groups
+                for start in range(len(group))
+            ]
+        return tuple(
+            Stripe(pieces(hosts[:-m], 0, data_slots), pieces(hosts[-m:], k, checksum_slots))
+            for hosts in members
+        )
+
+    @property
+    def num_segments(self) -> int:
+        """The number of equal segments into which a compute host's data is cut."""
+        return self.code.num_data if self.rotated else 1
+
+    @property
+    def num_slots(self) -> int:
+        """The number of checksums on a host that holds any."""
+        return self.code.num_checksums if self.rotated else 1
+
+    @property
+    def num_holders(self) -> int:
+        """The number of dedicated holders."""
+        return 0 if self.rotated else len(self.groups) * self.code.num_checksums
+
+    @property
+    def num_hosts(self) -> int:
+        """The number of compute hosts."""
+        return sum(map(len, self.groups)) - self.num_holders
+
+    def damaged(self, lost: Collection[int]) -> list[tuple[Stripe, Plan]]:
+        """The stripes that miss data, each with its plan."""
+        hit = [stripe for stripe in self.all if any(piece.host in lost for piece in stripe.data)]
+        return [(stripe, self.code.plan(stripe.losses(lost))) for stripe in hit]

@@ -1,0 +1,69 @@
+"""Checks that a tree of shards, its checksums and a plan belong together."""
+
+from typing import TYPE_CHECKING, Any
+
+import jax
+
+from perturbax._errors import InputError
+from perturbax.codes._placement import as_array, describe
+from perturbax.codes._plan import Plan
+from perturbax.codes._symbols import Symbols, symbol_counts, value_dtype
+
+if TYPE_CHECKING:
+    from perturbax.codes._code import Code
+
+
+def stacked_leaves(code: "Code", shards: Any) -> tuple[list[str], list[Any], Any]:
+    """The names, leaves and structure of `shards`, each leaf checked to have a row per shard."""
+    pairs, structure = jax.tree.flatten_with_path(shards)
+    names = [f"shards{jax.tree_util.keystr(path)}" for path, _ in pairs]
+    leaves = [as_array(name, leaf) for name, (_, leaf) in zip(names, pairs, strict=True)]
+    for name, leaf in zip(names, leaves, strict=True):
+        if leaf.shape[:1] != (code.num_data,):
+            raise InputError(
+                f"{name} has shape {leaf.shape}, but {code} needs a leading axis of "
+                f"{code.num_data}, one row per shard. Stack the shards, or use a scheme, which "
+                "takes a list of shards or a sharded state."
+            )
+    return names, leaves, structure
+
+
+def stored_symbols(code: "Code", shards: Any, checksums: Any) -> list[Symbols]:
+    """The checksums of each leaf of `shards`, checked to be what `encode` gives for it."""
+    names, leaves, structure = stacked_leaves(code, shards)
+    try:
+        entries = structure.flatten_up_to(checksums)
+    except ValueError as error:
+        raise InputError(f"The checksums belong to another tree than the shards: {error}") from None
+    stored = [entry if isinstance(entry, Symbols) else Symbols(entry) for entry in entries]
+    for name, leaf, symbols in zip(names, leaves, stored, strict=True):
+        words, values = symbol_counts(leaf.shape[1:], leaf.dtype, code.exact)
+        needed = [f"uint32{[code.num_checksums, words + -words % word_parts(code)]}"]
+        if (real := value_dtype(leaf.dtype, code.exact)) is not None:
+            needed.append(f"{real}{[code.num_checksums, values]}")
+        if (found := [describe(array) for array in symbols if array is not None]) != needed:
+            raise InputError(
+                f"{name} is {describe(leaf)}, whose checksums under {code} are "
+                f"{' and '.join(needed)}, not {' and '.join(found) or None}. Pass what this "
+                "code's `encode` returned for these shards."
+            )
+    return stored
+
+
+def word_parts(code: "Code") -> int:
+    """The number of parts into which words are cut, under an approximate code too."""
+    return len(code._binary) // code.num_checksums
+
+
+def as_entry(symbols: Symbols) -> Any:
+    """What a tree of checksums holds for one leaf: a plain array, if there are only words."""
+    return symbols.words if symbols.values is None else symbols
+
+
+def require_digits(code: "Code", name: str, dtype: Any, plan: Plan) -> None:
+    """Refuse a decode that would leave no digit of this leaf."""
+    if str(real := value_dtype(dtype, code.exact)) in plan.swamped:
+        raise InputError(
+            f"{name} cannot be rebuilt: {code} is so badly conditioned for these losses that no "
+            f"digit of a {real} is safe. Use `codes.exact`, or more checksums."
+        )
