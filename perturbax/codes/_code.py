@@ -221,8 +221,8 @@ def gaussian(num_data: int, num_checksums: int, *, seed: int = 0) -> Code:
     """Floating-point sums with normally distributed weights, so decoding rounds.
 
     From Chen et al., "Fault Tolerant High Performance Computing by a Coding Approach". Only
-    float32, float64 and complex leaves are weighted; the rest are carried exactly. A rebuilt value
-    stays within the range that its shard had, and NaN and the infinities come back in place.
+    float32, float64 and complex leaves are weighted; the rest are carried exactly. No rebuilt
+    value is below the least that its shard had, and NaN and the infinities come back in place.
     """
     return _build("gaussian", num_data, num_checksums, seed)
 

@@ -30,9 +30,11 @@ def encode(matrix: np.ndarray, rows: jax.Array) -> jax.Array:
     if width <= _SMALL:
         sums = jnp.matmul(matrix, _tail(rows, num_parts, 0))
     else:
-        sums = jnp.stack(_sums(matrix, rows, 0, whole))
+        pieces = _sums(matrix, rows, 0, whole)
         if whole < width:
-            sums = jnp.hstack([sums, matrix @ _tail(rows, num_parts, whole)])
+            tails = matrix @ _tail(rows, num_parts, whole)
+            pieces = [piece for pair in zip(pieces, tails, strict=True) for piece in pair]
+        sums = jnp.concatenate(pieces)
     return sums.reshape(len(matrix) // num_parts, num_parts * width)
 
 
@@ -46,10 +48,9 @@ def decode(matrix: np.ndarray, rows: jax.Array, checksums: jax.Array, plan: Plan
     width, whole = _widths(rows, num_parts)
     stored = checksums.reshape(len(matrix), width)
     solve, targets = plan.words.solve, jnp.minimum(plan.targets, len(rows) - 1)
-    # Equal chunks leave fewer columns over than there are chunks.
-    limit = _CHUNK if jax.default_backend() == "cpu" else _ACCELERATOR_CHUNK
-    num_chunks = 0 if width <= _SMALL else -(-whole // limit)
-    size = whole // num_chunks if num_chunks else 0
+    # Equal chunks of whole vectors, which leave few columns over.
+    num_chunks = 0 if width <= _SMALL else -(-whole // chunk_size())
+    size = whole // num_chunks // 64 * 64 if num_chunks else 0
 
     def correct(rows: jax.Array, syndromes: Any, start: Any, size: int) -> jax.Array:
         # A loop, not unrolled: XLA would copy all of `rows` for each update that follows a read.
@@ -71,12 +72,15 @@ def decode(matrix: np.ndarray, rows: jax.Array, checksums: jax.Array, plan: Plan
     if (done := num_chunks * size) == width:
         return rows
     errors = solve @ (stored[:, done:] - matrix @ _tail(rows, num_parts, done))
-    columns = (np.arange(num_parts)[:, None] * width + np.arange(done, width)).reshape(-1)
-    columns = columns[columns < rows.shape[1]]
-    errors = errors.reshape(len(targets), -1)[:, : len(columns)]
-    at = rows.at[plan.targets[:, None], columns[None]]
-    fixed = _words(at.get(mode="clip")) + errors
+    columns = jnp.add.outer(jnp.arange(num_parts) * width, jnp.arange(done, width))
+    at = rows.at[plan.targets[:, None], columns.reshape(1, -1)]  # Padding is out of bounds.
+    fixed = _words(at.get(mode="clip")) + errors.reshape(len(targets), -1)
     return at.set(lax.bitcast_convert_type(fixed, rows.dtype), mode="drop")
+
+
+def chunk_size() -> int:
+    """The most columns in one step of a decoding loop."""
+    return _CHUNK if jax.default_backend() == "cpu" else _ACCELERATOR_CHUNK
 
 
 def _widths(rows: jax.Array, num_parts: int) -> tuple[int, int]:

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from perturbax.codes import _device_kernels, _host_kernels
+from perturbax.codes import _device_kernels, _host_kernels, _value_kernels
 from perturbax.codes._placement import keep_weak_type
 from perturbax.codes._plan import Plan
 from perturbax.codes._symbols import (
@@ -21,6 +21,8 @@ if TYPE_CHECKING:
 
 def encode_leaf(code: "Code", leaf: Any) -> Symbols:
     """The checksums of one leaf."""
+    if _is_large_and_real(code, leaf):
+        return _value_kernels.encode(code.matrix, code._binary, leaf.reshape(len(leaf), -1))
     words, values = _lift_lazily(code, leaf)
     sums = None if values is None else matmul(code.matrix, values)
     return Symbols(encode_words(code, words), sums)
@@ -28,6 +30,10 @@ def encode_leaf(code: "Code", leaf: Any) -> Symbols:
 
 def decode_leaf(code: "Code", leaf: Any, stored: Symbols, plan: Plan) -> Any:
     """One leaf, with the plan's targets rebuilt and the other rows untouched."""
+    if _is_large_and_real(code, leaf):
+        rows = leaf.reshape(len(leaf), -1)
+        new = _value_kernels.decode(code.matrix, code._binary, rows, stored, plan)
+        return keep_weak_type(new.reshape(leaf.shape), leaf)
     words, values = _lift_lazily(code, leaf)
     words = decode_words(code, words, stored.words, plan)
     if _is_words(code, leaf):
@@ -80,6 +86,12 @@ def _is_words(code: "Code", leaf: Any) -> bool:
     """Whether the device kernels can read this leaf as it is."""
     plain = str(leaf.dtype) in ("uint32", "int32") or (code.exact and str(leaf.dtype) == "float32")
     return plain and not isinstance(leaf, np.ndarray)
+
+
+def _is_large_and_real(code: "Code", leaf: Any) -> bool:
+    """Whether the tuned kernels for weighted leaves apply."""
+    large = not isinstance(leaf, np.ndarray) and leaf.size >= len(leaf) * _value_kernels.MIN_SIZE
+    return large and not code.exact and str(leaf.dtype) in ("float32", "float64")
 
 
 def _lift_lazily(code: "Code", leaf: Any) -> Symbols:

@@ -22,7 +22,7 @@ _NON_FINITE = (np.nan, np.inf, -np.inf)
 class Symbols(NamedTuple):
     """What is summed: `words` modulo 2^32, and for a weighted leaf `values` in floating point.
 
-    The values of a weighted leaf are finite. Its words hold each shard's least and greatest
+    The values of a weighted leaf are finite. Its words hold each shard's floor, its least finite
     value, and two bits per element that mark NaN and the infinities.
     """
 
@@ -45,7 +45,7 @@ def symbol_counts(shape: tuple[int, ...], dtype: Any, exact: bool) -> tuple[int,
     if (real := value_dtype(dtype, exact)) is None:
         return num_words(shape, dtype), 0
     size = math.prod(shape) * dtype.itemsize // real.itemsize
-    return num_words((2,), real) + -(-size // 16), size
+    return num_words((), real) + -(-size // 16), size
 
 
 def lift(leaf: Any, exact: bool) -> Symbols:
@@ -56,30 +56,50 @@ def lift(leaf: Any, exact: bool) -> Symbols:
     values = leaf.reshape(len(leaf), math.prod(leaf.shape[1:]))
     if leaf.dtype != real:
         values = xp.hstack([values.real, values.imag])
+    if xp is np and np.isfinite(values).all():
+        return Symbols(plain_side_words(values), values)
+    return Symbols(side_words(values), finite_part(values))
+
+
+def side_words(values: Any) -> Any:
+    """What a weighted leaf needs exactly: each row's floor, then its packed marks."""
+    xp, (count, size) = namespace(values), values.shape
     finite = xp.isfinite(values)
-    least = xp.where(finite, values, np.inf).min(axis=1, initial=np.inf)
-    greatest = xp.where(finite, values, -np.inf).max(axis=1, initial=-np.inf)
-    bounds = xp.stack([least, greatest], axis=1)
-    bounds = xp.where(bounds == 0, 0, bounds)  # Which zero wins would depend on the order.
     marks = xp.where(finite, 0, xp.where(values > 0, 2, xp.where(values < 0, 3, 1)))
-    marks = pad_to(marks.astype(np.uint32), 16).reshape(len(leaf), 16, -(-values.shape[1] // 16))
+    marks = pad_to(marks.astype(np.uint32), 16).reshape(count, 16, -(-size // 16))
     packed = sum(marks[:, i] << 2 * i for i in range(16))
-    return Symbols(xp.hstack([_to_words(bounds), packed]), xp.where(finite, values, 0))
+    return xp.hstack([_floor_words(xp.where(finite, values, np.inf)), packed])
+
+
+def plain_side_words(values: Any) -> Any:
+    """`side_words`, for values that are all finite."""
+    return namespace(values).pad(_floor_words(values), ((0, 0), (0, -(-values.shape[1] // 16))))
+
+
+def finite_part(values: Any) -> Any:
+    """`values` with zeros for NaN and the infinities."""
+    xp = namespace(values)
+    return xp.where(xp.isfinite(values), values, 0)
+
+
+def floors_of(words: Any, real: Any) -> Any:
+    """The least finite value of each shard, as a column."""
+    return _from_words(words, (1,), real)
 
 
 def lower(symbols: Symbols, shape: tuple[int, ...], dtype: Any) -> Any:
     """Undo `lift`, for shards of the given shape. Padding is ignored.
 
-    Values are clipped to their shard's recorded range, so rounding cannot make a variance negative.
+    No value falls below its shard's floor, so rounding cannot make a variance negative.
     """
     words, values = symbols
     if values is None:
         return _from_words(words, shape, dtype)
     xp, real = namespace(values), values.dtype
     count, size = symbol_counts(shape, dtype, exact=False)
-    bounds, packed = _from_words(words, (2,), real), words[:, num_words((2,), real) : count]
+    packed = words[:, num_words((), real) : count]
     marks = xp.hstack([packed >> 2 * i & 3 for i in range(16)])[:, :size]
-    values = xp.clip(values[:, :size], bounds[:, :1], bounds[:, 1:])
+    values = xp.clip(values[:, :size], floors_of(words, real), np.finfo(real).max)
     for mark, special in enumerate(_NON_FINITE, start=1):
         values = xp.where(marks == mark, special, values)
     if dtype != real:
@@ -100,6 +120,11 @@ def matmul(matrix: Any, array: Any) -> Any:
     if isinstance(array, np.ndarray):
         return np.asarray(matrix, array.dtype) @ array
     return jnp.matmul(jnp.asarray(matrix, array.dtype), array, precision=lax.Precision.HIGHEST)
+
+
+def _floor_words(values: Any) -> Any:
+    floors = values.min(axis=1, initial=np.inf)
+    return _to_words(namespace(values).where(floors == 0, 0, floors))  # Either zero could win.
 
 
 def _to_words(leaf: Any) -> Any:

@@ -83,7 +83,7 @@ def _schemes() -> list[codes.Scheme]:
 
 
 def _plot(results: dict[str, Any]) -> Any:
-    figure, (condition, error, survival) = new_figure(1, 3, panel=(3.9, 3.9))
+    figure, (condition, error, survival) = new_figure(1, 3, panel=(4.2, 3.7))
     counts = results["num_lost"]
     for name, found in results["weights"].items():
         (line,) = condition.plot(counts, found["mean_log10_condition"], marker="o", label=name)
@@ -93,16 +93,14 @@ def _plot(results: dict[str, Any]) -> Any:
         )
         error.semilogy(counts, found["median_error"], marker="o", label=name)
         error.fill_between(counts, found["median_error"], found["max_error"], **shade)
-    condition.plot(counts, results["bound_log10_condition"], "k--", label="bound on gaussian mean")
-    lost = f"Shards lost of {NUM_DATA}, with as many checksums"
+    condition.plot(counts, results["bound_log10_condition"], "k--", label="bound, gaussian")
+    lost = f"Checksums, and shards lost of {NUM_DATA}"
     condition.set(xlabel=lost, ylabel="log10 condition number (mean to worst)")
-    error.set(xlabel=lost, ylabel="Decoding error in float64 (median to worst)")
+    error.set(xlabel=lost, ylabel="Error in float64 (median to worst)")
     for name, found in results["schemes"].items():
         label = f"{name}, +{found['memory_overhead']:.0%}"
         survival.plot(results["num_failures"], found["survival"], label=label)
-    survival.set(
-        xlabel=f"Simultaneous failures, {NUM_HOSTS} compute hosts", ylabel="Chance of surviving"
-    )
+    survival.set(xlabel=f"Failures, with {NUM_HOSTS} compute hosts", ylabel="Chance of surviving")
     for ax in (condition, error):
         ax.legend(frameon=False, fontsize="small")
     figure.legend(

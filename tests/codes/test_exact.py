@@ -135,7 +135,7 @@ def test_donated_shards_are_decoded_in_place():
 
 @pytest.mark.parametrize("make", [codes.exact, codes.gaussian])
 def test_patterns_of_one_size_share_a_compilation(make, caplog):
-    code, shards, traces = make(3, 2), jnp.ones((3, 17)), []
+    code, shards, traces = make(3, 2), jnp.ones((3, 17), int), []
     checksums = code.encode(shards)
 
     @jax.jit
@@ -160,7 +160,7 @@ def test_shardings_memory_kinds_and_weak_types_survive(make, axis_type):
     shards = {
         "sharded": jax.device_put(numbers, NamedSharding(mesh, P("x", "y"))),
         "pinned": jax.device_put(numbers, NamedSharding(mesh, P(), memory_kind="pinned_host")),
-        "weak": jax.device_put(jnp.full(4, 2.5), NamedSharding(mesh, P("x"))),
+        "weak": jax.device_put(jnp.full(4, 7), NamedSharding(mesh, P("x"))),
     }
     rebuilt = code.decode(shards, code.encode(shards), [1, 2])
     assert_same_bits(rebuilt, shards)

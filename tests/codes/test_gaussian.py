@@ -10,6 +10,10 @@ from stripes import assert_same_bits, patterns, recover
 
 from perturbax import InputError, codes
 
+EACH_PATH = pytest.mark.parametrize(
+    ("array", "size"), [(np.asarray, 37), (jnp.asarray, 37), (jnp.asarray, 20_001)]
+)
+
 
 def normal(shape, dtype="float32"):
     real, imaginary = np.random.default_rng(0).standard_normal((2, *shape))
@@ -20,6 +24,7 @@ def normal(shape, dtype="float32"):
     "shards",
     [
         jnp.asarray(normal((8, 37))),
+        jnp.asarray(normal((8, 20_001))),
         jnp.asarray(normal((8, 3, 2), "complex64")),
         normal((8, 37), "float64"),
         normal((8,), "complex128"),
@@ -54,10 +59,10 @@ def test_checksums_and_decoding_are_matmuls():
     np.testing.assert_allclose(weights @ np.vstack([shards, sums])[list(sources)], shards[[1]])
 
 
-@pytest.mark.parametrize("array", [np.asarray, jnp.asarray])
-def test_non_negative_leaves_stay_so(array):
+@EACH_PATH
+def test_non_negative_leaves_stay_so(array, size):
     code = codes.gaussian(8, 2)
-    variances = normal((8, 37)) ** 12 * (np.arange(37) % 5 != np.arange(8)[:, None])
+    variances = normal((8, size)) ** 12 * (np.arange(size) % 5 != np.arange(8)[:, None])
     checksums = code.encode(array(variances))
     for lost in patterns(10, 2):
         assert recover(code, array(variances), checksums, lost).min() >= 0
@@ -66,13 +71,14 @@ def test_non_negative_leaves_stay_so(array):
     assert unclipped.min() < 0
 
 
-@pytest.mark.parametrize("array", [np.asarray, jnp.asarray])
-def test_masks_and_huge_values_do_not_spread(array):
-    code, shards, huge = codes.gaussian(8, 2), normal((8, 37)), np.finfo(np.float32).max
+@EACH_PATH
+def test_masks_and_huge_values_do_not_spread(array, size):
+    code, shards, huge = codes.gaussian(8, 2), normal((8, size)), np.finfo(np.float32).max
     shards[0, :3], shards[5, 2:5], shards[1] = [-np.inf, np.inf, np.nan], -np.inf, -np.inf
     shards[[0, 2, 3, 4, 5, 6, 7], -1] = huge * np.float32([1, -1, 1, 1, -1, 1, 1])
     checksums = code.encode(array(shards))
-    for lost in ([0, 1], [2, 5]):
+    np.testing.assert_array_equal(checksums.words, code.encode(shards).words)
+    for lost in ([0, 1], [2, 5], [3, 4], [7, 9]):
         rebuilt = recover(code, array(shards), checksums, lost)
         np.testing.assert_allclose(rebuilt, shards, rtol=1e-4, atol=1e-4)
 
