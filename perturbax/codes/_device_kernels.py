@@ -29,12 +29,13 @@ def encode(matrix: np.ndarray, rows: jax.Array) -> jax.Array:
     width, whole = _widths(rows, num_parts)
     if width <= _SMALL:
         sums = jnp.matmul(matrix, _tail(rows, num_parts, 0))
+    elif matrix.sum() <= _MAX_WRITTEN_OUT:
+        spans = [slice(p * width, (p + 1) * width) for p in range(num_parts)]
+        parts = [_words(rows[i, span]) for i in range(len(rows)) for span in spans]
+        sums = jnp.concatenate([_padded_total(parts, row, width) for row in matrix])
     else:
-        pieces = _sums(matrix, rows, 0, whole)
-        if whole < width:
-            tails = matrix @ _tail(rows, num_parts, whole)
-            pieces = [piece for pair in zip(pieces, tails, strict=True) for piece in pair]
-        sums = jnp.concatenate(pieces)
+        tails = matrix @ _tail(rows, num_parts, whole)
+        sums = jnp.hstack([jnp.stack(_sums(matrix, rows, 0, whole)), tails])
     return sums.reshape(len(matrix) // num_parts, num_parts * width)
 
 
@@ -122,6 +123,15 @@ def _sums(matrix: np.ndarray, rows: jax.Array, start: Any, size: int) -> list[ja
 
     zeros = jnp.zeros_like(rows, jnp.uint32, shape=(len(matrix), size))
     return list(lax.fori_loop(0, len(table), add_terms, zeros))
+
+
+def _padded_total(parts: list[jax.Array], row: np.ndarray, width: int) -> jax.Array:
+    """The sum of the parts where `row` is 1. One pad of all the short ones fuses into the sum."""
+    chosen = [parts[column] for column in np.flatnonzero(row)]
+    terms = [part for part in chosen if len(part) == width]
+    if short := [part for part in chosen if len(part) < width]:
+        terms.append(jnp.pad(_total(short), (0, width - len(short[0]))))
+    return _total(terms)
 
 
 def _table(matrix: np.ndarray) -> np.ndarray:

@@ -68,12 +68,12 @@ def side_words(values: Any) -> Any:
     marks = xp.where(finite, 0, xp.where(values > 0, 2, xp.where(values < 0, 3, 1)))
     marks = pad_to(marks.astype(np.uint32), 16).reshape(count, 16, -(-size // 16))
     packed = sum(marks[:, i] << 2 * i for i in range(16))
-    return xp.hstack([_floor_words(xp.where(finite, values, np.inf)), packed])
+    return xp.hstack([floor_words(xp.where(finite, values, np.inf)), packed])
 
 
 def plain_side_words(values: Any) -> Any:
     """`side_words`, for values that are all finite."""
-    return namespace(values).pad(_floor_words(values), ((0, 0), (0, -(-values.shape[1] // 16))))
+    return namespace(values).pad(floor_words(values), ((0, 0), (0, -(-values.shape[1] // 16))))
 
 
 def finite_part(values: Any) -> Any:
@@ -122,7 +122,8 @@ def matmul(matrix: Any, array: Any) -> Any:
     return jnp.matmul(jnp.asarray(matrix, array.dtype), array, precision=lax.Precision.HIGHEST)
 
 
-def _floor_words(values: Any) -> Any:
+def floor_words(values: Any) -> Any:
+    """The least value of each row, as words."""
     floors = values.min(axis=1, initial=np.inf)
     return _to_words(namespace(values).where(floors == 0, 0, floors))  # Either zero could win.
 

@@ -18,6 +18,7 @@ from perturbax.codes._plan import Plan
 from perturbax.codes._symbols import (
     Symbols,
     finite_part,
+    floor_words,
     floors_of,
     lower,
     matmul,
@@ -33,11 +34,16 @@ MIN_SIZE = 2**14  # Below this many values per shard, the plain path is as quick
 def encode(matrix: np.ndarray, binary: np.ndarray, values: jax.Array) -> Symbols:
     """The checksums of `values`, which is `[num_data, n]`."""
     sums = matmul(matrix, values)
-    clean = jnp.isfinite(sums[0].sum())  # No weight of the first row is zero.
+    clean = jnp.isfinite(sums.sum())  # Every shard has a weight in some checksum.
+    num_parts = len(binary) // len(matrix)
+    width = -(-symbol_counts(values.shape[1:], values.dtype, exact=False)[0] // num_parts)
+
+    def without_marks() -> jax.Array:
+        floors = binary[:, ::num_parts] @ floor_words(values)  # They open each shard's first part.
+        return jnp.pad(floors, ((0, 0), (0, width - floors.shape[1]))).reshape(len(matrix), -1)
+
     words = lax.cond(
-        clean,
-        lambda: _device_kernels.encode(binary, plain_side_words(values)),
-        lambda: _device_kernels.encode(binary, side_words(values)),
+        clean, without_marks, lambda: _device_kernels.encode(binary, side_words(values))
     )
     return Symbols(words, _unless(clean, lambda _: matmul(matrix, finite_part(values)), sums))
 
@@ -88,12 +94,19 @@ def decode(
         return values.at[plan.targets].set(rows, mode="drop")
 
     marks = words[:, num_words((), dtype) : symbol_counts((width,), dtype, exact=False)[0]]
-    return _unless(~marks.any(), restore_non_finite, values)
+    return _unless(jnp.count_nonzero(marks) == 0, restore_non_finite, values)
 
 
 def _unless(skip: jax.Array, function: Callable[[jax.Array], jax.Array], x: jax.Array) -> jax.Array:
-    """A loop of no or one step: unlike `cond`, it does not copy what it passes through."""
-    return lax.fori_loop(0, (~skip).astype(jnp.int32), lambda _, x: function(x), x)
+    """`function(x)`, or `x` at no cost.
+
+    A `cond` alone would copy `x`, and XLA would hoist the work out of a loop alone.
+    """
+
+    def step(i: jax.Array, x: jax.Array) -> jax.Array:
+        return lax.cond(i == 0, function, lambda x: x, x)
+
+    return lax.fori_loop(0, (~skip).astype(jnp.int32), step, x)
 
 
 def _dot(weights: np.ndarray | jax.Array, rows: list[jax.Array]) -> jax.Array:

@@ -66,6 +66,7 @@ def test_non_negative_leaves_stay_so(array, size):
     checksums = code.encode(array(variances))
     for lost in patterns(10, 2):
         assert recover(code, array(variances), checksums, lost).min() >= 0
+    np.testing.assert_array_equal(checksums.words, code.encode(variances).words)
     weights, sources = code.decoding_matrix([0, 1])
     unclipped = weights @ np.vstack([variances, checksums.values])[list(sources)]
     assert unclipped.min() < 0
