@@ -78,8 +78,8 @@ class Code:
         Every array in the result has a leading axis of `num_checksums`.
         """
         _, leaves, structure = stacked_leaves(self, shards)
-        sums = (run(_leaves.encode_leaf, self, leaf) for leaf in leaves)
-        return structure.unflatten(map(as_entry, sums))
+        sums = [as_entry(run(_leaves.encode_leaf, self, leaf), leaf.dtype) for leaf in leaves]
+        return structure.unflatten(sums)
 
     def decode(self, shards: PyTree, checksums: PyTree, lost: Iterable[int] | Plan) -> PyTree:
         """`shards` with the lost ones rebuilt. Lost pieces may hold anything.

@@ -61,7 +61,9 @@ class MeshLayout:
             if self._travels_as_words(i, leaf):
                 # Not `device_put`, which requires all processes to agree: a new one cannot.
                 words = to_words(_placement.to_host(leaf))
-                leaf = jax.make_array_from_callback(words.shape, sharding, words.__getitem__)
+                leaf = jax.make_array_from_callback(
+                    words.shape, sharding, words.__getitem__, words.dtype
+                )
             arrays.append(_placement.to_device_memory(leaf))
         return arrays
 
@@ -70,8 +72,9 @@ class MeshLayout:
         leaves = []
         for i, (new, old) in enumerate(zip(arrays, jax.tree.leaves(state), strict=True)):
             if self._travels_as_words(i, old):
-                if _placement.is_traced(new):
-                    leaves.append(old)  # A constant of the trace, so the same on every host.
+                # A constant of a trace is the same on every host, and a holder has no state.
+                if _placement.is_traced(new) or not new.addressable_shards:
+                    leaves.append(old)
                     continue
                 form = _placement.form_of(self.names[i], old)
                 new = _placement.from_host(np.asarray(new), form)

@@ -76,6 +76,8 @@ def run(function: Callable[..., Any], code: Hashable, leaf: Any, *rest: Any) -> 
     if isinstance(leaf, np.ndarray) and not is_traced(rest):
         with np.errstate(all="ignore"):  # Lost shards hold garbage.
             return function(code, leaf, *jax.tree.map(np.asarray, rest))
+    if isinstance(leaf, np.ndarray) and jax.dtypes.canonicalize_dtype(leaf.dtype) != leaf.dtype:
+        raise InputError(f"`jit` would narrow a NumPy {leaf.dtype} leaf. Call this outside `jit`.")
     return _jitted(function)(code, jax.tree.map(to_device_memory, leaf), *rest)
 
 

@@ -13,6 +13,14 @@ if TYPE_CHECKING:
     from perturbax.codes._code import Code
 
 
+class WideSymbols(Symbols):
+    """The checksums of a 64-bit leaf.
+
+    `jit` narrows such a leaf unless x64 is on, and padding can hide the change of size. The type
+    shows it, where decoding would otherwise give wrong values.
+    """
+
+
 def stacked_leaves(code: "Code", shards: Any) -> tuple[list[str], list[Any], Any]:
     """The names, leaves and structure of `shards`, each leaf checked to have a row per shard."""
     pairs, structure = jax.tree.flatten_with_path(shards)
@@ -37,6 +45,11 @@ def stored_symbols(code: "Code", shards: Any, checksums: Any) -> list[Symbols]:
         raise InputError(f"The checksums belong to another tree than the shards: {error}") from None
     stored = [entry if isinstance(entry, Symbols) else Symbols(entry) for entry in entries]
     for name, leaf, symbols in zip(names, leaves, stored, strict=True):
+        if isinstance(symbols, WideSymbols) != _is_wide(leaf.dtype):
+            raise InputError(
+                f"{name} is {leaf.dtype}, but had another width when it was encoded. `jit` narrows "
+                "64-bit NumPy leaves: encode and decode both inside it, or both outside."
+            )
         words, values = symbol_counts(leaf.shape[1:], leaf.dtype, code.exact)
         needed = [f"uint32{[code.num_checksums, words + -words % word_parts(code)]}"]
         if (real := value_dtype(leaf.dtype, code.exact)) is not None:
@@ -55,8 +68,10 @@ def word_parts(code: "Code") -> int:
     return len(code._binary) // code.num_checksums
 
 
-def as_entry(symbols: Symbols) -> Any:
-    """What a tree of checksums holds for one leaf: a plain array, if there are only words."""
+def as_entry(symbols: Symbols, dtype: Any) -> Any:
+    """What a tree of checksums holds for a leaf of `dtype`: where that is enough, a plain array."""
+    if _is_wide(dtype):
+        return WideSymbols(*symbols)
     return symbols.words if symbols.values is None else symbols
 
 
@@ -67,3 +82,7 @@ def require_digits(code: "Code", name: str, dtype: Any, plan: Plan) -> None:
             f"{name} cannot be rebuilt: {code} is so badly conditioned for these losses that no "
             f"digit of a {real} is safe. Use `codes.exact`, or more checksums."
         )
+
+
+def _is_wide(dtype: Any) -> bool:
+    return str(dtype) in ("int64", "uint64", "float64", "complex128")

@@ -34,7 +34,7 @@ def difference(code: "Code", old: Any, new: Any) -> Any:
                 f"{name} was {describe(old)} and is now {describe(new)}. "
                 "Encode again when a shape or a dtype changes."
             )
-        return as_entry(run(_difference, code, new, old))
+        return as_entry(run(_difference, code, new, old), new.dtype)
 
     return jax.tree.map_with_path(subtract, old, new)
 

@@ -8,6 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from flax import nnx
+from flax.training.train_state import TrainState
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 from stripes import (
@@ -79,6 +81,20 @@ def test_every_kind_of_leaf(make):
     assert {len(leaf) for leaf in jax.tree.leaves(checksums)} == {2}
     for lost in ([0, 2], [1, 3]):
         assert_same_bits(recover(code, shards, checksums, lost), shards)
+
+
+@jax.numpy_dtype_promotion("standard")  # As Flax and Optax need.
+def test_containers_of_real_training_states():
+    weights = {"w": np.ones((2, 2), np.float32), "frozen": np.ones(2, np.float32)}
+    adam = optax.masked(optax.inject_hyperparams(optax.adam)(0.1), {"w": True, "frozen": False})
+    state = [
+        nnx.state(nnx.Linear(2, 2, rngs=nnx.Rngs(0))),
+        TrainState.create(apply_fn=None, params=weights, tx=optax.MultiSteps(adam, 2)),
+        optax.adafactor(0.1).init(weights),
+    ]
+    code = codes.exact(3, 2)
+    shards = jax.tree.map(lambda x: noise((3, *np.shape(x)), np.asarray(x).dtype), state)
+    assert_same_bits(recover(code, shards, code.encode(shards), [0, 1]), shards)
 
 
 def test_64_bit_leaves_on_a_device():
@@ -225,7 +241,7 @@ def test_too_many_losses_name_the_limit():
 
 
 CODE, SHARDS = codes.exact(3, 2), {"w": noise((3, 6))}
-SUMS = CODE.encode(SHARDS)
+SUMS, WIDE = CODE.encode(SHARDS), np.array([0.1, 0.2, 0.3])
 
 
 @pytest.mark.parametrize(
@@ -244,6 +260,11 @@ SUMS = CODE.encode(SHARDS)
         (lambda: CODE.decode(SHARDS, SUMS, [True, False]), "Convert a mask"),
         (lambda: CODE.decode(SHARDS, SUMS, np.ones(3, bool)), "Convert a mask"),
         (lambda: jax.jit(CODE.decode)(SHARDS, SUMS, jnp.array([1])), "must be concrete"),
+        (lambda: jax.jit(CODE.decode)(WIDE, CODE.encode(WIDE), CODE.plan([0])), "another width"),
+        (
+            lambda: jax.jit(lambda sums: CODE.decode(WIDE, sums, [0]))(CODE.encode(WIDE)),
+            "would narrow a NumPy float64",
+        ),
         (lambda: CODE.decode(SHARDS, [SUMS], [0]), "belong to another tree"),
         (lambda: CODE.decode({"w": noise((3, 9))}, SUMS, [0]), r"\[2, 9\], not uint32\[2, 6\]"),
         (lambda: CODE.decode(SHARDS, SUMS, codes.exact(3, 2, seed=1).plan([0])), "plan is for"),

@@ -67,6 +67,7 @@ def test_a_public_matrix(data_dir):
     [
         CLEAN,
         CLEAN.replace("\n", "\r\n"),
+        CLEAN.replace("1 1 4", "1 1 +.04D+02").replace("-1.5", "-15.E-1"),
         CLEAN.replace("\n2 2 3\n", "\n% A title\n\n2 2 3\n\n").replace("1 1 4", " 1\t1  4"),
         CLEAN.replace("coordinate real symmetric", "Coordinate REAL Symmetric").rstrip(),
         "%%MatrixMarket matrix array real general\n2 2\n4\n-1.5\n-1.5\n3\n",
@@ -82,9 +83,13 @@ def test_files_as_people_save_them(tmp_path, text):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("", "starts with a line like '%%MatrixMarket"),
-        ("A title\n" + CLEAN, "starts with a line like '%%MatrixMarket"),
+        ("", "starts like '%%MatrixMarket"),
+        ("A title\n" + CLEAN, "starts like '%%MatrixMarket"),
         (CLEAN.replace("2 2 3e0\n", ""), "Truncated"),
+        (CLEAN.replace("-1.5", "-1,5"), "line 4, '2 1 -1,5', is not one real entry"),
+        (CLEAN.replace("1 1 4", "1 1 4 000"), "line 3, '1 1 4 000', is not one real entry"),
+        (CLEAN.replace("real", "integer"), "line 4, '2 1 -1.5', is not one integer entry"),
+        (CLEAN.replace("2 2 3\n", "2 2 4\n1 2 -1.5\n"), "lists only one triangle"),
         (CLEAN.replace("real", "pattern"), "entries are 'pattern'"),
         (CLEAN.replace("2 2 3\n", "2000000000 2000000000 3\n"), "at least one for each row"),
         (CLEAN.replace("2 2 3\n", "2 2 30000000000\n"), "at most 2,147,483,647"),
