@@ -7,3 +7,23 @@ class PerturbaxError(Exception):
 
 class InputError(PerturbaxError, ValueError):
     """An argument, a state or a user's file cannot be used as given."""
+
+
+class StorageError(PerturbaxError):
+    """A checkpoint could not be written or read. What was committed before is untouched."""
+
+
+class DamageError(StorageError):
+    """A stored file is missing, or is not what was written."""
+
+
+class SupersededError(StorageError):
+    """A newer job has started writing to the same directory."""
+
+
+class PeerError(PerturbaxError):
+    """Another process of the job stalled, died or failed."""
+
+
+class DamageWarning(UserWarning):
+    """Recovery passed over something damaged, and may have lost more work than it had to."""

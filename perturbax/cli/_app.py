@@ -5,6 +5,7 @@ import sys
 import typer
 
 from perturbax._errors import PerturbaxError
+from perturbax.cli import _demo, _inspect, _reproduce_codes, _run
 
 app = typer.Typer(
     help="Make failures in JAX training cheap.",
@@ -12,6 +13,11 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
+reproduce = typer.Typer(help="Repeat an experiment from the two papers.", no_args_is_help=True)
+reproduce.add_typer(_reproduce_codes.app)
+for module in _demo, _run, _inspect:
+    app.add_typer(module.app)
+app.add_typer(reproduce, name="reproduce")
 
 
 def main() -> None:

@@ -1,0 +1,120 @@
+"""Save and restore times beside Orbax's default asynchronous save.
+
+    python benchmarks/speed.py [--megabytes 256] [--leaves 64] [--rounds 7]
+
+Saves are timed from the call until durable, taking turns, after one round that compiles.
+"""
+
+import argparse
+import collections
+import contextlib
+import time
+
+import common
+import jax
+import numpy as np
+import orbax.checkpoint as ocp
+from jax.sharding import NamedSharding
+
+import perturbax as px
+
+POLICIES = {"priority(1/8)": px.checkpoint.priority(1 / 8), "delta(2)": px.checkpoint.delta(2)}
+NEVER = 10**9
+
+
+def make_state(mesh, megabytes, num_leaves):
+    sharding, rng = NamedSharding(mesh, jax.P("devices")), np.random.default_rng(0)
+    shape = (megabytes * 2**8 // num_leaves // mesh.size * mesh.size, 1024)
+    values = (rng.standard_normal(shape, np.float32) for _ in range(num_leaves))
+    return {f"layer{n}": jax.device_put(x, sharding) for n, x in enumerate(values)}
+
+
+@jax.jit
+def nudge(x, step):
+    """Move every value, each block by an amount that changes from step to step."""
+    rows = jax.lax.broadcasted_iota(np.float32, x.shape, 0)
+    return x + 1e-3 * ((x * 977.0) % 1 - 0.5) * (1 + (rows * 0.618 * (step + 1)) % 1)
+
+
+def advance(state, step):
+    return jax.block_until_ready({name: nudge(x, step) for name, x in state.items()})
+
+
+def timed(times, name, *calls):
+    start = time.perf_counter()
+    for call in calls:
+        jax.block_until_ready(call())
+    times[name].append(time.perf_counter() - start)
+
+
+def report(title, times):
+    medians = {name: np.median(values[1:]) for name, values in times.items()}
+    rows = [
+        [name, f"{t:.3f}", f"{min(times[name][1:]):.3f} to {max(times[name][1:]):.3f}"]
+        + [f"{t / medians['Orbax']:.2f}"]
+        for name, t in medians.items()
+    ]
+    common.table([title, "Median, s", "Range, s", "Of Orbax's"], rows)
+
+
+def saves_and_restores(state, folder, rounds):
+    times = collections.defaultdict(list)
+    options = {name: {"policy": policy, "patch_every": 1} for name, policy in POLICIES.items()}
+    with contextlib.ExitStack() as stack:
+        plain = stack.enter_context(ocp.CheckpointManager(folder / "orbax"))
+        full = stack.enter_context(px.Manager(folder / "full", full_every=1, keep=NEVER))
+        chains = {
+            name: stack.enter_context(px.Manager(folder / str(n), full_every=NEVER, **more))
+            for n, (name, more) in enumerate(options.items())
+        }
+        for step in range(49):
+            state = advance(state, step)
+            log = times if 1 <= step <= rounds + 1 else collections.defaultdict(list)
+            if log is times:
+                save = lambda: plain.save(step, args=ocp.args.StandardSave(state))  # noqa: B023, E731
+                timed(log, "Orbax", save, plain.wait_until_finished)
+            for name, manager in (({"Full": full} if log is times else {}) | chains).items():
+                timed(log, name, lambda: manager.save(step, state), manager.wait)  # noqa: B023
+        report("Save", times)
+
+        times = collections.defaultdict(list)
+        for _ in range(rounds + 1):
+            args = ocp.args.StandardRestore(state)
+            timed(times, "Orbax", lambda: plain.restore(plain.latest_step(), args=args))  # noqa: B023
+            timed(times, "Full", lambda: full.restore(state)[0])
+            for name, manager in chains.items():
+                timed(times, f"Full and 48 of {name}", lambda: manager.restore(state)[0])  # noqa: B023
+        report("Restore", times)
+
+
+def idle_saves(state, folder):
+    """`save` with nothing due, on a state that the devices are still computing."""
+    with px.Manager(folder / "idle", full_every=NEVER) as manager:
+        manager.save(0, state)
+        manager.wait()
+        leaf = next(iter(state.values()))
+        slow = jax.jit(lambda x: jax.lax.fori_loop(0, 500, lambda i, x: nudge(x, i), x))
+        slow(leaf).block_until_ready()
+        busy = state | {"layer0": slow(leaf)}
+        times = collections.defaultdict(list)
+        for step in range(1, 1001):
+            timed(times, "idle", lambda: manager.save(step, busy))  # noqa: B023
+        waited = "no" if not busy["layer0"].is_ready() else "cannot tell: the device finished first"
+    row = [f"{1e6 * np.median(times['idle']):.1f}", waited]
+    common.table(["`save` with nothing due, median µs", "Waited for the device"], [row])
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--megabytes", type=int, default=256)
+    parser.add_argument("--leaves", type=int, default=64)
+    parser.add_argument("--rounds", type=int, default=7)
+    args = parser.parse_args()
+    state = make_state(common.start(), args.megabytes, args.leaves)
+    with common.scratch() as folder:
+        saves_and_restores(state, folder, args.rounds)
+        idle_saves(state, folder)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,66 @@
+"""`perturbax run`."""
+
+import enum
+import re
+import sys
+from typing import Annotated
+
+import typer
+
+from perturbax._errors import InputError
+from perturbax.runtime._supervisor import Kill, Supervisor
+
+app = typer.Typer()
+_MOST_RANKS = 64
+
+
+class Mode(enum.StrEnum):
+    rebuild = "rebuild"
+    shrink = "shrink"
+    abort = "abort"
+
+
+@app.command(context_settings={"allow_interspersed_args": False})
+def run(
+    command: Annotated[list[str], typer.Argument(help="What each rank runs, after --.")],
+    size: Annotated[
+        int, typer.Option("--ranks", "-n", min=1, max=_MOST_RANKS, help="Processes to start.")
+    ] = 1,
+    mode: Annotated[
+        Mode,
+        typer.Option(
+            case_sensitive=False,
+            help="After a failure: restart all ranks, restart without the dead, or stop.",
+        ),
+    ] = Mode.rebuild,
+    max_restarts: Annotated[int, typer.Option(min=0, help="Give up after so many.")] = 3,
+    hang_timeout: Annotated[
+        float, typer.Option(min=1, help="Seconds without a heartbeat that count as a hang.")
+    ] = 30,
+    kill: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="RANKS@STEP",
+            help="Kill these ranks after that step and wipe their snapshots, as in 1,2@300 or "
+            "all@500. Repeatable.",
+        ),
+    ] = None,
+) -> None:
+    """Run a job of several processes on this machine, and restart it when one dies or hangs."""
+    kills = [_parse_kill(text, size) for text in kill or ()]
+    supervisor = Supervisor(command, size, _say, mode.value, max_restarts, hang_timeout, kills)
+    raise typer.Exit(supervisor.run())
+
+
+def _parse_kill(text: str, size: int) -> Kill:
+    match = re.fullmatch(r"(all|\d{1,9}(?:,\d{1,9})*)@(\d{1,18})", text.lower().replace(" ", ""))
+    if not match:
+        raise InputError(
+            f"--kill is {text!r}. Write RANKS@STEP, such as 1@200, 0,3@200 or all@200."
+        )
+    ranks = range(size) if match[1] == "all" else map(int, match[1].split(","))
+    return Kill(int(match[2]), tuple(sorted(set(ranks))))
+
+
+def _say(line: str) -> None:
+    print(f"perturbax run: {line}", file=sys.stderr, flush=True)

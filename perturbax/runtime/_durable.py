@@ -1,0 +1,87 @@
+"""The Manager's durable level: an epoch, and the chain of patches that is being added to."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+
+from perturbax._errors import InputError, StorageError
+from perturbax.checkpoint._policy import Policy, PolicyState, with_default_offload
+from perturbax.layout._leaves import Leaf, PyTree
+from perturbax.runtime._background import Background
+from perturbax.storage._catalog import Catalog
+from perturbax.storage._packing import index_json
+from perturbax.storage._peers import Peers
+from perturbax.storage._write import Writer, stage
+
+
+class Durable:
+    """All ranks make the same calls in the same order."""
+
+    def __init__(self, catalog: Catalog, peers: Peers, policy: Policy | None, keep: int) -> None:
+        self._catalog, self._peers, self._policy, self._keep = catalog, peers, policy, keep
+        self._writer: Writer | None = None
+        self._carry: PolicyState | None = None
+        self._leaves: tuple[Leaf, ...] | None = None  # Of the chain, while it can be added to.
+        self._serial = 0  # Of the chain's last link.
+        self.background = Background("durable")
+
+    @property
+    def epoch(self) -> str | None:
+        return self._writer.epoch if self._writer else None
+
+    def can_patch(self, leaves: tuple[Leaf, ...]) -> bool:
+        return self._leaves == leaves
+
+    def end_chain(self) -> None:
+        self._carry = self._leaves = None
+
+    def resign(self) -> None:
+        """Make the next save claim a new epoch."""
+        self.end_chain()
+        self._writer = None
+
+    def claim(self, step: int, *, restored: bool) -> None:
+        """Become the directory's writer, before the first save."""
+        epoch, last, problem = None, -1, None
+        if self._peers.rank == 0:
+            try:
+                names = self._catalog.names()
+                last = names[-1].step if names and not restored else -1
+                epoch = self._catalog.claim() if step > last else None
+            except OSError as error:
+                problem = f"Cannot write to {self._catalog.root}: {error}. Check the directory."
+        epoch, last, problem = self._peers.gather((epoch, last, problem), "start saving")[0]
+        if problem:
+            raise StorageError(problem)
+        if epoch is None:
+            raise InputError(
+                f"{self._catalog.root} holds a run that reached step {last}, and saving step "
+                f"{step} would abandon it. Call `restore` first, or use a new directory."
+            )
+        self._writer = Writer(self._catalog, self._peers, epoch, self._keep)
+
+    def save_full(
+        self, serial: int, record: dict[str, Any], state: PyTree, leaves: tuple[Leaf, ...]
+    ) -> None:
+        assert self._writer is not None
+        self.end_chain()  # Frees the old references before the new ones are made.
+        if self._policy is not None:
+            policy = with_default_offload(self._policy, jax.default_backend() != "cpu")
+            self._policy, self._carry = policy, policy.init(state)
+            record = record | {"index": index_json(self._carry.plan)}
+        values, treedef = jax.tree.flatten(state)
+        staged: Sequence[Any] = stage(leaves, values)
+        write = functools.partial(self._writer.write_full, serial, record, leaves, treedef, staged)
+        self.background.submit("full", write)
+        self._leaves, self._serial = leaves, serial
+
+    def save_patch(self, serial: int, record: dict[str, Any], state: PyTree) -> None:
+        assert self._writer is not None and self._policy is not None and self._carry is not None
+        carry, leaves = self._carry, self._leaves
+        self.end_chain()  # The carry is donated: if this fails, the next save must be a full one.
+        self._carry, patch = self._policy.update(carry, state, donate=True)
+        write = functools.partial(self._writer.write_patch, serial, self._serial, record, patch)
+        self.background.submit("patch", write)
+        self._leaves, self._serial = leaves, serial

@@ -1,0 +1,180 @@
+"""Run a job's ranks on this machine, and restart them all when one dies or hangs."""
+
+import contextlib
+import dataclasses
+import json
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import IO, Any, Literal
+
+from perturbax._errors import InputError
+from perturbax.runtime._worker import HOST, JOB, RESTART, status_file
+
+Mode = Literal["rebuild", "shrink", "abort"]
+_POLL_SECONDS = 0.05
+
+
+@dataclasses.dataclass(frozen=True, order=True)
+class Kill:
+    """A staged death: these ranks get SIGKILL after saving `step`, and lose their snapshots."""
+
+    step: int
+    ranks: tuple[int, ...]
+
+
+@dataclasses.dataclass(frozen=True)
+class _Failure:
+    ranks: tuple[int, ...]
+    cause: str
+    staged: bool = False
+
+
+@dataclasses.dataclass
+class Supervisor:
+    """Each rank is a host of its own, named `host-0`, `host-1` and so on."""
+
+    command: Sequence[str]
+    size: int
+    say: Callable[[str], None]
+    mode: Mode = "rebuild"
+    max_restarts: int = 3
+    hang_timeout: float = 30.0
+    kills: Sequence[Kill] = ()
+    env: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    output: IO[Any] | None = None  # For the ranks' output; by default ours.
+    tick: Callable[[], None] = lambda: None  # Called often while the job runs.
+    _signal: int | None = dataclasses.field(default=None, init=False)
+
+    def run(self) -> int:
+        """Run the job to its end, and return an exit status."""
+        hosts, kills = [f"host-{n}" for n in range(self.size)], sorted(self.kills)
+        self._check(kills)
+        with self._catching_signals():
+            for restart in range(self.max_restarts + 1):
+                failure = self._attempt(hosts, restart, kills[0] if kills else None)
+                if self._signal == signal.SIGINT or (self._signal and failure):
+                    return 128 + self._signal
+                if failure is None:
+                    for kill in kills if not self._signal else ():
+                        self.say(f"The kill at step {kill.step} never came: no `save` reached it.")
+                    return 0
+                kills = kills[failure.staged :]
+                who = " and ".join(f"{rank} ({hosts[rank]})" for rank in failure.ranks)
+                self.say(f"Rank {who} {failure.cause}.")
+                if self.mode == "shrink":
+                    hosts = [host for rank, host in enumerate(hosts) if rank not in failure.ranks]
+                if self.mode == "abort" or not hosts or restart == self.max_restarts:
+                    break
+                self.say(f"Restart {restart + 1} of {self.max_restarts}, with {len(hosts)} ranks.")
+        reason = "No host is left" if not hosts else f"The limit of {self.max_restarts} is reached"
+        self.say("Aborting." if self.mode == "abort" else f"{reason}: no more restarts.")
+        return 1
+
+    def _check(self, kills: list[Kill]) -> None:
+        size = self.size
+        for kill in kills:
+            if max(kill.ranks) >= size:
+                raise InputError(
+                    f"Rank {max(kill.ranks)} cannot be killed at step {kill.step}: the job then "
+                    f"has {size} ranks, numbered from 0."
+                )
+            size -= len(kill.ranks) if self.mode == "shrink" else 0
+        if shutil.which(self.command[0]) is None:
+            raise InputError(f"{self.command[0]!r} is not a program. Try `-- python train.py`.")
+
+    def _attempt(self, hosts: list[str], restart: int, kill: Kill | None) -> _Failure | None:
+        with tempfile.TemporaryDirectory(prefix="perturbax-run-") as status:
+            with socket.create_server(("127.0.0.1", 0)) as probe:
+                port = probe.getsockname()[1]
+            job = {
+                "size": len(hosts),
+                "port": port,
+                "status": status,
+                "supervisor": os.getpid(),
+                "kill_step": kill and kill.step,
+                "kill_ranks": kill.ranks if kill else [],
+            }
+            workers: list[subprocess.Popen[bytes]] = []
+            try:
+                for rank, host in enumerate(hosts):
+                    own = {JOB: json.dumps(job | {"rank": rank}), HOST: host, RESTART: str(restart)}
+                    worker = subprocess.Popen(
+                        self.command,
+                        env={**os.environ, **self.env, **own},
+                        stdin=subprocess.DEVNULL,
+                        stdout=self.output,
+                        stderr=self.output,
+                        process_group=0,  # So that its children can be ended with it.
+                    )
+                    workers.append(worker)
+                failure = self._watch(workers, Path(status), kill)
+            finally:
+                for worker in workers:
+                    with contextlib.suppress(ProcessLookupError, PermissionError):
+                        os.killpg(worker.pid, signal.SIGKILL)
+                for worker in workers:
+                    worker.wait()
+            for rank in failure.ranks if failure and failure.staged else ():
+                if (note := status_file(status, rank, "snapshots")).exists():
+                    shutil.rmtree(os.fsdecode(note.read_bytes()), ignore_errors=True)
+            return failure
+
+    def _watch(
+        self, workers: list[subprocess.Popen[bytes]], status: Path, kill: Kill | None
+    ) -> _Failure | None:
+        beats: dict[int, tuple[int, float]] = {}  # The last beat of each rank, and when we saw it.
+        notified = False
+        while self._signal != signal.SIGINT:
+            self.tick()
+            codes = [worker.poll() for worker in workers]
+            if kill and any(status_file(status, rank, "killed").exists() for rank in kill.ranks):
+                return _Failure(kill.ranks, f"was killed after step {kill.step}, as staged", True)
+            if failed := {rank: code for rank, code in enumerate(codes) if code}:
+                return _blame(failed)
+            if None not in codes:
+                break
+            if self._signal and not notified:
+                notified = True
+                for worker in workers:
+                    worker.send_signal(signal.SIGTERM)
+            now = time.monotonic()
+            for rank, code in enumerate(codes):
+                if code is None and (beat := status_file(status, rank, "beat")).exists():
+                    stamp = beat.stat().st_mtime_ns
+                    if rank not in beats or beats[rank][0] != stamp:
+                        beats[rank] = stamp, now
+                    elif now - beats[rank][1] > self.hang_timeout:
+                        return _Failure((rank,), f"hung: no heartbeat for {self.hang_timeout:g} s")
+            time.sleep(_POLL_SECONDS)
+        return None
+
+    @contextlib.contextmanager
+    def _catching_signals(self) -> Iterator[None]:
+        """Ctrl-C ends the ranks at once. SIGTERM is passed on to them as a preemption notice."""
+
+        def note(number: int, _: object) -> None:
+            self._signal = number
+
+        numbers = signal.SIGINT, signal.SIGTERM
+        previous = [signal.signal(number, note) for number in numbers]
+        try:
+            yield
+        finally:
+            for number, handler in zip(numbers, previous, strict=True):
+                signal.signal(number, handler)
+
+
+def _blame(failed: dict[int, int]) -> _Failure:
+    """Of ranks that ended together, the killed are the cause; their peers raise or abort."""
+    if killed := tuple(rank for rank, code in failed.items() if code == -signal.SIGKILL):
+        return _Failure(killed, "was killed by SIGKILL")
+    rank, code = min(failed.items(), key=lambda item: item[1] == -signal.SIGABRT)
+    how = f"exited with status {code}" if code > 0 else f"died of {signal.strsignal(-code)!r}"
+    return _Failure((rank,), how)

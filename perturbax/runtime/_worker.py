@@ -1,0 +1,97 @@
+"""A process's side of `perturbax run`: joining the job, the heartbeat, and staged deaths."""
+
+import json
+import os
+import signal
+import socket
+import threading
+import time
+from pathlib import Path
+
+import jax
+
+JOB = "PERTURBAX_JOB"  # JSON from the supervisor; see `_supervisor`.
+HOST = "PERTURBAX_HOST"
+RESTART = "PERTURBAX_RESTART"
+HEARTBEAT_SECONDS = 0.25
+
+
+def host_name() -> str:
+    """The name of what this process would die with."""
+    return os.environ.get(HOST) or socket.gethostname()
+
+
+def initialize() -> None:
+    """Join the job. Call it before anything else that uses JAX.
+
+    Under `perturbax run` this joins that job, on this machine. Anywhere else it calls
+    `jax.distributed.initialize()`, which finds the job from Slurm, Kubernetes, MPI or Cloud TPU.
+    Started by none of these, the process runs alone.
+    """
+    if jax.distributed.is_initialized():
+        return
+    job = _job()
+    if job is None:
+        if any(name in os.environ for name in _SCHEDULERS):
+            jax.distributed.initialize()
+        return
+    threading.Thread(target=_beat, args=(job,), name="perturbax-heartbeat", daemon=True).start()
+    if job["size"] > 1:
+        # Source lines in a program's name make ranks that call it from different ones deadlock.
+        jax.config.update("jax_traceback_in_locations_limit", 0)
+        address = f"127.0.0.1:{job['port']}"
+        jax.distributed.initialize(
+            address,
+            job["size"],
+            job["rank"],
+            cluster_detection_method="deactivate",
+            coordinator_bind_address=address,
+        )
+
+
+_SCHEDULERS = (
+    "JAX_COORDINATOR_ADDRESS",
+    "SLURM_STEP_NODELIST",
+    "OMPI_MCA_orte_hnp_uri",
+    "JOB_COMPLETION_INDEX",
+    "TPU_WORKER_HOSTNAMES",
+    "TPU_PROCESS_ADDRESSES",
+)
+
+
+def _job() -> dict | None:
+    return json.loads(os.environ[JOB]) if JOB in os.environ else None
+
+
+def status_file(folder: str | Path, rank: int, kind: str) -> Path:
+    return Path(folder) / f"{rank}.{kind}"
+
+
+def _beat(job: dict) -> None:
+    path = status_file(job["status"], job["rank"], "beat")
+    try:
+        while True:
+            path.touch()
+            os.kill(job["supervisor"], 0)
+            time.sleep(HEARTBEAT_SECONDS)
+    except (ProcessLookupError, FileNotFoundError):  # The supervisor is gone: leave no orphan.
+        os._exit(1)
+
+
+def staged_step() -> int | None:
+    """The step after which `perturbax run --kill` wants some ranks dead."""
+    job = _job()
+    return job["kill_step"] if job else None
+
+
+def note_snapshots(folder: Path) -> None:
+    """Tell the supervisor what to wipe when it stages this host's death."""
+    if job := _job():
+        status_file(job["status"], job["rank"], "snapshots").write_bytes(os.fsencode(folder))
+
+
+def die_if_staged() -> None:
+    job = _job()
+    if job and job["rank"] in job["kill_ranks"]:
+        status_file(job["status"], job["rank"], "killed").touch()
+        os.kill(os.getpid(), signal.SIGKILL)
