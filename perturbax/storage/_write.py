@@ -219,10 +219,10 @@ class Writer:
         path.unlink()
         return receipt
 
-    def _shard_digests(self, leaf: Leaf, x: Any) -> list[tuple[int, str]]:
+    def _shard_digests(self, leaf: Leaf, x: Any) -> list[list[Any]]:
         shards = local_shards(leaf, x)
         return [
-            (n, digest(np.asarray(shards[box])))
+            [n, digest(np.asarray(shards[box]))]
             for n, (box, ranks) in enumerate(ranks_holding(leaf).items())
             if ranks[0] == self.peers.rank
         ]
