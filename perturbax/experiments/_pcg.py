@@ -111,7 +111,7 @@ def _build_system(block: scipy.sparse.csr_array, devices: list[Any]) -> pcg.Syst
     Each copy numbers its unknowns from another start. The spectrum is the same, but the shards
     differ, so a decode that mixed them up would show.
     """
-    order = block.shape[0]
+    order = len(block.diagonal())
     shifts = (np.roll(np.arange(order), i * order // len(devices)) for i in range(len(devices)))
     matrix = scipy.sparse.block_diag([block[shift][:, shift] for shift in shifts], format="csr")
     mesh = Mesh(np.array(devices), ("hosts",))
@@ -191,5 +191,5 @@ def _plot(runs: list[dict[str, Any]], fault_free: float) -> Any:
             ax.axhspan(0.5, 2, color="grey", alpha=0.15, label="within a factor of 2")
         ax.set(xlabel="Simultaneous failures", ylabel=label, xticks=counts)
         ax.set_ylim(0, 1.1 * ax.get_ylim()[1])
-        ax.legend(frameon=False, fontsize="small")
+        ax.legend(frameon=False, fontsize="small", loc="best" if key in PAPER else "lower left")
     return figure
