@@ -20,6 +20,8 @@ from perturbax.checkpoint._plan import Distance
 from perturbax.layout._blocks import Cells
 from perturbax.layout._leaves import key_data
 
+_SCORING_PIECES = 4  # A whole chunk's temporaries would be as large as all the projections.
+
 
 @dataclasses.dataclass(frozen=True)
 class Chunk:
@@ -97,13 +99,20 @@ def scorer(chunk: Chunk, distance: Distance | None, path: str) -> Callable[..., 
     """`(leader, reference, scores, [start, first]) -> scores`, with the chunk's filled in."""
     cells = chunk.codec.blocks.cells
 
+    piece = dataclasses.replace(chunk, count=-(-chunk.count // _SCORING_PIECES))
+
     def body(shards: Arrays, old: jax.Array, scores: jax.Array, at: jax.Array) -> jax.Array:
-        (new,) = chunk.read(shards, at[0])
-        if chunk.order == "projection":
-            new = project(new, chunk.seed)
-        found = distance(path, new, old) if distance else squared_distance(new, old)
-        found = lax.psum(found.astype(scores.dtype).reshape(chunk.count), cells.inner)
-        return lax.dynamic_update_slice_in_dim(scores, found, at[1], 0)
+        def score(n: jax.Array, found: jax.Array) -> jax.Array:
+            start = jnp.minimum(n * piece.count, chunk.count - piece.count)  # The last overlaps.
+            (new,) = piece.read(shards, at[0] + start)
+            new = project(new, chunk.seed) if chunk.order == "projection" else new
+            saved = lax.dynamic_slice_in_dim(old, start, piece.count)
+            some = distance(path, new, saved) if distance else squared_distance(new, saved)
+            return lax.dynamic_update_slice_in_dim(found, some.astype(found.dtype), start, 0)
+
+        num_pieces = jnp.int32(-(-chunk.count // piece.count))
+        found = lax.fori_loop(jnp.int32(0), num_pieces, score, jnp.zeros(chunk.count, scores.dtype))
+        return lax.dynamic_update_slice_in_dim(scores, lax.psum(found, cells.inner), at[1], 0)
 
     each, outer = specs(cells)
     return jax.jit(on_shards(chunk.codec, body, [each, outer, jax.P()], outer), donate_argnums=2)

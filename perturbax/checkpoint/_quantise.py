@@ -145,7 +145,8 @@ def decode(coded: jax.Array, old: jax.Array, bits: int, squares: jax.Array | Non
 
     rung = jnp.where(ratio, int(_EMPTY_OCTAVES[bits] * num.octave), 0).astype(num.int)
     filled = anchor - (top - codes) * rung
-    stays = jnp.where(ratio & (start < 0), 0, start)
+    negative = (start > num.constant(-0.0)) & (start <= num.constant(-np.inf))
+    stays = jnp.where(ratio & negative, 0, start)
     result = jnp.where(num.empty(start, ratio), jnp.where(codes == 0, stays, filled), result)
     if squares is not None:
         result = _apply_limit(num, result, num.pattern(squares), limit)

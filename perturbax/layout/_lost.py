@@ -85,14 +85,17 @@ def _select_leaf(path: Any, mask: Any, a: Any, b: Any) -> Any:
             f"A mask of {jnp.result_type(mask)}{list(grid)} does not fit {name} of shape {shape}. "
             "Pass booleans, with sizes that divide the leaf's leading dimensions."
         )
+    if 0 in shape:
+        return b
     if not any(isinstance(x, jax.Array) for x in (a, b)) and not isinstance(mask, jax.core.Tracer):
         chosen = np.where(_spread(np.asarray(mask), shape), a, b)  # JAX would narrow 64 bits.
         return chosen if isinstance(b, np.ndarray) else type(b)(chosen)
     if isinstance(b, jax.Array) and not isinstance(b, jax.core.Tracer):
         if describe(b)[0].offloaded:
+            sharding = b.sharding
             a, b = move(a, to_host=False), move(b, to_host=False)
-            return move(_where(mask, a, b), to_host=True)
-        if b.committed:  # A program's output may be sharded otherwise, when it is empty.
+            return jax.device_put(_where(mask, a, b), sharding)
+        if b.committed:  # On auto axes the compiler may shard the result otherwise.
             return jax.device_put(_where(mask, a, b), b.sharding)
     return _where(mask, a, b)
 

@@ -52,7 +52,7 @@ def find_ties(state: PyTree, leaves: Sequence[Leaf], ties: Ties | None = None) -
             by_ending[keys[i][n:]].append(i)
 
     leaders, summaries = {}, set()
-    for i in sorted(followers):
+    for i in sorted(i for i in followers if leaves[i].shape):
         endings = (keys[i][n:] for n in range(len(keys[i]) + 1))
         ending = next((ending for ending in endings if ending in by_ending), ())
         candidates = by_ending.get(ending, [])
@@ -79,9 +79,10 @@ def _named_like_optimizer(keys: _Keys) -> bool:
     return bool(keys) and keys[0] in _TOP_LEVEL_OPTIMIZER
 
 
-def _closeness(follower: Leaf, leader: Leaf) -> tuple[int, int]:
-    """Prefer the model next to the optimizer, then the shortest path."""
-    return len(os.path.commonprefix([follower.path, leader.path])), -len(leader.path)
+def _closeness(follower: Leaf, leader: Leaf) -> tuple[int, bool, int]:
+    """Prefer the model next to the optimizer, then what is named like one, then the shortest."""
+    shared = len(os.path.commonprefix([follower.path, leader.path]))
+    return shared, any(name in leader.path for name in _MODEL), -len(leader.path)
 
 
 def _is_summary(follower: Leaf, leader: Leaf) -> bool:

@@ -173,8 +173,9 @@ class Manager:
             snapshot = step // self._snapshot_every > last // self._snapshot_every
         snapshot = snapshot and self._local_dir is not None
         if full or patch or snapshot:
+            leaves = _describe(state)
             with jax.set_mesh(None):
-                self._save(step, state, extra, full=full, patch=patch, snapshot=snapshot)
+                self._save(step, state, leaves, extra, full=full, patch=patch, snapshot=snapshot)
         elif any(each.error for each in self._backgrounds) and self._peers.size == 1:
             self.wait()
         self._last = step
@@ -228,12 +229,20 @@ class Manager:
         return snapshots
 
     def _save(
-        self, step: int, state: PyTree, extra: Any, *, full: bool, patch: bool, snapshot: bool
+        self,
+        step: int,
+        state: PyTree,
+        leaves: tuple[Leaf, ...],
+        extra: Any,
+        *,
+        full: bool,
+        patch: bool,
+        snapshot: bool,
     ) -> None:
         if self._superseded:
             raise self._superseded
         durable, snapshots = self._durable, self._snapshots if snapshot else None
-        values, leaves = jax.tree.leaves(state), _describe(state)
+        values = jax.tree.leaves(state)
         _check_alive(leaves, values)
         full = full or (patch and not durable.can_patch(leaves))
         if full or patch:  # Waiting before the copy is what bounds the memory.
