@@ -21,8 +21,8 @@ def start():
     logging.getLogger("absl").setLevel(logging.ERROR)
     devices = jax.devices()
     print(
-        f"{len(devices)} x {devices[0].device_kind} on {os.cpu_count()} {platform.machine()} cores, "
-        f"JAX {jax.__version__}, Orbax {ocp.__version__}\n"
+        f"{len(devices)} x {devices[0].device_kind} on {os.cpu_count()} {platform.machine()} cores,"
+        f" JAX {jax.__version__}, Orbax {ocp.__version__}\n"
     )
     return Mesh(np.array(devices), ("devices",))
 

@@ -49,11 +49,8 @@ def timed(times, name, *calls):
 
 def report(title, times):
     medians = {name: np.median(values[1:]) for name, values in times.items()}
-    rows = [
-        [name, f"{t:.3f}", f"{min(times[name][1:]):.3f} to {max(times[name][1:]):.3f}"]
-        + [f"{t / medians['Orbax']:.2f}"]
-        for name, t in medians.items()
-    ]
+    spans = {name: f"{min(t[1:]):.3f} to {max(t[1:]):.3f}" for name, t in times.items()}
+    rows = [[k, f"{t:.3f}", spans[k], f"{t / medians['Orbax']:.2f}"] for k, t in medians.items()]
     common.table([title, "Median, s", "Range, s", "Of Orbax's"], rows)
 
 

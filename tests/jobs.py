@@ -36,4 +36,6 @@ def run_job(folder, flags, expect=0, **settings):
     )
     job = Job(folder, done.returncode, done.stdout.decode())
     assert job.status == expect, job.output[-6000:]
+    # A restart must not hide a crash.
+    assert expect or "exited with status 1" not in job.output, job.output[-6000:]
     return job

@@ -67,7 +67,7 @@ def _top_k(k: int, scores: Sequence[jax.Array], axes: Sequence[tuple[str, ...]])
 
     def total(masks: Sequence[jax.Array]) -> jax.Array:
         counts = (jnp.sum(mask, dtype=jnp.int32) for mask in masks)
-        return sum((lax.psum(n, a) for n, a in zip(counts, axes, strict=True)), jnp.int32(0))
+        return functools.reduce(jnp.add, map(lax.psum, counts, axes))
 
     def next_bit(_: int, found: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
         threshold, bit = found

@@ -10,7 +10,6 @@ import numpy as np
 from jax import lax
 
 from perturbax.checkpoint import _quantise
-from perturbax.checkpoint._fusion import apart
 from perturbax.layout._blocks import Blocks, Member
 from perturbax.layout._words import from_words, num_words, to_words
 
@@ -69,7 +68,7 @@ class Codec:
         member, bits = self.blocks.members[i], self.bits
         if bits and self._lossy(member):
             coded = part.reshape(len(old[i]), -1)
-            return apart(lambda: _quantise.decode(coded, old[i], bits, squares))
+            return _quantise.decode(coded, old[i], bits, squares)
         if bits:
             part = lax.bitcast_convert_type(part.reshape(len(part), -1, 4), jnp.uint32)
         return jax.vmap(lambda words: from_words(words, (member.width,), member.dtype))(part)

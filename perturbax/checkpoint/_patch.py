@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.core import Tracer
 from jax.sharding import NamedSharding
 
 from perturbax.checkpoint import _kernels
@@ -48,7 +49,7 @@ def apply(saved: PyTree, patch: Patch) -> PyTree:
             run = _applier(group.codec, group.batch, kinds)
             arrays, used = run(fetch(plan, group, values), packed, used, chosen, np.int32(first))
             for i, leaf, x in zip(group.leaves, leaves, arrays, strict=True):
-                if isinstance(values[i], np.ndarray) and not isinstance(x, jax.core.Tracer):
+                if isinstance(values[i], np.ndarray) and not isinstance(x, Tracer):
                     x = np.array(x)
                 values[i] = move(x, to_host=True) if leaf.offloaded else x  # type: ignore
     return jax.tree.unflatten(jax.tree.structure(saved), values)

@@ -159,7 +159,7 @@ def _pool(settings: Settings, cut: dict[tuple[int, ...], Blocks]) -> tuple[Pool,
 
 
 def _is_float(leaf: Leaf) -> bool:
-    return jax.dtypes.issubdtype(leaf.dtype, jnp.floating)
+    return jnp.issubdtype(leaf.dtype, jnp.floating)
 
 
 def _is_traceable(leaf: Leaf) -> bool:

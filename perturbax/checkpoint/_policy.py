@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.core import Tracer
 
 from perturbax.checkpoint import _choose, _kernels
 from perturbax.checkpoint._codec import unit
@@ -146,5 +147,5 @@ def with_default_offload(policy: Policy, offload: bool) -> Policy:
 
 
 def _delete(x: jax.Array) -> None:
-    if not isinstance(x, jax.core.Tracer):
+    if not isinstance(x, Tracer):
         x.delete()

@@ -21,6 +21,7 @@ Code 0 leaves it empty, and the others count down from the anchor in fixed ratio
 """
 
 import dataclasses
+import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -126,11 +127,23 @@ def encode(new: jax.Array, old: jax.Array, bits: int, squares: jax.Array | None)
 def decode(coded: jax.Array, old: jax.Array, bits: int, squares: jax.Array | None) -> jax.Array:
     """Add the coded change to `old`. `squares` is the second moment, already decoded."""
     num = _Numbers.of(old.dtype)
-    top = 2**bits - 1
     split = 2 * num.int.itemsize
     header = lax.bitcast_convert_type(coded[:, :split].reshape(len(old), 2, 1, -1), num.int)
-    anchor, scale, limit, ratio, dense = _Header.read(num, header)
-    codes = coded[:, None, split:].astype(num.int)
+    run = functools.partial(_decode, num, coded[:, split:], old, bits, squares)
+    # Most leaves have no ratio block, and without that arithmetic the loop is twice as fast.
+    return lax.cond(
+        jnp.any(_Header.read(num, header).ratio),
+        lambda: run(_Header.read(num, header)),
+        lambda: run(_Header.read(num, header)._replace(ratio=jnp.zeros((1, 1, 1), bool))),
+    )
+
+
+def _decode(
+    num: _Numbers, packed: jax.Array, old: jax.Array, bits: int, squares: jax.Array | None, header: _Header
+) -> jax.Array:
+    anchor, scale, limit, ratio, dense = header
+    top = 2**bits - 1
+    codes = packed[:, None].astype(num.int)
     codes = codes >> bits * lax.broadcasted_iota(num.int, old.shape, 1) & top
     levels = 2 * codes - (top - 1 + dense.astype(num.int))
 

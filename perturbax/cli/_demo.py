@@ -43,9 +43,7 @@ def demo(
     corpus = _demo.read_text(text)
     hosts = hosts or (1 if _demo.has_accelerator() else 4)
     console = Console(markup=False, highlight=False)
-    console.print(
-        f"Training on {len(corpus):,} characters, with {hosts} of this machine's processes as hosts."
-    )
+    console.print(f"Training on {len(corpus):,} characters. Processes, each a host: {hosts}.")
     columns = *Progress.get_default_columns()[:2], MofNCompleteColumn(), TimeElapsedColumn()
     with Progress(*columns, console=console) as bar:
         task = bar.add_task("Training", total=steps)

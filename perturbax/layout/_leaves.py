@@ -4,7 +4,9 @@ import dataclasses
 from typing import Any, Literal
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+from jax.core import Tracer
 from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, Sharding
 
 from perturbax._errors import InputError
@@ -62,7 +64,7 @@ def describe(state: PyTree, shardings: PyTree = None) -> tuple[Leaf, ...]:
 
 
 def _describe(path: str, x: Any, sharding: Sharding | None) -> Leaf:
-    if isinstance(x, jax.core.Tracer):
+    if isinstance(x, Tracer):
         aval = jax.typeof(x)
         sharding = sharding or _traced_sharding(path, aval.sharding)
         return Leaf(path, x.shape, x.dtype, "jax", aval.weak_type, sharding)
@@ -72,7 +74,7 @@ def _describe(path: str, x: Any, sharding: Sharding | None) -> Leaf:
     on_host = isinstance(x, np.ndarray | np.generic)
     if on_host or isinstance(x, int | float | complex):
         array = np.asarray(x)
-        if array.dtype == bool or jax.dtypes.issubdtype(array.dtype, np.number):
+        if array.dtype == bool or jnp.issubdtype(array.dtype, np.number):
             return Leaf(path, array.shape, array.dtype, "numpy" if on_host else "python")
     raise InputError(
         f"state{path} is a {type(x).__name__} that does not hold machine numbers. A state holds "
@@ -104,18 +106,20 @@ def like_keys(data: jax.Array, dtype: Any) -> jax.Array:
 def weaken(x: jax.Array) -> jax.Array:
     """`x` with a weak type. An indexed update keeps the type of the array that it updates."""
     zero = np.zeros((), x.dtype).item()
-    return jax.numpy.broadcast_to(zero, x.shape).at[...].set(x)
+    return jnp.broadcast_to(zero, x.shape).at[...].set(x)
 
 
 def move(x: jax.Array, *, to_host: bool) -> jax.Array:
     """`x`, sharded as it is, in the host's memory or the device's."""
-    if isinstance(x, jax.core.Tracer):
+    if isinstance(x, Tracer):
         return jax.device_put(x, jax.memory.Space.Host if to_host else jax.memory.Space.Device)
     return jax.device_put(x, x.sharding.with_memory_kind(HOST_MEMORY if to_host else "device"))
 
 
 def copy(x: Any) -> Any:
     """A copy of any leaf that outlives the donation, or the overwriting, of the original."""
-    if isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer):
-        return like_keys(jax.device_put(key_data(x), may_alias=False), x.dtype)
+    if isinstance(x, jax.Array) and not isinstance(x, Tracer):
+        data = key_data(x)
+        place = data.sharding if data.committed else None
+        return like_keys(jax.device_put(data, place, may_alias=False), x.dtype)
     return x.copy() if isinstance(x, np.ndarray) else x

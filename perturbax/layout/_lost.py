@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.core import Tracer
 
 from perturbax._errors import InputError
 from perturbax.layout._boxes import box_shape, holders
@@ -87,10 +88,10 @@ def _select_leaf(path: Any, mask: Any, a: Any, b: Any) -> Any:
         )
     if 0 in shape:
         return b
-    if not any(isinstance(x, jax.Array) for x in (a, b)) and not isinstance(mask, jax.core.Tracer):
+    if not any(isinstance(x, jax.Array) for x in (a, b)) and not isinstance(mask, Tracer):
         chosen = np.where(_spread(np.asarray(mask), shape), a, b)  # JAX would narrow 64 bits.
         return chosen if isinstance(b, np.ndarray) else type(b)(chosen)
-    if isinstance(b, jax.Array) and not isinstance(b, jax.core.Tracer):
+    if isinstance(b, jax.Array) and not isinstance(b, Tracer):
         if describe(b)[0].offloaded:
             sharding = b.sharding
             a, b = move(a, to_host=False), move(b, to_host=False)

@@ -81,7 +81,7 @@ def _named_like_optimizer(keys: _Keys) -> bool:
 
 def _closeness(follower: Leaf, leader: Leaf) -> tuple[int, bool, int]:
     """Prefer the model next to the optimizer, then what is named like one, then the shortest."""
-    shared = len(os.path.commonprefix([follower.path, leader.path]))
+    shared = len(os.path.commonprefix([follower.path, leader.path]))  # noqa: RUF071
     return shared, any(name in leader.path for name in _MODEL), -len(leader.path)
 
 

@@ -11,7 +11,7 @@ from jax import lax
 
 def is_key(dtype: Any) -> bool:
     """Whether `dtype` is that of typed random keys."""
-    return jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key)
+    return jnp.issubdtype(dtype, jax.dtypes.prng_key)
 
 
 def num_words(shape: tuple[int, ...], dtype: Any) -> int:

@@ -18,7 +18,7 @@ def find_nan(leaves: Sequence[Leaf], values: Sequence[Any]) -> list[int]:
     """The leaves with a NaN in this process's shards. No device talks to another."""
     found, groups = [], collections.defaultdict(list)
     for i, leaf in enumerate(leaves):
-        if not jax.dtypes.issubdtype(leaf.dtype, jnp.inexact) or 0 in leaf.shape:
+        if not jnp.issubdtype(leaf.dtype, jnp.inexact) or 0 in leaf.shape:
             continue
         if leaf.kind == "jax":
             groups[leaf.sharding, leaf.shape, leaf.dtype].append(i)

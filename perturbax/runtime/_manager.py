@@ -1,10 +1,8 @@
 """The Manager: what is due at each step, and agreement on it between ranks."""
 
 import functools
-import json
 import logging
 import math
-import operator
 import os
 from collections.abc import Callable
 from typing import Any, Self
@@ -16,8 +14,14 @@ from perturbax._errors import InputError, PeerError, SupersededError
 from perturbax.checkpoint import Policy
 from perturbax.layout._leaves import Leaf, PyTree, describe
 from perturbax.runtime import _worker
+from perturbax.runtime._checks import (
+    check_alive,
+    describe_state,
+    refuse_extra,
+    refuse_nan,
+    whole_number,
+)
 from perturbax.runtime._durable import Durable
-from perturbax.runtime._finite import find_nan
 from perturbax.runtime._preemption import Preemption
 from perturbax.runtime._recovery import Request, recover
 from perturbax.runtime._report import Report
@@ -29,7 +33,6 @@ from perturbax.storage._seal import absolute, digest, is_local
 
 _log = logging.getLogger("perturbax")
 _PATCHES_PER_CHAIN = 48
-_LARGEST_EXTRA = 2**20
 
 
 class Manager:
@@ -73,17 +76,19 @@ class Manager:
             raise InputError(f"`local_dir` is {local_dir}. Use a folder on the host's own disk.")
         if not timeout > 0:
             raise InputError(f"`timeout` is {timeout!r}. Pass a positive number of seconds.")
-        self._full_every = _count("full_every", full_every)
+        self._full_every = whole_number("full_every", full_every)
         default = math.ceil(self._full_every / _PATCHES_PER_CHAIN)
-        self._patch_every = _count("patch_every", default if patch_every is None else patch_every)
-        self._snapshot_every = _count("snapshot_every", snapshot_every)
-        self._tolerate = _count("tolerate", tolerate, 0)
-        self._group_size = _count("group_size", group_size, 2)
+        self._patch_every = whole_number(
+            "patch_every", default if patch_every is None else patch_every
+        )
+        self._snapshot_every = whole_number("snapshot_every", snapshot_every)
+        self._tolerate = whole_number("tolerate", tolerate, 0)
+        self._group_size = whole_number("group_size", group_size, 2)
         self._has_policy, self._allow_nan = policy is not None, allow_nan
         self._catalog = Catalog(absolute(directory))
         self._peers = Peers(digest(os.fsencode(self._catalog.root)), timeout)
         self._local_dir = None if local_dir is None else os.fspath(absolute(local_dir))
-        self._durable = Durable(self._catalog, self._peers, policy, _count("keep", keep))
+        self._durable = Durable(self._catalog, self._peers, policy, whole_number("keep", keep))
         self._backgrounds = [self._durable.background]
         self._preemption: Preemption | None = None
         self._staged_step = _worker.staged_step()
@@ -118,8 +123,8 @@ class Manager:
         self._check_open()
         self.wait()
         templates, treedef = jax.tree.flatten(template)
-        leaves = _describe(template)
-        step = None if step is None else _count("step", step, 0)
+        leaves = describe_state(template)
+        step = None if step is None else whole_number("step", step, 0)
         request = Request(
             templates, leaves, self._has_policy and not exact, self._patch_every, step
         )
@@ -129,14 +134,14 @@ class Manager:
                 snapshots.prepare(template, leaves)
                 stock = snapshots.take_stock(self._catalog.epochs())
             found = recover(self._catalog, self._peers, stock, request)
-            if found:
-                state, report = treedef.unflatten(found.values), found.report
-                if snapshots and stock and found.option.remains:
-                    snapshots.prepare(state, describe(state))
-                    header = _record(report.step, list(report.extras), report.ever_approximate)
-                    snapshots.adopt(found.option.remains, stock, state, header)
+            state = treedef.unflatten(found.values) if found else None
+            report = found.report if found else Report(0, "fresh")
+            if snapshots and stock and found and found.option.remains:
+                snapshots.prepare(state, describe(state))
+                header = _record(report.step, list(report.extras), report.ever_approximate)
+                snapshots.adopt(found.option.remains, stock, state, header)
         if not found:
-            state, report = init() if init else self._first_state(template), Report(0, "fresh")
+            state = init() if init else self._first_state(template)
         self._durable.resign()
         self._restored, self._last, self._superseded = report.step, None, None
         self._ever_approximate = report.ever_approximate
@@ -162,7 +167,7 @@ class Manager:
                 the next step that has something due.
         """
         self._check_open()
-        step, last = _count("step", step, 0), self._last
+        step, last = whole_number("step", step, 0), self._last
         self._preemption = self._preemption or Preemption()
         stopping = self._preemption.reached()
         if last is None or step < last or force or stopping:
@@ -173,7 +178,7 @@ class Manager:
             snapshot = step // self._snapshot_every > last // self._snapshot_every
         snapshot = snapshot and self._local_dir is not None
         if full or patch or snapshot:
-            leaves = _describe(state)
+            leaves = describe_state(state)
             with jax.set_mesh(None):
                 self._save(step, state, leaves, extra, full=full, patch=patch, snapshot=snapshot)
         elif any(each.error for each in self._backgrounds) and self._peers.size == 1:
@@ -243,7 +248,7 @@ class Manager:
             raise self._superseded
         durable, snapshots = self._durable, self._snapshots if snapshot else None
         values = jax.tree.leaves(state)
-        _check_alive(leaves, values)
+        check_alive(leaves, values)
         full = full or (patch and not durable.can_patch(leaves))
         if full or patch:  # Waiting before the copy is what bounds the memory.
             durable.background.wait(None if full else "patch")
@@ -251,7 +256,8 @@ class Manager:
         if snapshots:
             snapshots.background.wait()
             counters = snapshots.prepare(state, leaves).counters(values)
-        statuses = self._agree(step, full, extra, counters, self._find_nan(step, leaves, values))
+        refusal = None if self._allow_nan else refuse_nan(step, leaves, values)
+        statuses = self._agree(step, full, extra, counters, refusal)
 
         follows = step - 1
         if durable.epoch is None:
@@ -273,7 +279,7 @@ class Manager:
         self, step: int, full: bool, extra: Any, counters: list[Any], refusal: str | None
     ) -> list[dict[str, Any]]:
         """Every rank's status, if all can go ahead with the same save. Otherwise all raise."""
-        unfit = _check_extra(extra)
+        unfit = refuse_extra(extra)
         status = {
             "due": f"step {step}{', in full' if full else ''}",
             "failure": next((str(each.error) for each in self._backgrounds if each.error), None),
@@ -298,16 +304,6 @@ class Manager:
                 )
         return statuses
 
-    def _find_nan(self, step: int, leaves: tuple[Leaf, ...], values: list[Any]) -> str | None:
-        if self._allow_nan or not (found := find_nan(leaves, values)):
-            return None
-        names = ", ".join(f"state{leaves[i].path}" for i in found[:3])
-        more = f" and {len(found) - 3} more leaves" if len(found) > 3 else ""
-        return (
-            f"Step {step} has NaN in {names}{more}, so it was not saved and earlier checkpoints "
-            "stay. Restore one, or pass allow_nan=True if NaN belongs in this state."
-        )
-
     def _first_state(self, template: PyTree) -> PyTree:
         if any(isinstance(x, jax.ShapeDtypeStruct) for x in jax.tree.leaves(template)):
             raise InputError(
@@ -331,40 +327,3 @@ class Manager:
 def _record(step: int, extras: list[Any], ever_approximate: bool) -> dict[str, Any]:
     """What every checkpoint and snapshot says about itself."""
     return {"step": step, "extras": extras, "ever_approximate": ever_approximate}
-
-
-def _count(name: str, value: Any, least: int = 1) -> int:
-    try:
-        if (number := operator.index(value)) >= least:
-            return number
-    except TypeError:
-        pass
-    raise InputError(f"`{name}` is {value!r}. Pass a whole number, at least {least}.")
-
-
-def _describe(state: PyTree) -> tuple[Leaf, ...]:
-    if any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(state)):
-        raise InputError("A Manager cannot be used under jit. Call it between steps.")
-    leaves = describe(state)
-    if all(0 in leaf.shape for leaf in leaves):
-        raise InputError("The state holds no values. Pass a pytree of arrays, like `nnx.state(m)`.")
-    return leaves
-
-
-def _check_alive(leaves: tuple[Leaf, ...], values: list[Any]) -> None:
-    for leaf, x in zip(leaves, values, strict=True):
-        if leaf.kind == "jax" and (isinstance(x, jax.ShapeDtypeStruct) or x.is_deleted()):
-            raise InputError(
-                f"state{leaf.path} has no values: it is abstract, or was donated. Save the state "
-                "that the step returned."
-            )
-
-
-def _check_extra(extra: Any) -> str | None:
-    try:
-        size = len(json.dumps(extra))
-    except (TypeError, ValueError) as error:
-        return f"`extra` must be JSON data: {error}. Put arrays in the state."
-    if size > _LARGEST_EXTRA:
-        return f"`extra` is {size:,} bytes of JSON, over the limit of 1 MiB. Put data in the state."
-    return None

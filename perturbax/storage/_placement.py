@@ -12,7 +12,6 @@ import math
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 
 from perturbax import codes
@@ -74,7 +73,8 @@ class Placement:
 
     @classmethod
     def from_json(cls, body: dict[str, Any]) -> "Placement":
-        return cls(**body | {"leaves": [StoredLeaf.from_json(leaf) for leaf in body["leaves"]]})
+        leaves = [StoredLeaf.from_json(leaf) for leaf in body["leaves"]]
+        return cls(body["hosts"], body["tolerate"], body["groups"], leaves, body["keepers"])
 
     def to_json(self) -> dict[str, Any]:
         body = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
@@ -164,7 +164,7 @@ class Placement:
 
 def _is_counter(leaf: Leaf) -> bool:
     """Steps, schedules and keys: even a partial recovery must get them from the same step."""
-    exact = not leaf.shape or not jax.dtypes.issubdtype(leaf.dtype, jnp.inexact)
+    exact = not leaf.shape or not jnp.issubdtype(leaf.dtype, jnp.inexact)
     return exact and math.prod(leaf.data.shape) <= _MOST_COUNTERS
 
 

@@ -97,7 +97,7 @@ def local_shards(leaf: Leaf, x: Any) -> dict[Box, Any]:
 
 
 def check_template(template: Sequence[Leaf], stored: Sequence[StoredLeaf], source: object) -> None:
-    """Raise unless `template` has the leaves that were stored. Nothing is ever cast or filled in."""
+    """Raise unless `template` has the leaves that were stored. Nothing is cast or filled in."""
     fix = "Pass a template like the saved state, and convert it after `restore`."
     paths, saved = [leaf.path for leaf in template], [leaf.path for leaf in stored]
     if paths != saved:

@@ -12,7 +12,9 @@ from typer.testing import CliRunner
 
 from perturbax.cli._app import app
 
-NOTE = "import os, sys, time; e = os.environ; name = e['PERTURBAX_HOST'] + '.' + e['PERTURBAX_RESTART']\n"
+NOTE = """
+import os, sys, time
+name = os.environ["PERTURBAX_HOST"] + "." + os.environ["PERTURBAX_RESTART"]"""
 
 
 def run(flags, *command):

@@ -4,6 +4,7 @@ It trains a sharded model with AdamW and dropout, and saves all that it restores
 `faults` maps "restart,rank" to "what@step", for what that rank does to itself in that restart.
 """
 
+import itertools
 import json
 import os
 import shutil
@@ -89,7 +90,7 @@ FAULTS = {
 if fault == "die_in_recovery":
     _salvage._decode = die
 durable_boxes, read = [], _read.read
-_read.read = lambda *args: durable_boxes.extend(sum(args[2], [])) or read(*args)
+_read.read = lambda *args: durable_boxes.extend(itertools.chain(*args[2])) or read(*args)
 
 shapes = jax.eval_shape(init)
 shardings = jax.tree.map(
