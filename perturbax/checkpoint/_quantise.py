@@ -139,7 +139,12 @@ def decode(coded: jax.Array, old: jax.Array, bits: int, squares: jax.Array | Non
 
 
 def _decode(
-    num: _Numbers, packed: jax.Array, old: jax.Array, bits: int, squares: jax.Array | None, header: _Header
+    num: _Numbers,
+    packed: jax.Array,
+    old: jax.Array,
+    bits: int,
+    squares: jax.Array | None,
+    header: _Header,
 ) -> jax.Array:
     anchor, scale, limit, ratio, dense = header
     top = 2**bits - 1

@@ -27,7 +27,7 @@ def demo(
     out: Annotated[Path, typer.Option(help="Folder for the plot and checkpoints.")] = Path(
         "perturbax-demo"
     ),
-    steps: Annotated[int, typer.Option(min=40, max=100_000, help="Steps to train.")] = 300,
+    steps: Annotated[int, typer.Option(min=40, max=100_000, help="Steps to train.")] = 200,
     hosts: Annotated[
         int | None,
         typer.Option(

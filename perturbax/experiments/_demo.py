@@ -23,7 +23,7 @@ _LARGEST_TEXT = 2**26
 _MARKER = ".perturbax-demo"
 _WORK = ("checkpoints", "orbax", "snapshots", "events.jsonl", "text.txt")
 _FAILURES = (0.29, 0.58, 0.87)  # As shares of the run.
-_PATCH_SHARE, _ORBAX_SHARE = 0.075, 0.94  # Of the state's bytes, to aim Orbax's interval.
+_PATCH_SHARE, _ORBAX_SHARE = 0.07, 0.94  # Of the state's bytes, to aim Orbax's interval.
 
 
 def read_text(path: Path | None) -> str:
@@ -68,7 +68,7 @@ def run_demo(
     # Every start writes a full checkpoint, and Orbax gets those bytes too.
     num_full = 1 + len(kills) + num_steps // FULL_EVERY
     size = num_full + _PATCH_SHARE * (num_steps // PATCH_EVERY)
-    orbax_every = max(num_steps // math.ceil(size / _ORBAX_SHARE), 1)
+    orbax_every = max(num_steps // round(size / _ORBAX_SHARE), 1)
     env = {"JAX_NUM_CPU_DEVICES": str(8 // num_hosts)} | (
         {"JAX_PLATFORMS": "cpu"} if num_hosts > 1 else {}
     )

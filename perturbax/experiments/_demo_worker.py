@@ -3,13 +3,15 @@
 import json
 import logging
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import orbax.checkpoint as ocp
-from jax.sharding import Mesh, NamedSharding
+from jax.sharding import Mesh
 
 import perturbax as px
 from perturbax.models.transformer import Corpus, Trainer, Transformer, shard
@@ -24,6 +26,24 @@ def load(out: Path) -> tuple[Corpus, Trainer]:
     return corpus, Trainer(lambda rngs: Transformer(corpus.num_symbols, rngs=rngs))
 
 
+def _sharded_loss(trainer: Trainer, mesh: Mesh, shardings: Any) -> Callable[..., jax.Array]:
+    """Fully sharded data parallelism with a single gather: on CPU, each collective is slow."""
+    specs = jax.tree.map(lambda sharding: sharding.spec, shardings)
+
+    def body(params: Any, batch: jax.Array) -> jax.Array:
+        shards, treedef = jax.tree.flatten(params)
+        flat = jax.lax.all_gather(jnp.concatenate([x.ravel() for x in shards]), "devices")
+        parts = jnp.split(flat, np.cumsum([x.size for x in shards])[:-1], axis=1)
+        whole = []
+        for x, part, spec in zip(shards, parts, jax.tree.leaves(specs), strict=True):
+            copies = jnp.unstack(part.reshape(-1, *x.shape))
+            whole.append(jnp.concatenate(copies, len(spec) - 1) if spec else copies[0])
+        return jax.lax.pmean(trainer.loss(treedef.unflatten(whole), batch), "devices")
+
+    rows = jax.P("devices" if 16 % mesh.size == 0 else None)
+    return jax.shard_map(body, mesh=mesh, in_specs=(specs, rows), out_specs=jax.P())
+
+
 def main(out: Path, num_steps: int, orbax_every: int, use_snapshots: bool) -> None:
     px.initialize()
     logging.getLogger("absl").setLevel(logging.ERROR)
@@ -36,24 +56,15 @@ def main(out: Path, num_steps: int, orbax_every: int, use_snapshots: bool) -> No
     corpus, trainer = load(out)
     mesh = Mesh(np.array(jax.devices()), ("devices",))
     shapes = jax.eval_shape(trainer.init, 0)
-    shardings, everywhere = shard(shapes, mesh), NamedSharding(mesh, jax.P())
+    shardings = shard(shapes, mesh)
     template = jax.tree.map(lambda x, s: x.update(sharding=s), shapes, shardings)
-    rows = NamedSharding(mesh, jax.P("devices" if 16 % mesh.size == 0 else None))
-    held_out = corpus.held_out()
-
-    def gathered(state: Any) -> Any:  # Fully sharded data parallelism: gather, use and drop.
-        return jax.lax.with_sharding_constraint(state["params"], everywhere)
-
-    def train(state: Any, batch: jax.Array) -> Any:
-        batch = jax.lax.with_sharding_constraint(batch, rows)
-        return trainer.step(state | {"params": gathered(state)}, batch)[0]
-
-    step = jax.jit(train, out_shardings=shardings, donate_argnums=0)
-    evaluate = jax.jit(
-        lambda state: trainer.loss(
-            gathered(state), jax.lax.with_sharding_constraint(held_out, rows)
-        )
+    loss, held_out = _sharded_loss(trainer, mesh, shardings["params"]), corpus.held_out()
+    step = jax.jit(
+        lambda state, batch: trainer.update(state, jax.grad(loss)(state["params"], batch)),
+        out_shardings=shardings,
+        donate_argnums=0,
     )
+    evaluate = jax.jit(lambda state: loss(state["params"], held_out))
     with (
         ocp.CheckpointManager(out / "orbax") as plain,
         px.Manager(

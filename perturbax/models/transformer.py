@@ -111,11 +111,11 @@ class Trainer:
     def step(self, state: PyTree, batch: jax.Array) -> tuple[PyTree, jax.Array]:
         """The next state, and the loss on `batch` before the update."""
         loss, grads = jax.value_and_grad(self.loss)(state["params"], batch)
+        return self.update(state, grads), loss
+
+    def update(self, state: PyTree, grads: PyTree) -> PyTree:
         updates, opt_state = self._optimizer.update(grads, state["opt_state"], state["params"])
-        return {
-            "params": optax.apply_updates(state["params"], updates),
-            "opt_state": opt_state,
-        }, loss
+        return {"params": optax.apply_updates(state["params"], updates), "opt_state": opt_state}
 
 
 def shard(state: PyTree, mesh: Mesh) -> PyTree:

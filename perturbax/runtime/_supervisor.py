@@ -66,8 +66,8 @@ class Supervisor:
                         self.say(f"The kill at step {kill.step} never came: no `save` reached it.")
                     return 0
                 kills = kills[failure.staged :]
-                who = " and ".join(f"{rank} ({hosts[rank]})" for rank in failure.ranks)
-                self.say(f"Rank {who} {failure.cause}.")
+                for rank in failure.ranks:
+                    self.say(f"Rank {rank} ({hosts[rank]}) {failure.cause}.")
                 if self.mode == "shrink":
                     hosts = [host for rank, host in enumerate(hosts) if rank not in failure.ranks]
                 if self.mode == "abort" or not hosts or restart == self.max_restarts:

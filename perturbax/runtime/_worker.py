@@ -4,9 +4,11 @@ import json
 import os
 import signal
 import socket
+import sys
 import threading
 import time
 from pathlib import Path
+from typing import Any
 
 import jax
 
@@ -26,7 +28,8 @@ def initialize() -> None:
 
     Under `perturbax run` this joins that job, on this machine. Anywhere else it calls
     `jax.distributed.initialize()`, which finds the job from Slurm, Kubernetes, MPI or Cloud TPU.
-    Started by none of these, the process runs alone.
+    Started by none of these, the process runs alone. In a job, an uncaught exception then ends
+    the process at once, without `atexit` handlers, so that the restart is not held up.
     """
     if jax.distributed.is_initialized():
         return
@@ -34,6 +37,7 @@ def initialize() -> None:
     if job is None:
         if any(name in os.environ for name in _SCHEDULERS):
             jax.distributed.initialize()
+            _exit_at_once_on_error()
         return
     threading.Thread(target=_beat, args=(job,), name="perturbax-heartbeat", daemon=True).start()
     if job["size"] > 1:
@@ -47,6 +51,20 @@ def initialize() -> None:
             cluster_detection_method="deactivate",
             coordinator_bind_address=address,
         )
+        _exit_at_once_on_error()
+
+
+def _exit_at_once_on_error() -> None:
+    """At exit JAX waits minutes for all ranks, while those wait for this one in a collective."""
+    report = sys.excepthook
+
+    def hook(*error: Any) -> None:
+        report(*error)
+        sys.stdout.flush()
+        sys.stderr.flush()
+        os._exit(1)
+
+    sys.excepthook = hook
 
 
 _SCHEDULERS = (

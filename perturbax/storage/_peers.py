@@ -42,8 +42,9 @@ class Peers:
             wait = ocp.multihost.get_barrier_sync_fn()
             wait(key=f"perturbax:{self.name}:{purpose}", timeout_ms=int(1000 * self.timeout))
         except jax.errors.JaxRuntimeError as error:
-            text = str(error).partition("timed out task names")[2] or str(error)
-            ranks = sorted({int(rank) for rank in re.findall(r"task:(\d+)", text)})
+            late = re.search(r"timed out task names:\s*(.*?)(\n\n|$)", str(error), re.DOTALL)
+            found = re.findall(r"(?:^|task:)(\d+)", late[1] if late else str(error), re.MULTILINE)
+            ranks = sorted(set(map(int, found)))
             who = " and ".join(f"rank {rank}" for rank in ranks) or "another rank"
             raise PeerError(
                 f"Waited up to {self.timeout:g} s for {who} to {purpose}: it has stalled or died. "
