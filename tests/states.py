@@ -14,9 +14,7 @@ def make_mesh(shape=(4, 2), kind="auto"):
 
 def put(x, mesh, *spec, memory=None):
     if mesh is None:
-        return jax.device_put(
-            x, jax.sharding.SingleDeviceSharding(jax.devices()[0], memory_kind=memory)
-        )
+        return jax.device_put(x, jnp.zeros(()).sharding.with_memory_kind(memory or "device"))
     return jax.device_put(x, NamedSharding(mesh, jax.P(*spec), memory_kind=memory))
 
 

@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import orbax.checkpoint as ocp
+from jax.flatten_util import ravel_pytree
 from jax.sharding import Mesh
 
 import perturbax as px
@@ -26,22 +27,24 @@ def load(out: Path) -> tuple[Corpus, Trainer]:
     return corpus, Trainer(lambda rngs: Transformer(corpus.num_symbols, rngs=rngs))
 
 
-def _sharded_loss(trainer: Trainer, mesh: Mesh, shardings: Any) -> Callable[..., jax.Array]:
-    """Fully sharded data parallelism with a single gather: on CPU, each collective is slow."""
-    specs = jax.tree.map(lambda sharding: sharding.spec, shardings)
+def _flat_model(trainer: Trainer, mesh: Mesh) -> tuple[Callable[[], Any], Callable[..., Any]]:
+    """The first state and the loss, for fully sharded data parallelism on one flat parameter.
 
-    def body(params: Any, batch: jax.Array) -> jax.Array:
-        shards, treedef = jax.tree.flatten(params)
-        flat = jax.lax.all_gather(jnp.concatenate([x.ravel() for x in shards]), "devices")
-        parts = jnp.split(flat, np.cumsum([x.size for x in shards])[:-1], axis=1)
-        whole = []
-        for x, part, spec in zip(shards, parts, jax.tree.leaves(specs), strict=True):
-            copies = jnp.unstack(part.reshape(-1, *x.shape))
-            whole.append(jnp.concatenate(copies, len(spec) - 1) if spec else copies[0])
-        return jax.lax.pmean(trainer.loss(treedef.unflatten(whole), batch), "devices")
+    Four processes share a few cores here, so few programs and few collectives matter most.
+    """
+    shapes = jax.eval_shape(trainer.init, 0)["params"]
+    zeros, unravel = ravel_pytree(jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), shapes))
 
-    rows = jax.P("devices" if 16 % mesh.size == 0 else None)
-    return jax.shard_map(body, mesh=mesh, in_specs=(specs, rows), out_specs=jax.P())
+    def init() -> Any:
+        flat = ravel_pytree(trainer.init(0)["params"])[0]
+        return trainer.start(jnp.pad(flat, (0, -flat.size % mesh.size)).reshape(mesh.size, -1))
+
+    def loss(part: jax.Array, batch: jax.Array) -> jax.Array:
+        flat = jax.lax.all_gather(part, "devices").reshape(-1)[: zeros.size]
+        return jax.lax.pmean(trainer.loss(unravel(flat), batch), "devices")
+
+    specs = jax.P("devices"), jax.P("devices" if 16 % mesh.size == 0 else None)
+    return init, jax.shard_map(loss, mesh=mesh, in_specs=specs, out_specs=jax.P())
 
 
 def main(out: Path, num_steps: int, orbax_every: int, use_snapshots: bool) -> None:
@@ -55,10 +58,11 @@ def main(out: Path, num_steps: int, orbax_every: int, use_snapshots: bool) -> No
 
     corpus, trainer = load(out)
     mesh = Mesh(np.array(jax.devices()), ("devices",))
-    shapes = jax.eval_shape(trainer.init, 0)
+    init, loss = _flat_model(trainer, mesh)
+    shapes = jax.eval_shape(init)
     shardings = shard(shapes, mesh)
     template = jax.tree.map(lambda x, s: x.update(sharding=s), shapes, shardings)
-    loss, held_out = _sharded_loss(trainer, mesh, shardings["params"]), corpus.held_out()
+    held_out = corpus.held_out()
     step = jax.jit(
         lambda state, batch: trainer.update(state, jax.grad(loss)(state["params"], batch)),
         out_shardings=shardings,
@@ -77,8 +81,7 @@ def main(out: Path, num_steps: int, orbax_every: int, use_snapshots: bool) -> No
             tolerate=1,
         ) as manager,
     ):
-        init = jax.jit(lambda: trainer.init(0), out_shardings=shardings)
-        state, report = manager.restore(template, init=init)
+        state, report = manager.restore(template, init=jax.jit(init, out_shardings=shardings))
         record(resumed=report.step, source=report.source, orbax=plain.latest_step() or 0)
         for done in range(report.step + 1, num_steps + 1):
             state = jax.block_until_ready(step(state, corpus.batch(done - 1)))

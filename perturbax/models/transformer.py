@@ -101,7 +101,9 @@ class Trainer:
         self._optimizer = optax.adamw(optax.warmup_constant_schedule(0.0, learning_rate, 20))
 
     def init(self, seed: int | jax.Array) -> PyTree:
-        params = nnx.state(self._make_model(nnx.Rngs(jax.random.key(seed))))
+        return self.start(nnx.state(self._make_model(nnx.Rngs(jax.random.key(seed)))))
+
+    def start(self, params: PyTree) -> PyTree:
         return {"params": params, "opt_state": self._optimizer.init(params)}
 
     def loss(self, params: PyTree, batch: jax.Array) -> jax.Array:

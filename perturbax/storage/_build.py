@@ -4,7 +4,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import NamedSharding, SingleDeviceSharding
+from jax.sharding import NamedSharding
 
 from perturbax.layout._boxes import Box, assemble, box_of, whole
 from perturbax.layout._leaves import Leaf, like_keys, move, weaken
@@ -39,11 +39,7 @@ def build(template: Any, leaf: Leaf, stored: StoredLeaf, pieces: Pieces) -> Any:
         shape, sharding, lambda index: assemble(box_of(index or (), shape), pieces, dtype)
     )
     if stored.weak:
-        x = (
-            _weaken(x)
-            if isinstance(sharding, SingleDeviceSharding)
-            else _weaken_shards(x, sharding)
-        )
+        x = _weaken_shards(x, sharding) if isinstance(sharding, NamedSharding) else _weaken(x)
         return move(x, to_host=True) if leaf.offloaded else x
     if stored.dtype == stored.data_dtype:
         return x
@@ -53,8 +49,7 @@ def build(template: Any, leaf: Leaf, stored: StoredLeaf, pieces: Pieces) -> Any:
 _weaken = jax.jit(weaken)
 
 
-def _weaken_shards(x: jax.Array, sharding: Any) -> jax.Array:
-    assert isinstance(sharding, NamedSharding)
+def _weaken_shards(x: jax.Array, sharding: NamedSharding) -> jax.Array:
     spec = sharding.spec
     run = jax.shard_map(weaken, mesh=sharding.mesh, in_specs=spec, out_specs=spec, check_vma=False)
     return jax.jit(run, out_shardings=sharding)(x)
