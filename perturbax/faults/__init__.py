@@ -1,0 +1,52 @@
+"""Faults, when they strike, and trials that measure what they cost.
+
+A fault is a pure function, `state = fault(key, state)`, that keeps the state's structure, shapes,
+dtypes and shardings. The model is that of Qiao et al., "Fault Tolerance in Iterative-Convergent
+Machine Learning".
+"""
+
+from perturbax.faults._base import Fault, chain, on
+from perturbax.faults._cost import Cost
+from perturbax.faults._inject import Injector, crash, inject, staleness
+from perturbax.faults._loss import (
+    lose_blocks,
+    lose_devices,
+    lose_hosts,
+    lose_layers,
+    reset,
+    rollback,
+    stale,
+)
+from perturbax.faults._optax import wrap_optimizer
+from perturbax.faults._perturb import adversarial, flip_bits, random, reduce_precision
+from perturbax.faults._schedules import Schedule, at_step, geometric, with_probability
+from perturbax.faults._trials import Trials, run_trials
+
+__all__ = [
+    "Cost",
+    "Fault",
+    "Injector",
+    "Schedule",
+    "Trials",
+    "adversarial",
+    "at_step",
+    "chain",
+    "crash",
+    "flip_bits",
+    "geometric",
+    "inject",
+    "lose_blocks",
+    "lose_devices",
+    "lose_hosts",
+    "lose_layers",
+    "on",
+    "random",
+    "reduce_precision",
+    "reset",
+    "rollback",
+    "run_trials",
+    "stale",
+    "staleness",
+    "with_probability",
+    "wrap_optimizer",
+]

@@ -1,0 +1,56 @@
+"""When faults strike.
+
+A schedule is a pure function `schedule(key, step)` that says whether a fault strikes once `step`
+steps are done, counting from 1. The key stays the same throughout a run.
+"""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from perturbax.faults._base import check_count, check_range
+
+Schedule = Callable[[jax.Array, ArrayLike], jax.Array]
+
+
+def at_step(*steps: int) -> Schedule:
+    """Strike after each of these steps."""
+    for step in steps or [None]:
+        check_count("steps", step, 1)
+    return lambda key, step: jnp.any(jnp.asarray(steps, int) == jnp.asarray(step, int))
+
+
+def with_probability(probability: ArrayLike) -> Schedule:
+    """Strike after each step independently. With probability 1, after every step."""
+    check_range("probability", probability, 0, 1)
+
+    def schedule(key: jax.Array, step: ArrayLike) -> jax.Array:
+        return _uniform(jax.random.fold_in(key, step)) < jnp.asarray(probability, float)
+
+    return schedule
+
+
+def geometric(mean: float, *, before: int | None = None) -> Schedule:
+    """Strike once, after a geometric number of steps with this `mean`.
+
+    With `before`, the number is as if drawn again until it is less than that.
+    """
+    check_range("mean", mean, 1, 2**31)
+    if before is not None:
+        check_count("before", before, 2)
+    last = 2**31 - 128 if before is None else before - 1
+
+    def schedule(key: jax.Array, step: ArrayLike) -> jax.Array:
+        log_survival = jnp.log1p(-1 / mean)
+        draw = jnp.log1p(_uniform(key) * jnp.expm1(last * log_survival)) / log_survival
+        return jnp.minimum(jnp.floor(draw) + 1, last).astype(int) == jnp.asarray(step, int)
+
+    return schedule
+
+
+def _uniform(key: jax.Array) -> jax.Array:
+    """Uniform in [0, 1). One float32 draw is 0 once in 2^23, too often for rare faults."""
+    coarse, fine = jax.random.uniform(key, (2,), jnp.float32).astype(float)
+    return jnp.minimum(coarse + fine * 2.0**-23, 1 - 2.0**-24)
