@@ -1,0 +1,202 @@
+"""The planner: the checkpoint settings that lose the least time."""
+
+import dataclasses
+import itertools
+import numbers
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from perturbax._errors import InputError
+from perturbax.bounds._checks import number
+from perturbax.bounds._daly import daly_interval, daly_run_time
+from perturbax.bounds._forecast import ROUNDING_COST, Job, forecast
+from perturbax.bounds._quantities import seconds, show_time, size
+
+_LATENCY = 0.1  # Seconds that any save takes, however small.
+_MAX_TOLERATE = 4
+_CHAINS = np.array([1, 2, 3, 4, 5, 7, 9, 11, 14, 19, 24, 29, 39, 47])  # Patches after a full one.
+_ROUND_STEPS = np.unique(
+    np.outer(10 ** np.arange(10), [10, 12, 15, 20, 25, 30, 40, 50, 60, 80]) // 10
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    """Settings for a `Manager`, and the shares of wall time that the job is predicted to lose.
+
+    Attributes:
+        bits: For `policy=checkpoint.delta(bits)`. None, like `patch_every`, if patches do not pay.
+        snapshot_every: None, with a `tolerate` of 0, if snapshots do not pay.
+        time_lost: With these settings: the sum of the next three.
+        bytes_ratio: The bytes written to durable storage, over those of Daly's plan. At most 1.
+        daly_every: Daly's optimum for plain checkpoints that block training, in steps.
+        background_every: The best for plain checkpoints written in the background, likewise.
+    """
+
+    full_every: int
+    bits: int | None
+    patch_every: int | None
+    snapshot_every: int | None
+    tolerate: int
+    time_lost: float
+    time_saving: float
+    time_restarting: float
+    time_reworking: float
+    bytes_ratio: float
+    daly_every: int
+    daly_time_lost: float
+    background_every: int
+    background_time_lost: float
+
+    @property
+    def policy(self) -> str | None:
+        """The policy, as code."""
+        return f"px.checkpoint.delta(bits={self.bits})" if self.bits else None
+
+
+def plan(
+    *,
+    state_size: float | str,
+    hosts: int,
+    step_time: float | str,
+    bandwidth: float | str,
+    mtbf: float | str | None = None,
+    host_mtbf: float | str | None = None,
+    outages: float = 0.05,
+    spread: float = 0.1,
+    group_size: int = 8,
+    host_bandwidth: float | str = "10GB/s",
+    bits: int | None = None,
+    restart: float | str = "60s",
+    full_pause: float | str | None = None,
+    patch_pause: float | str | None = None,
+    snapshot_pause: float | str | None = None,
+    patch_cost: float | None = None,
+) -> Plan:
+    """Choose the settings that lose least time, writing no more bytes than Daly's optimum does.
+
+    Sizes and times are numbers of bytes and seconds, or text such as "80GB", "2GB/s" and "6h".
+    The arguments from `restart` on are what a drill measures.
+
+    Args:
+        state_size: Of the whole state, with replicas counted once.
+        bandwidth: To durable storage, for all hosts together.
+        mtbf: The mean time between the job's failures. Give this or `host_mtbf`, each host's.
+        outages: The share of failures that take every host's snapshots.
+        spread: The chance that any other failure takes a second host of its group; then a third.
+        group_size: The hosts that share checksums.
+        host_bandwidth: At which a host copies its shards. It sets the pauses not measured.
+        bits: Consider only `delta(bits)`.
+        restart: From a failure to the next step, without reading durable storage.
+        full_pause: How long a full checkpoint holds up the loop; likewise for the next two, of
+            which `snapshot_pause` is with `tolerate=1`.
+        patch_cost: The steps that recovery from a fresh patch of `bits` bits costs.
+
+    >>> found = plan(state_size="80GB", hosts=64, step_time="1.5s", bandwidth="2GB/s", mtbf="6h")
+    >>> found.time_lost < found.background_time_lost < found.daly_time_lost
+    True
+    """
+    for name, count in ("hosts", hosts), ("group_size", group_size):
+        if not isinstance(count, numbers.Integral) or count < 1:
+            raise InputError(f"`{name}` is {count!r}. Pass a whole number, 1 or more.")
+    for name, share in ("outages", outages), ("spread", spread):
+        if number(name, share, zero=True) > 1:
+            raise InputError(f"`{name}` is {share!r}. Pass a share from 0 to 1, such as 0.05.")
+    if mtbf is not None and host_mtbf is None:
+        between = seconds("mtbf", mtbf)
+    elif host_mtbf is not None and mtbf is None:
+        between = seconds("host_mtbf", host_mtbf) / hosts
+    else:
+        raise InputError(
+            "Give one mean time between failures: `mtbf` for the job, or `host_mtbf` for a host."
+        )
+    if bits not in (None, *ROUNDING_COST):
+        raise InputError(f"`bits` is {bits!r}. Use 1, 2, 4 or 8.")
+    if patch_cost is not None and bits is None:
+        raise InputError("`patch_cost` depends on the policy. Give the `bits` it was measured at.")
+
+    state_size = size("state_size", state_size)
+    copy = state_size / hosts / size("host_bandwidth", host_bandwidth, rate=True)
+
+    def pause(name: str, measured: float | str | None, assumed: float) -> float:
+        return assumed if measured is None else seconds(name, measured, zero=True)
+
+    job = Job(
+        hosts=hosts,
+        group_size=min(group_size, hosts),
+        step=seconds("step_time", step_time),
+        mtbf=between,
+        outages=float(outages),
+        spread=float(spread),
+        restart=seconds("restart", restart, zero=True),
+        transfer=state_size / size("bandwidth", bandwidth, rate=True),
+        latency=_LATENCY,
+        full_pause=pause("full_pause", full_pause, copy + _LATENCY / 10),
+        patch_pause=pause("patch_pause", patch_pause, copy + _LATENCY / 10),
+        snapshot_pause=pause("snapshot_pause", snapshot_pause, 2 * copy + _LATENCY / 10),
+        patch_cost=None if patch_cost is None else number("patch_cost", patch_cost, zero=True),
+    )
+    return _choose(job, [bits] if bits else list(ROUNDING_COST))
+
+
+def _choose(job: Job, widths: list[int]) -> Plan:
+    dump = job.transfer + job.latency
+    needed = job.restart + job.transfer + job.full_pause + job.step + dump
+    if needed > 5 * job.mtbf:
+        raise InputError(
+            f"The job fails every {show_time(job.mtbf)}, but needs {show_time(needed)} to restart, "
+            "take a step and save it, so it would hardly ever get on. Check the units, and whether "
+            "the time between failures is the job's or one host's."
+        )
+    daly_every = max(1, round(daly_interval(dump, job.mtbf) / job.step))
+    daly_time = daly_run_time(1, daly_every * job.step, dump, job.restart + job.transfer, job.mtbf)
+    budget = -1 / np.expm1(-(daly_every * job.step + dump) / job.mtbf)
+
+    none = np.array([0])
+    plain = _search(job, budget, [(none, widths[0], 0)])
+    chains = [(none, widths[0])] + [(_CHAINS, width) for width in widths]
+    tolerances = range(min(job.group_size - 1, _MAX_TOLERATE) + 1)
+    best = _search(job, budget, ((*c, m) for c, m in itertools.product(chains, tolerances)))
+    predicted = forecast(job, **best)
+    return Plan(
+        full_every=best["every"] * (best["patches"] + 1),
+        bits=best["bits"] if best["patches"] else None,
+        patch_every=best["every"] if best["patches"] else None,
+        snapshot_every=best["snapshot_every"] if best["tolerate"] else None,
+        tolerate=best["tolerate"],
+        time_lost=float(predicted.lost),
+        time_saving=float(predicted.paused),
+        time_restarting=float(predicted.down),
+        time_reworking=float(predicted.lost - predicted.paused - predicted.down),
+        bytes_ratio=float(predicted.written / budget),
+        daly_every=daly_every,
+        daly_time_lost=1 - 1 / daly_time,
+        background_every=plain["every"],
+        background_time_lost=float(forecast(job, **plain).lost),
+    )
+
+
+def _search(
+    job: Job, budget: float, kinds: Iterable[tuple[np.ndarray, int, int]]
+) -> dict[str, Any]:
+    """The best round intervals within the budget, over these chains, bits and `tolerate`."""
+    least, best = np.inf, None
+    for chains, bits, tolerate in kinds:
+        snapshots = _ROUND_STEPS if tolerate else _ROUND_STEPS[:1]
+        every, patches, snapshot_every = np.meshgrid(_ROUND_STEPS, chains, snapshots)
+        grid = {"every": every, "patches": patches, "snapshot_every": snapshot_every}
+        found = forecast(job, bits=bits, tolerate=tolerate, **grid)
+        allowed = found.feasible & (found.written <= budget) & (snapshot_every <= every)
+        lost = np.where(allowed, found.lost, np.inf)
+        if lost.min() < least:
+            least = lost.min()
+            best = {name: int(x.flat[lost.argmin()]) for name, x in grid.items()}
+            best |= {"bits": bits, "tolerate": tolerate}
+    if best is None:
+        raise InputError(
+            f"Checkpoints would be over {_ROUND_STEPS[-1]:,} steps apart. Check the units of the "
+            "step time and of the time between failures."
+        )
+    return best
