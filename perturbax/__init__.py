@@ -1,6 +1,6 @@
 """Make failures in JAX training cheap."""
 
-from perturbax import checkpoint, codes, layout
+from perturbax import bounds, checkpoint, codes, faults, layout
 from perturbax._errors import (
     DamageError,
     DamageWarning,
@@ -22,8 +22,10 @@ __all__ = [
     "Report",
     "StorageError",
     "SupersededError",
+    "bounds",
     "checkpoint",
     "codes",
+    "faults",
     "initialize",
     "layout",
 ]

@@ -5,7 +5,7 @@ import sys
 import typer
 
 from perturbax._errors import PerturbaxError
-from perturbax.cli import _demo, _inspect, _reproduce_codes, _run
+from perturbax.cli import _demo, _inspect, _plan, _reproduce_codes, _reproduce_faults, _run
 
 app = typer.Typer(
     help="Make failures in JAX training cheap.",
@@ -14,8 +14,9 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 reproduce = typer.Typer(help="Repeat an experiment from the two papers.", no_args_is_help=True)
+reproduce.add_typer(_reproduce_faults.app)
 reproduce.add_typer(_reproduce_codes.app)
-for module in _demo, _run, _inspect:
+for module in _demo, _run, _inspect, _plan:
     app.add_typer(module.app)
 app.add_typer(reproduce, name="reproduce")
 
