@@ -46,7 +46,7 @@ def apply(saved: PyTree, patch: Patch) -> PyTree:
             leaves = [plan.leaves[i] for i in group.leaves]
             # Without their paths, like groups share a program.
             kinds = tuple(dataclasses.replace(leaf, path="") for leaf in leaves)
-            run = _applier(group.codec, group.batch, kinds)
+            run = _applier(group.codec, group.batch, kinds, isinstance(packed, Tracer))
             arrays, used = run(fetch(plan, group, values), packed, used, chosen, np.int32(first))
             for i, leaf, x in zip(group.leaves, leaves, arrays, strict=True):
                 if isinstance(values[i], np.ndarray) and not isinstance(x, Tracer):
@@ -78,7 +78,9 @@ def fetch(plan: Plan, group: Group, values: list[Any]) -> list[jax.Array]:
 
 
 @functools.lru_cache(maxsize=1024)
-def _applier(codec: Codec, batch: int, leaves: tuple[Leaf, ...]) -> Callable[..., Any]:
+def _applier(
+    codec: Codec, batch: int, leaves: tuple[Leaf, ...], traced: bool
+) -> Callable[..., Any]:
     """`(leaves, packed, used, chosen, first) -> (leaves, used)`"""
     blocks, size = codec.blocks, codec.row_size
 
@@ -108,8 +110,15 @@ def _applier(codec: Codec, batch: int, leaves: tuple[Leaf, ...]) -> Callable[...
         for leaf in leaves
     ]
 
+    # `out_shardings` fails under `vmap` on explicit axes, where types carry the sharding anyway.
+    by_type = traced and blocks.cells.mesh is not None and not blocks.cells.mesh.auto_axes
+
     def restore(*args: Any) -> Any:
         arrays, used = run(*args)
-        return [like_keys(x, leaf.dtype) for leaf, x in zip(leaves, arrays, strict=True)], used
+        arrays = [like_keys(x, leaf.dtype) for leaf, x in zip(leaves, arrays, strict=True)]
+        if by_type:
+            pairs = zip(arrays, shardings, strict=True)
+            arrays = [x if s is None else jax.sharding.reshard(x, s) for x, s in pairs]
+        return arrays, used
 
-    return jax.jit(restore, out_shardings=(shardings, None))
+    return jax.jit(restore) if by_type else jax.jit(restore, out_shardings=(shardings, None))

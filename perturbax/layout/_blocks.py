@@ -106,7 +106,9 @@ class Blocks:
         if mesh is None:
             return tuple(arrays)
         return tuple(
-            jax.device_put(x, NamedSharding(mesh, member.partition))
+            x
+            if jax.typeof(x).sharding.spec == member.partition
+            else jax.device_put(x, NamedSharding(mesh, member.partition))
             for x, member in zip(arrays, self.members, strict=False)
         )
 

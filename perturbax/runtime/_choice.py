@@ -32,6 +32,8 @@ def list_options(chains: Sequence[Chain], remains: Sequence[Remains]) -> Iterato
             yield Option(source, name.step, (name.epoch, name.serial, -1), chain[: n + 1])
     for some in remains:
         g, step = some.generation, some.header["step"]
+        if chains and g.epoch < chains[0][0].name.epoch:  # A later job may have abandoned it.
+            continue
         age = g.epoch, g.serial, g.retake
         to_decode, lost = some.placement.survey(some.servers)
         if not lost:

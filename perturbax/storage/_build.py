@@ -35,9 +35,15 @@ def build(template: Any, leaf: Leaf, stored: StoredLeaf, pieces: Pieces) -> Any:
         return _weaken(x) if stored.weak else like_keys(x, leaf.dtype)
     if stored.weak:
         sharding = sharding.with_memory_kind("device")
-    x = jax.make_array_from_callback(
-        shape, sharding, lambda index: assemble(box_of(index or (), shape), pieces, dtype)
-    )
+    if len(sharding.device_set) == 1:
+        x = jax.device_put(assemble(whole(shape), pieces, dtype), sharding)
+    else:
+        x = jax.make_array_from_callback(
+            shape,
+            sharding,
+            lambda index: assemble(box_of(index or (), shape), pieces, dtype),
+            dtype,
+        )
     if stored.weak:
         x = _weaken_shards(x, sharding) if isinstance(sharding, NamedSharding) else _weaken(x)
         return move(x, to_host=True) if leaf.offloaded else x

@@ -87,6 +87,12 @@ def test_two_halves_save_every_kind_of_leaf_exactly(policy, kind):
     assert_same_types(saved, state)
 
 
+def test_vmap_on_an_explicit_mesh():
+    policy, runs = round_robin(1), put(normal(0, 2, 64, 64), make_mesh(kind="explicit"), None, "x")
+    run = jax.vmap(lambda w: apply(0 * w, policy.update(policy.init(0 * w), w)[1]))
+    assert_same_bits(jax.jit(run)(runs), runs)
+
+
 def test_carry_and_patch_outlive_the_state():
     policy, state = delta(8), small(1)
     carry = policy.init(first := small(0))

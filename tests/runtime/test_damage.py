@@ -127,11 +127,12 @@ def test_another_runs_snapshots_are_never_loaded(tmp_path):
 def test_snapshots_of_an_abandoned_future_are_never_loaded(tmp_path):
     local = {"local_dir": tmp_path / "local"}
     write(tmp_path / "run", range(9, 14), **local)
-    with px.Manager(tmp_path / "run", full_every=10) as manager:
+    with px.Manager(tmp_path / "run", **OPTIONS) as manager:
         manager.restore(small(0), step=9)
-        manager.save(10, small(10))
-    report = restore(tmp_path / "run", **local)
-    assert (report.step, report.source) == (10, "full")
+        for step in range(10, 15):
+            manager.save(step, small(step))
+    report = restore(tmp_path / "run", **local)  # The old step 13 is exact, and only one behind.
+    assert (report.step, report.source) == (14, "patches")
 
 
 def test_too_little_room_is_found_at_the_start(tmp_path, monkeypatch):
