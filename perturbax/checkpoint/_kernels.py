@@ -20,7 +20,7 @@ from perturbax.checkpoint._plan import Distance
 from perturbax.layout._blocks import Cells
 from perturbax.layout._leaves import key_data
 
-_SCORING_PIECES = 4  # A whole chunk's temporaries would be as large as all the projections.
+_SCORING_PIECES = 2  # A whole chunk's temporaries would be as large as all the projections.
 
 
 @dataclasses.dataclass(frozen=True)

@@ -17,6 +17,7 @@ import orbax.checkpoint as ocp
 import tensorstore as ts
 from etils import epath
 
+from perturbax._errors import StorageError
 from perturbax.layout._boxes import Box
 from perturbax.layout._leaves import PyTree
 from perturbax.layout._words import is_key
@@ -82,6 +83,11 @@ def write_state(folder: epath.Path, tree: PyTree) -> None:
 def finish_state(folder: epath.Path, label: str) -> None:
     """Join what all processes wrote into a step that a plain `CheckpointManager` accepts."""
     _state_handler().finalize(folder / ITEM)
+    if not (folder / ITEM / "manifest.ocdbt").exists():  # Orbax would only log this.
+        raise StorageError(
+            f"Orbax could not join the shards in {folder}, so nothing was committed. It reads "
+            "square brackets in a path as a pattern: use a directory without them."
+        )
     handler = ocp.StandardCheckpointHandler
     metadata = {
         "item_handlers": {ITEM: handler.typestr()},

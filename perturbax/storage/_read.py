@@ -100,7 +100,9 @@ def read(catalog: Catalog, chain: Chain, wanted: Sequence[Sequence[Box]]) -> lis
                     result[i][box] = values.copy()
             return cells
 
-        for batch in _batches(chain[1:], ranks, 2 * sum(x.nbytes for xs in blocks for x in xs)):
+        # Decoding gains from long batches; copying rows only pays for their fresh memory.
+        limit = (2 if index.bits else 1) * sum(x.nbytes for xs in blocks for x in xs)
+        for batch in _batches(chain[1:], ranks, limit):
             patches = list(threads.map(load, batch))
 
             def run(item: tuple, arrays: list[np.ndarray], patches: list = patches) -> None:

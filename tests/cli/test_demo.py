@@ -10,7 +10,7 @@ from perturbax.experiments._demo import read_text
 
 
 def test_the_whole_story(tmp_path):
-    out = tmp_path / "[red]out"
+    out = tmp_path / "my démo"
     command = [*PERTURBAX, "demo", "--steps", "60", "--hosts", "4", "--out", out]
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr

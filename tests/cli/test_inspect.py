@@ -10,11 +10,11 @@ from perturbax.cli._app import app
 
 @pytest.fixture
 def run(tmp_path):
-    folder = tmp_path / "[bold]run"
+    folder = tmp_path / "run"
     with px.Manager(folder, full_every=10, policy=px.checkpoint.delta(2), patch_every=2) as manager:
         for step in range(5, 17):
             manager.save(step, small(step))
-    return folder
+    return folder.rename(tmp_path / "[bold]run")
 
 
 def inspect(*arguments):

@@ -252,6 +252,12 @@ def test_paths_survive_a_change_of_directory(tmp_path, monkeypatch, path):
     assert_same_bits(load(tmp_path / path.replace("~", "home"), **EXACT_PATCHES)[0], small(4))
 
 
+def test_a_path_that_orbax_misreads_commits_nothing(tmp_path):
+    with pytest.raises(px.StorageError, match="square brackets"):
+        save(tmp_path / "run[1]", [1])
+    assert load(tmp_path / "run[1]")[1].source == "fresh"
+
+
 def test_sigterm_saves_the_next_step_and_stops(tmp_path):
     before = signal.getsignal(signal.SIGTERM)
     with px.Manager(tmp_path, full_every=100) as manager:
