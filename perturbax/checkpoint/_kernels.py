@@ -20,8 +20,6 @@ from perturbax.checkpoint._plan import Distance
 from perturbax.layout._blocks import Cells
 from perturbax.layout._leaves import key_data
 
-_SCORING_PIECES = 2  # A whole chunk's temporaries would be as large as all the projections.
-
 
 @dataclasses.dataclass(frozen=True)
 class Chunk:
@@ -40,6 +38,10 @@ class Chunk:
         if self.order == "projection":
             return (project(blocks[0], self.seed),)
         return (blocks[0],) if self.order == "copy" else ()
+
+    def half(self) -> "Chunk":
+        """Projections go by halves: a whole chunk's temporaries would be as large as them all."""
+        return dataclasses.replace(self, count=-(-self.count // 2))
 
     def read(self, shards: Arrays, start: jax.Array) -> Arrays:
         blocks = cut(self.codec, shards)
@@ -89,7 +91,12 @@ def rememberer(chunk: Chunk) -> Callable[..., Any]:
     """`(leaves, start) -> reference`"""
 
     def body(shards: Arrays, start: jax.Array) -> Any:
-        return chunk.remember(chunk.read(shards, start))
+        if chunk.order != "projection":
+            return chunk.remember(chunk.read(shards, start))
+        half = chunk.half()
+        starts = start + jnp.array([0, chunk.count - half.count], start.dtype)
+        (both,) = lax.map(lambda at: half.remember(half.read(shards, at)), starts)
+        return (jnp.concatenate([both[0, : chunk.count - half.count], both[1]]),)
 
     return jax.jit(on_shards(chunk.codec, body, [jax.P()], specs(chunk.codec.blocks.cells)[0]))
 
@@ -99,7 +106,7 @@ def scorer(chunk: Chunk, distance: Distance | None, path: str) -> Callable[..., 
     """`(leader, reference, scores, [start, first]) -> scores`, with the chunk's filled in."""
     cells = chunk.codec.blocks.cells
 
-    piece = dataclasses.replace(chunk, count=-(-chunk.count // _SCORING_PIECES))
+    piece = chunk.half()
 
     def body(shards: Arrays, old: jax.Array, scores: jax.Array, at: jax.Array) -> jax.Array:
         def score(n: jax.Array, found: jax.Array) -> jax.Array:
