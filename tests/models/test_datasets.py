@@ -151,7 +151,8 @@ def test_a_missing_file_says_where_to_get_it(tmp_path, name):
         ("newsgroups", "20news-bydate.tar", tar(POSTS)[:520], "not a whole tar archive"),
         ("newsgroups", "20news-bydate.tar", tar({"a": b""}), "holds no files named"),
     ],
-    ids=lambda value: str(value)[:20],
+    # Bytes make no id: a gzip header holds the time, and parallel workers must agree on the ids.
+    ids=lambda value: value[:20] if isinstance(value, str) else "bytes",
 )
 def test_bad_files(tmp_path, reader, name, data, message):
     (tmp_path / name).write_bytes(data.encode() if isinstance(data, str) else data)
