@@ -10,10 +10,7 @@ from perturbax._errors import InputError
 
 def number(name: str, value: Any, *, zero: bool = False) -> float:
     """`value` as a finite float above 0, or at 0 if `zero` allows it."""
-    try:
-        x = float(value)
-    except (TypeError, ValueError):
-        x = math.nan
+    x = _as_float(value)
     if not (0 < x < math.inf or (zero and x == 0)):
         wanted = "0 or more" if zero else "above 0"
         raise InputError(f"`{name}` is {value!r}. Pass one finite number, {wanted}.")
@@ -21,7 +18,8 @@ def number(name: str, value: Any, *, zero: bool = False) -> float:
 
 
 def contraction(rate: Any) -> float:
-    if np.ndim(rate) or np.asarray(rate).dtype.kind != "f" or not 0 < rate < 1:
+    """`rate` as a float between 0 and 1."""
+    if not 0 < _as_float(rate) < 1:
         raise InputError(
             f"`rate` is {rate!r}, but the bounds hold only if each step shrinks the distance to "
             "the optimum by a factor between 0 and 1. Measure the cost with `faults.run_trials`."
@@ -49,3 +47,11 @@ def log(x: Any) -> np.ndarray:
     """The logarithm, which is -inf at 0, without a warning."""
     with np.errstate(divide="ignore"):
         return np.log(x)
+
+
+def _as_float(value: Any) -> float:
+    """`value` if it is one concrete number, and else NaN. `float` alone would accept text."""
+    try:
+        return math.nan if isinstance(value, str | bytes) or np.ndim(value) else float(value)
+    except (TypeError, ValueError):
+        return math.nan

@@ -21,7 +21,9 @@ def log_discounted_size(rate: float, perturbation_norms: ArrayLike) -> Any:
 
 
 def error_envelope(rate: float, initial_error: float, perturbation_norms: ArrayLike) -> np.ndarray:
-    """The most that `‖y[k] - x*‖` can be, for k from 0 to the number of norms.
+    """The greatest distance from the optimum that a faulty run can have, at each step.
+
+    Steps run from 0 to the number of norms.
 
     >>> error_envelope(0.5, 8.0, [0.0, 2.0, 0.0]).round(6).tolist()
     [8.0, 4.0, 3.0, 1.5]
@@ -34,6 +36,9 @@ def error_envelope(rate: float, initial_error: float, perturbation_norms: ArrayL
 
 def iteration_cost(rate: float, initial_error: float, perturbation_norms: ArrayLike) -> Any:
     """The most extra iterations that the faults can cost: `log(1 + Δ/e0) / log(1/rate)`.
+
+    `perturbation_norms[..., l]` is the size of the fault at step `l`, and leading axes are separate
+    runs. `e0` is `initial_error`, and `Δ` is the sum of those sizes, each times `rate^-l`.
 
     The cost is counted from the fault-free run's own bound, `log(e0/ε) / log(1/rate)`. It bounds
     the difference between two real runs only if the fault-free one contracts at exactly `rate`.

@@ -12,7 +12,7 @@ from perturbax.bounds._checks import number
 
 
 def daly_run_time(solve: float, interval: float, dump: float, restart: float, mtbf: float) -> float:
-    """The expected time to do `solve` of work, dumping after each `interval` of it.
+    """The expected time to do `solve` of work, with a plain checkpoint after each `interval`.
 
     That is the sum of the solve, dump, rework and restart times, with failures that arrive as a
     Poisson process and can strike during dumps and restarts too.
@@ -26,14 +26,17 @@ def daly_run_time(solve: float, interval: float, dump: float, restart: float, mt
 
 
 def daly_interval(dump: float, mtbf: float) -> float:
-    """The work between dumps that minimises `daly_run_time`: about `sqrt(2 · dump · mtbf)`.
+    """The work between plain checkpoints that loses least time: about `sqrt(2 · dump · mtbf)`.
+
+    It minimises `daly_run_time`. Times are in any one unit, and `mtbf` is the whole job's.
 
     >>> round(daly_interval(dump=60, mtbf=86400))
     3180
     """
     from scipy.special import lambertw  # Here, because it slows `import perturbax`.
 
-    ratio = number("dump", dump) / number("mtbf", mtbf)
+    mtbf = number("mtbf", mtbf)
+    ratio = number("dump", dump) / mtbf
     if ratio < 1e-5:  # Too near the branch point of W; the series is as exact there.
         return mtbf * (math.sqrt(2 * ratio) * (1 + ratio / 18) - 2 * ratio / 3)
     return mtbf * (1 + float(lambertw(-math.exp(-1 - ratio)).real))

@@ -75,7 +75,7 @@ def plan(
     snapshot_pause: float | str | None = None,
     patch_cost: float | None = None,
 ) -> Plan:
-    """Choose the settings that lose least time, writing no more bytes than Daly's optimum does.
+    """The `Manager` settings that lose least time, writing no more bytes than Daly's optimum.
 
     Sizes and times are numbers of bytes and seconds, or text such as "80GB", "2GB/s" and "6h".
     The arguments from `restart` on are what a drill measures.

@@ -13,7 +13,7 @@ from perturbax.bounds._checks import number, sizes
 
 
 def estimate_rate(errors: ArrayLike, *, worst: bool = False) -> float:
-    """The rate of a fault-free run, from its distance to the optimum at each step.
+    """The contraction rate of a fault-free run, from its distance to the optimum at each step.
 
     Steps from the first error of 0 on are ignored. Leave out any that rounding has stalled.
 
@@ -56,7 +56,9 @@ class RateTracker(NamedTuple):
 
 
 def rate_tracker(window: float = 50) -> RateTracker:
-    """Estimate the rate during training, under jit, with no knowledge of the optimum.
+    """An `init` and `update` pair that estimates the contraction rate during training, under jit.
+
+    Call `carry = init(params)`, and after each step `carry, rate = update(carry, params)`.
 
     Near the optimum the steps `‖x[k+1] - x[k]‖` shrink at the slowest mode's rate, as the error
     does. The estimate is the slope of their logarithms, by least squares with weights that decay

@@ -21,7 +21,9 @@ from perturbax.bounds._checks import number, sizes
 def sgd_error_envelope(
     step_sizes: ArrayLike, initial_error: float, perturbation_norms: ArrayLike, *, noise: float
 ) -> np.ndarray:
-    """The most that the root mean square error can be, from step 0 to the number of step sizes.
+    """The greatest root mean square error that faulty SGD can have, at each step.
+
+    Steps run from 0 to the number of step sizes.
 
     Args:
         step_sizes: `α[k]`: the learning rate times the loss's strong convexity, in (0, 1).
@@ -52,7 +54,7 @@ def sgd_iteration_cost(
     *,
     noise: float,
 ) -> int:
-    """How many steps later the envelope falls to `target` for good than it would with no faults."""
+    """How many steps the faults delay the fall of `sgd_error_envelope` to `target`, for good."""
     target = number("target", target)
 
     def steps(norms: ArrayLike) -> int:

@@ -10,23 +10,26 @@ import numpy as np
 from perturbax._errors import InputError
 from perturbax.codes import _leaves
 from perturbax.codes._placement import is_traced, run
-from perturbax.codes._plan import Plan, Solver
+from perturbax.codes._plan import Plan, Solver, make_plan
 from perturbax.codes._symbols import Symbols, lift, matmul, namespace, value_dtype
-from perturbax.codes._trees import (
-    stacked_leaves,
-    stored_symbols,
-)
+from perturbax.codes._trees import stacked_leaves, stored_symbols
 
 if TYPE_CHECKING:
     from perturbax.codes._code import Code
 
 
 class Status(enum.IntEnum):
-    """What `Code.repair` found."""
+    """What `Code.repair` found: `INTACT`, `REPAIRED` or `CORRUPT`.
+
+    Attributes:
+        INTACT: The surviving pieces agree.
+        REPAIRED: One piece was corrupt, and the shards returned do not depend on it.
+        CORRUPT: No one piece explains the damage. Do not use the shards.
+    """
 
     INTACT = 0
-    REPAIRED = 1  # One piece was corrupt, and the shards returned do not depend on it.
-    CORRUPT = 2  # No one piece explains the damage. Do not use the shards.
+    REPAIRED = 1
+    CORRUPT = 2
 
 
 class RepairInfo(NamedTuple):
@@ -54,7 +57,7 @@ def repair(
     _, leaves, _ = stacked_leaves(code, shards)
     stored = stored_symbols(code, shards, checksums)
     dtypes = {str(value_dtype(leaf.dtype, code.exact)) for leaf in leaves}
-    suspects, plans = [-1], [code._plan(lost, len(lost) + 1)]
+    suspects, plans = [-1], [make_plan(code, lost, len(lost) + 1)]
     for piece in sorted(set(range(code.num_data + code.num_checksums)) - set(lost)):
         plan = code.plan((*lost, piece))
         if dtypes.isdisjoint(plan.swamped):

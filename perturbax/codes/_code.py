@@ -1,7 +1,6 @@
 """Codes: checksums of equally shaped shards, from which lost ones can be rebuilt."""
 
 import dataclasses
-import functools
 import math
 from collections.abc import Iterable
 from typing import Any
@@ -19,16 +18,11 @@ from perturbax.codes._plan import (
     as_count,
     as_indices,
     direct_matrix,
+    make_plan,
     solve_values,
-    solve_words,
     split_losses,
 )
-from perturbax.codes._trees import (
-    as_entry,
-    require_digits,
-    stacked_leaves,
-    stored_symbols,
-)
+from perturbax.codes._trees import as_entry, require_digits, stacked_leaves, stored_symbols
 
 PyTree = Any
 
@@ -110,7 +104,7 @@ class Code:
         A jitted function that takes it as an argument compiles once for all patterns of a size.
         """
         lost = self._indices(lost)
-        return self._plan(lost, len(lost))
+        return make_plan(self, lost, len(lost))
 
     def decoding_matrix(self, lost: Iterable[int]) -> tuple[np.ndarray, tuple[int, ...]]:
         """The weights that rebuild the lost data shards, and the surviving pieces they read.
@@ -166,8 +160,12 @@ class Code:
     ) -> tuple[PyTree, _audit.RepairInfo]:
         """Decode, and also find and rebuild one corrupt piece. It takes two spare checksums.
 
-        Read `info.status` before using the shards. With only two spare checksums, two corrupt
-        pieces can pass for a single other one; with three they cannot.
+        With only two spare checksums, two corrupt pieces can pass for a single other one; with
+        three they cannot.
+
+        Returns:
+            The shards, and `info`. Read `info.status`, a `Status`, before using them. `info.piece`
+            is the piece that was repaired, or -1.
         """
         return _audit.repair(self, shards, checksums, self._indices(lost))
 
@@ -186,23 +184,6 @@ class Code:
             )
         return lost
 
-    def _plan(self, lost: tuple[int, ...], size: int) -> Plan:
-        return _make_plan(self, lost, size)
-
-
-@functools.lru_cache(maxsize=512)
-def _make_plan(code: Code, lost: tuple[int, ...], size: int) -> Plan:
-    missing, _ = split_losses(lost, code.num_data, code.num_checksums)
-    digits = code.digits_lost(lost)
-    return Plan(
-        targets=np.array(missing + [code.num_data] * (size - len(missing)), np.int32),
-        alive=~np.isin(np.arange(code.num_data + code.num_checksums), lost),
-        words=solve_words(code._binary, code.num_data, lost, size),
-        values=None if code.exact else solve_values(code.matrix, lost, size),
-        code=code,
-        swamped=tuple(t for t in ("float32", "float64") if digits > np.finfo(t).precision),
-    )
-
 
 def exact(num_data: int, num_checksums: int, *, seed: int = 0) -> Code:
     """A code on 32-bit words that rebuilds any `num_checksums` losses bit for bit.
@@ -218,7 +199,7 @@ def exact(num_data: int, num_checksums: int, *, seed: int = 0) -> Code:
 
 
 def gaussian(num_data: int, num_checksums: int, *, seed: int = 0) -> Code:
-    """Floating-point sums with normally distributed weights, so decoding rounds.
+    """A code of floating-point sums with normally distributed weights, so decoding rounds.
 
     From Chen et al., "Fault Tolerant High Performance Computing by a Coding Approach". Only
     float32, float64 and complex leaves are weighted; the rest are carried exactly. No rebuilt
@@ -228,12 +209,18 @@ def gaussian(num_data: int, num_checksums: int, *, seed: int = 0) -> Code:
 
 
 def vandermonde(num_data: int, num_checksums: int) -> Code:
-    """Like `gaussian`, with weights `((i + 1) / num_data) ** j`. Badly conditioned: to compare."""
+    """A badly conditioned floating-point code, to compare with `gaussian`.
+
+    Checksum `j` gives shard `i` a weight in proportion to `((i + 1) / num_data) ** j`.
+    """
     return _build("vandermonde", num_data, num_checksums, 0)
 
 
 def cauchy(num_data: int, num_checksums: int) -> Code:
-    """Like `gaussian`, with weights `1 / (i + j + 1)`. Badly conditioned: to compare."""
+    """A floating-point code that is conditioned even worse than `vandermonde`, for comparison.
+
+    Checksum `j` gives shard `i` a weight in proportion to `1 / (i + j + 1)`.
+    """
     return _build("cauchy", num_data, num_checksums, 0)
 
 

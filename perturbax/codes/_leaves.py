@@ -7,13 +7,7 @@ import numpy as np
 from perturbax.codes import _device_kernels, _host_kernels, _value_kernels
 from perturbax.codes._placement import keep_weak_type
 from perturbax.codes._plan import Plan
-from perturbax.codes._symbols import (
-    Symbols,
-    lift,
-    lower,
-    matmul,
-    namespace,
-)
+from perturbax.codes._symbols import Symbols, lift, lower, matmul, namespace
 
 if TYPE_CHECKING:
     from perturbax.codes._code import Code

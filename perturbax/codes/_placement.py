@@ -12,6 +12,7 @@ from jax.sharding import PartitionSpec
 
 from perturbax._errors import InputError
 from perturbax.layout import from_words
+from perturbax.layout._leaves import key_data, move, weaken
 
 
 class Form(NamedTuple):
@@ -32,8 +33,7 @@ def form_of(name: str, leaf: Any) -> Form:
 
 def to_host(leaf: Any) -> np.ndarray:
     """The bits of a leaf in NumPy, which has no type for random keys."""
-    is_key = isinstance(leaf, jax.Array) and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
-    return np.asarray(jax.random.key_data(leaf) if is_key else leaf)
+    return np.asarray(key_data(leaf) if isinstance(leaf, jax.Array) else leaf)
 
 
 def from_host(words: np.ndarray, form: Form) -> Any:
@@ -41,12 +41,8 @@ def from_host(words: np.ndarray, form: Form) -> Any:
     array = from_words(words, form.shape, form.dtype)
     if form.kind is jax.Array:
         array = jnp.asarray(array)
-        if (
-            form.weak_type
-            and (weak := jnp.asarray(np.zeros((), form.dtype).item())).dtype == form.dtype
-        ):
-            return keep_weak_type(array, weak)
-        return array
+        weak = form.weak_type and jnp.result_type(np.zeros((), form.dtype).item()) == form.dtype
+        return weaken(array) if weak else array
     return array.copy() if form.kind is np.ndarray else form.kind(array[()])
 
 
@@ -127,7 +123,6 @@ def to_device_memory(array: Any) -> Any:
     """Bring an array out of pinned host memory, where nothing can be computed."""
     if isinstance(array, Tracer):
         on_host = jax.typeof(array).memory_space == jax.memory.Space.Host
-        return jax.device_put(array, jax.memory.Space.Device) if on_host else array
-    if isinstance(array, jax.Array) and array.sharding.memory_kind != "device":
-        return jax.device_put(array, array.sharding.with_memory_kind("device"))
-    return array
+    else:
+        on_host = isinstance(array, jax.Array) and array.sharding.memory_kind != "device"
+    return move(array, to_host=False) if on_host else array

@@ -5,16 +5,20 @@ They depend only on what is wrong or missing, so one encoding pass serves every 
 """
 
 import dataclasses
+import functools
 import math
 import operator
 from collections.abc import Hashable, Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 import numpy as np
 
 from perturbax._errors import InputError
 from perturbax.codes._matrices import invert_words
+
+if TYPE_CHECKING:
+    from perturbax.codes._code import Code
 
 
 class TooManyLossesError(InputError):
@@ -41,6 +45,21 @@ class Plan:
     code: Hashable = dataclasses.field(metadata={"static": True})
     # The floating-point types of which no digit would be left.
     swamped: tuple[str, ...] = dataclasses.field(metadata={"static": True})
+
+
+@functools.lru_cache(maxsize=512)
+def make_plan(code: "Code", lost: tuple[int, ...], size: int) -> Plan:
+    """The plan for `lost`, padded to the shapes of one for `size` losses."""
+    missing, _ = split_losses(lost, code.num_data, code.num_checksums)
+    digits = code.digits_lost(lost)
+    return Plan(
+        targets=np.array(missing + [code.num_data] * (size - len(missing)), np.int32),
+        alive=~np.isin(np.arange(code.num_data + code.num_checksums), lost),
+        words=solve_words(code._binary, code.num_data, lost, size),
+        values=None if code.exact else solve_values(code.matrix, lost, size),
+        code=code,
+        swamped=tuple(t for t in ("float32", "float64") if digits > np.finfo(t).precision),
+    )
 
 
 def as_count(name: str, value: Any, minimum: int = 1) -> int:

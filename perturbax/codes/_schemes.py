@@ -157,39 +157,39 @@ class Scheme:
 
 
 def mirroring(num_hosts: int) -> Scheme:
-    """Each host's shard is copied to a holder of its own."""
+    """The scheme in which each host's shard is copied to a dedicated holder of its own."""
     return _grouped("mirroring", num_hosts, 1, 1, False, exact)
 
 
 def ring(num_hosts: int) -> Scheme:
-    """Each host's shard is copied to the next host."""
+    """The scheme in which each host's shard is copied to the next host."""
     hosts = tuple(range(_host_count(num_hosts, minimum=2)))
     return Scheme("ring", Stripes(exact(1, 1), (hosts,), rotated=True))
 
 
 def pairs(num_hosts: int) -> Scheme:
-    """Hosts `2i` and `2i + 1` hold each other's copy: mirroring, rotated."""
+    """The scheme in which hosts `2i` and `2i + 1` hold each other's copy."""
     if _host_count(num_hosts, minimum=2) % 2:
         raise InputError(f"{num_hosts} hosts cannot be paired. Use `codes.ring` for an odd number.")
     return _grouped("pairs", num_hosts, 2, 1, True, exact)
 
 
 def checksum(num_hosts: int, *, rotated: bool = False, code: MakeCode = exact) -> Scheme:
-    """The plain sum of all shards. Survives one failure."""
+    """The scheme that keeps the plain sum of all shards. It survives one failure."""
     return _grouped("checksum", num_hosts, num_hosts, 1, rotated, _unweighted(code))
 
 
 def grouped_checksum(
     num_hosts: int, group_size: int, *, rotated: bool = False, code: MakeCode = exact
 ) -> Scheme:
-    """The paper's one-dimensional checksum: a plain sum per group. Survives one failure in each."""
+    """The scheme that keeps a plain sum for each group of hosts, and survives a failure in each."""
     return _grouped("grouped_checksum", num_hosts, group_size, 1, rotated, _unweighted(code))
 
 
 def weighted_checksum(
     num_hosts: int, num_checksums: int, *, rotated: bool = False, code: MakeCode = exact
 ) -> Scheme:
-    """Weighted sums of all shards. Survives any `num_checksums` failures.
+    """The scheme that keeps weighted sums of all shards. It survives any `num_checksums` failures.
 
     >>> scheme = weighted_checksum(4, 2, rotated=True)
     >>> scheme.memory_overhead, scheme.survives([0, 3]), scheme.survival_probability(3)
@@ -209,7 +209,8 @@ def grouped_weighted_checksum(
     rotated: bool = False,
     code: MakeCode = exact,
 ) -> Scheme:
-    """The paper's one-dimensional weighted checksum: survives `num_checksums` in each group.
+    """The scheme that keeps weighted sums for each group of hosts. It survives `num_checksums`
+    failures in each.
 
     Args:
         group_size: The most compute hosts in a group. Groups are consecutive and near equal.

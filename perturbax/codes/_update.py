@@ -9,10 +9,7 @@ from perturbax._errors import InputError
 from perturbax.codes._placement import as_array, describe, is_traced, run
 from perturbax.codes._plan import as_count
 from perturbax.codes._symbols import Symbols, lift, matmul, namespace, pad_to
-from perturbax.codes._trees import (
-    as_entry,
-    word_parts,
-)
+from perturbax.codes._trees import as_entry, word_parts
 
 if TYPE_CHECKING:
     from perturbax.codes._code import Code

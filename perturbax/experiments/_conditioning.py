@@ -15,9 +15,7 @@ NUM_HOSTS, GROUP_SIZE, MAX_FAILURES = 120, 15, 30
 WEIGHTS = {"gaussian": codes.gaussian, "vandermonde": codes.vandermonde, "cauchy": codes.cauchy}
 
 
-def reproduce(
-    out: Path, trials: int = 1000, seed: int = 0, report: Callable[[str], None] = print
-) -> dict[str, Any]:
+def reproduce(out: Path, trials: int, seed: int, report: Callable[[str], None]) -> dict[str, Any]:
     """Write `results.json` and `conditioning.png` to `out`."""
     weights = {name: _measure(make, trials, seed) for name, make in WEIGHTS.items()}
     schemes = {

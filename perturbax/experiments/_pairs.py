@@ -96,8 +96,8 @@ def _cnn(folder: Path, examples: int) -> cnn.Cnn:
     images, labels = datasets.read_mnist(folder)
     rows = _sample(len(labels), examples)
     model = cnn.Cnn.from_data(images[rows] / np.float32(255), labels[rows], steps_per_iteration=30)
-    advance = jax.jit(lambda model, state: (new := model.step(key, state), model.loss(new)))
     key = jax.random.key(0)
+    advance = jax.jit(lambda model, state: (new := model.step(key, state), model.loss(new)))
     state = model.init(key)
     for count in range(1, 1000):
         state, loss = advance(model, state)

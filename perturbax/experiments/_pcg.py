@@ -28,14 +28,14 @@ PAPER = {"checkpoint_overhead": 0.02, "recovery_overhead": 0.01, "residuals": [2
 
 @dataclasses.dataclass(frozen=True)
 class Settings:
-    """The size of the experiment. The defaults are the paper's."""
+    """The size of the experiment."""
 
-    num_shards: int = 15
-    max_failures: int = 5
-    iterations: int = 2000
-    interval: int = 100  # Iterations between checkpoints.
-    trials: int = 1
-    seed: int = 0
+    num_shards: int
+    max_failures: int
+    iterations: int
+    interval: int  # Iterations between checkpoints.
+    trials: int
+    seed: int
 
     def __post_init__(self) -> None:
         if self.max_failures > self.num_shards:
@@ -52,7 +52,7 @@ class Settings:
 
 
 def reproduce(
-    matrix: Path, out: Path, settings: Settings, report: Callable[[str], None] = print
+    matrix: Path, out: Path, settings: Settings, report: Callable[[str], None]
 ) -> dict[str, Any]:
     """Run the experiment in float64, and write `results.json` and `pcg.png` to `out`."""
     block, devices = pcg.read_matrix(matrix), jax.devices()
@@ -164,11 +164,10 @@ def _bits(state: pcg.SolverState) -> list[bytes]:
 
 
 def _summary(run: dict[str, Any]) -> str:
+    note = "  bit-identical" if run["identical"] else ""
     return (
         f"{run['failures']} lost, {run['code']:8}  checkpoints {run['checkpoint_overhead']:.2%}  "
-        f"recovery {run['recovery_overhead']:.2%}  residual {run['residual']:.3g}"
-        + "  bit-identical"
-        * run["identical"]
+        f"recovery {run['recovery_overhead']:.2%}  residual {run['residual']:.3g}{note}"
     )
 
 

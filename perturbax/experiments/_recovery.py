@@ -45,10 +45,11 @@ def conditions(experiment: str, pair: Pair) -> list[Condition]:
     return [*PARTIAL, *PRIORITY, *([DELTA] if pair.quantises else [])]
 
 
-def make_policy(pair: Pair, condition: Condition) -> checkpoint.Policy | None:
+@functools.cache
+def _policy(pair: Pair, name: str, every: int) -> checkpoint.Policy:
     options: Any = {"blocks": pair.blocks, "ties": pair.ties, "exact_below": 0}
-    fraction = condition.every / INTERVAL
-    match condition.policy:
+    fraction = every / INTERVAL
+    match name:
         case "priority":
             return checkpoint.priority(
                 fraction, scope="global", reference="copy", distance=pair.distance, **options
@@ -57,9 +58,8 @@ def make_policy(pair: Pair, condition: Condition) -> checkpoint.Policy | None:
             return checkpoint.round_robin(fraction, **options)
         case "random":
             return checkpoint.random(fraction, **options)
-        case "delta":
+        case _:
             return checkpoint.delta(round(32 * fraction), exact_below=0)
-    return None
 
 
 @functools.partial(jax.jit, static_argnames="batched")
@@ -86,8 +86,6 @@ class Experiment:
 
     def __init__(self, pair: Pair, model: Any, seed: int) -> None:
         self._pair, self._model, self._seed = pair, model, seed
-        self._savers: dict[tuple[str, int], Any] = {}
-        self._lose = jax.jit(self._recover)
 
     def trial(self, number: int, wanted: Sequence[Condition]) -> dict[str, Any]:
         """Fail once, and train on from each condition's recovery. All lose the same blocks."""
@@ -99,10 +97,8 @@ class Experiment:
         failure = int(jnp.argmax(jax.vmap(schedule, (None, 0))(when, jnp.arange(len(losses)))))
         state = states[failure]
         recovered = [
-            self._lose(
-                what, state, self._saved(number, condition, states[: failure + 1]), condition.lost
-            )
-            for condition in wanted
+            _recover(self._pair, what, state, self._saved(number, c, states[: failure + 1]), c.lost)
+            for c in wanted
         ]
         limit = math.ceil(end) + PATIENCE
         ends = self._finish(run, [x for x, _ in recovered], losses[: failure + 1], target, limit)
@@ -144,9 +140,8 @@ class Experiment:
         pair = self._pair
         state, loss = _begin(self._model, start)
         states, losses = [state], [float(loss)]
-        for done in range(
-            1, 1 + (pair.iterations if pair.target is None else 10 * pair.iterations)
-        ):
+        limit = pair.iterations if pair.target is None else 10 * pair.iterations
+        for done in range(1, limit + 1):
             state, loss = advance(self._model, run, done, state)
             states.append(state)
             losses.append(float(loss))
@@ -162,25 +157,17 @@ class Experiment:
     def _saved(self, number: int, condition: Condition, states: list) -> PyTree:
         """The running checkpoint after the last of `states`."""
         due = states[:: condition.every]
-        if condition[:2] not in self._savers:
-            policy = make_policy(self._pair, condition)
-            self._savers[condition[:2]] = policy and (policy, jax.jit(_saver(policy)))
-        if not self._savers[condition[:2]]:
+        if condition.policy == "full":
             return due[-1]
-        policy, save = self._savers[condition[:2]]
+        policy = _policy(self._pair, condition.policy, condition.every)
         carry, saved = policy.init(due[0]), due[0]
         if condition.policy == "random":
             # A new seed would compile again, so trials start at different draws of one seed.
             for _ in range(number % 64):
-                carry, _ = save(carry, saved, saved)
+                carry, _ = _save(policy, carry, saved, saved)
         for state in due[1:]:
-            carry, saved = save(carry, saved, state)
+            carry, saved = _save(policy, carry, saved, state)
         return saved
-
-    def _recover(self, key: jax.Array, state: PyTree, saved: PyTree, lost: float) -> Any:
-        pair = self._pair
-        recovered = faults.lose_blocks(lost, saved, blocks=pair.blocks, ties=pair.ties)(key, state)
-        return recovered, euclidean(recovered, state)
 
     def _finish(
         self, key: jax.Array, states: list, before: list[float], target: float, limit: int
@@ -198,12 +185,18 @@ class Experiment:
         return ends
 
 
-def _saver(policy: checkpoint.Policy) -> Any:
-    def save(carry: Any, saved: PyTree, state: PyTree) -> Any:
-        carry, patch = policy.update(carry, state)
-        return carry, checkpoint.apply(saved, patch)
+@functools.partial(jax.jit, static_argnums=0)
+def _save(policy: checkpoint.Policy, carry: Any, saved: PyTree, state: PyTree) -> Any:
+    carry, patch = policy.update(carry, state)
+    return carry, checkpoint.apply(saved, patch)
 
-    return save
+
+@functools.partial(jax.jit, static_argnums=0)
+def _recover(pair: Pair, key: jax.Array, state: PyTree, saved: PyTree, lost: float) -> Any:
+    """The state with a share `lost` taken from `saved`, and how far that moved it."""
+    lose = faults.lose_blocks if pair.blocks == "row" else faults.lose_layers
+    recovered = lose(lost, saved, ties=pair.ties)(key, state)
+    return recovered, euclidean(recovered, state)
 
 
 @jax.jit

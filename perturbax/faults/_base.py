@@ -4,7 +4,7 @@ import itertools
 import math
 import numbers
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Protocol
 
 import jax
 import jax.core
@@ -14,11 +14,19 @@ import numpy as np
 from perturbax._errors import InputError
 
 PyTree = Any
-Fault = Callable[[jax.Array, PyTree], PyTree]
+
+
+class Fault(Protocol):
+    """A pure function `state = fault(key, state)` that damages a state.
+
+    It keeps the state's structure, shapes, dtypes and shardings. Any such function will do.
+    """
+
+    def __call__(self, key: jax.Array, state: PyTree, /) -> PyTree: ...
 
 
 def chain(*faults: Fault) -> Fault:
-    """One fault after another, each with its own key."""
+    """A fault that applies `faults` one after another, each with its own key."""
 
     def fault(key: jax.Array, state: PyTree) -> PyTree:
         for i, each in enumerate(faults):

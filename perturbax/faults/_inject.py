@@ -26,7 +26,7 @@ from perturbax.layout._ties import Ties
 
 
 class Injector(NamedTuple):
-    """A pure pair that turns a run into a faulty one.
+    """A pure `init` and `update` pair that turns a run into a faulty one.
 
     Attributes:
         init: `carry = init(state)`, for the state before the first step.
@@ -39,7 +39,7 @@ class Injector(NamedTuple):
 
 
 def inject(fault: Fault, schedule: Schedule) -> Injector:
-    """Apply `fault` whenever `schedule` says so."""
+    """An injector that applies `fault` whenever `schedule` says so."""
 
     def update(key: jax.Array, step: ArrayLike, carry: Any, state: PyTree) -> Any:
         return carry, *_strike(fault, schedule, key, step, state)
@@ -54,7 +54,7 @@ def crash(
     policy: checkpoint.Policy | None = None,
     recover: Callable[[PyTree], Fault] = rollback,
 ) -> Injector:
-    """Keep a checkpoint, and recover from it whenever `schedule` says so.
+    """An injector that keeps a checkpoint, and recovers from it whenever `schedule` says so.
 
     A checkpoint that is due at the step of a crash is taken first.
 
@@ -84,10 +84,11 @@ def crash(
 
 
 def staleness(max_age: int, *, ties: Ties | None = None) -> Injector:
-    """Compute every update from values up to `max_age` steps old: stale synchronous parallel.
+    """An injector under which every update is computed from values up to `max_age` steps old.
 
-    The carry holds the true state, to which each step's change is added. What the step is given
-    is a `stale` read of it. The carry is `max_age + 1` copies of the state.
+    This is stale synchronous parallel training. The carry holds the true state, to which each
+    step's change is added, and the step is given a `stale` read of it. The carry is `max_age + 1`
+    copies of the state.
     """
     check_count("max_age", max_age, 1)
 

@@ -7,7 +7,7 @@ Without it, lost floats become `fill` and other lost numbers become 0.
 
 import collections
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, Literal
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -40,23 +40,19 @@ def lose_blocks(
     fraction: ArrayLike,
     saved: PyTree = None,
     *,
-    blocks: Literal["row", "leaf"] = "row",
     fill: float = 0.0,
     ties: Ties | None = None,
 ) -> Fault:
-    """Lose a uniformly random `fraction` of all the state's rows, or of its leaves.
+    """Lose a uniformly random `fraction` of all the state's rows, recovering them from `saved`.
 
     A row is one index of a leaf's first axis. The count is rounded up or down at random, so that
-    each block is lost with probability exactly `fraction`.
+    each row is lost with probability exactly `fraction`. Without `saved`, lost floats become
+    `fill`. An optimizer leaf is lost with its parameter, unless `ties` says otherwise.
 
     >>> state, saved = jnp.ones((4, 2)), jnp.zeros((4, 2))
     >>> float(lose_blocks(1 / 4, saved)(jax.random.key(0), state).sum())
     6.0
     """
-    if blocks == "leaf":
-        return lose_layers(fraction, saved, fill=fill, ties=ties)
-    if blocks != "row":
-        raise InputError(f"`blocks` is {blocks!r}. Use 'row' or 'leaf'.")
     check_range("fraction", fraction, 0, 1)
     return _lose(lambda key, state: _units.draw_rows(key, state, fraction, ties), saved, fill)
 
@@ -69,7 +65,7 @@ def lose_layers(
     fill: float = 0.0,
     ties: Ties | None = None,
 ) -> Fault:
-    """Lose a uniformly random `fraction` of the layers.
+    """Lose a uniformly random `fraction` of the layers, recovering them from `saved`.
 
     `layer` maps a parameter's path to its layer's name; by default each parameter is a layer, so
     a weight and its bias are lost apart. For layers stacked in one array, use `lose_blocks`.
@@ -100,10 +96,11 @@ def lose_hosts(
     devices_per_host: int | None = None,
     fill: float = 0.0,
 ) -> Fault:
-    """As `lose_devices`, for all the devices of a process at once.
+    """Lose the shards that only `hosts` hold: that many drawn at random, or those listed.
 
-    With `devices_per_host`, each run of that many devices stands for a host, so that one process
-    can simulate several.
+    A host is a process, with all its devices. With `devices_per_host`, each run of that many
+    devices stands for a host, so that one process can simulate several. `template` is as for
+    `lose_devices`.
     """
     if devices_per_host is not None:
         check_count("devices_per_host", devices_per_host, 1)
@@ -156,7 +153,12 @@ def _lose_machines(
     return _lose(masks, saved, fill)
 
 
-def _lose(masks: Fault, saved: PyTree, fill: float = 0.0, name: str = "saved") -> Fault:
+def _lose(
+    masks: Callable[[jax.Array, PyTree], PyTree],
+    saved: PyTree,
+    fill: float = 0.0,
+    name: str = "saved",
+) -> Fault:
     def blank(x: Any) -> Any:
         if not hasattr(x, "dtype") or is_key(x.dtype):
             return x

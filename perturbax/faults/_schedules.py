@@ -1,10 +1,6 @@
-"""When faults strike.
+"""When faults strike."""
 
-A schedule is a pure function `schedule(key, step)` that says whether a fault strikes once `step`
-steps are done, counting from 1. The key stays the same throughout a run.
-"""
-
-from collections.abc import Callable
+from typing import Protocol
 
 import jax
 import jax.numpy as jnp
@@ -12,18 +8,25 @@ from jax.typing import ArrayLike
 
 from perturbax.faults._base import check_count, check_range
 
-Schedule = Callable[[jax.Array, ArrayLike], jax.Array]
+
+class Schedule(Protocol):
+    """A pure function `schedule(key, step)` that says whether a fault strikes after `step` steps.
+
+    Steps count from 1, and the key stays the same throughout a run. Any such function will do.
+    """
+
+    def __call__(self, key: jax.Array, step: ArrayLike, /) -> jax.Array: ...
 
 
 def at_step(*steps: int) -> Schedule:
-    """Strike after each of these steps."""
+    """A schedule that strikes after each of these steps, counting from 1."""
     for step in steps or [None]:
         check_count("steps", step, 1)
     return lambda key, step: jnp.any(jnp.asarray(steps, int) == jnp.asarray(step, int))
 
 
 def with_probability(probability: ArrayLike) -> Schedule:
-    """Strike after each step independently. With probability 1, after every step."""
+    """A schedule that strikes after each step independently, with this probability."""
     check_range("probability", probability, 0, 1)
 
     def schedule(key: jax.Array, step: ArrayLike) -> jax.Array:
@@ -33,7 +36,7 @@ def with_probability(probability: ArrayLike) -> Schedule:
 
 
 def geometric(mean: float, *, before: int | None = None) -> Schedule:
-    """Strike once, after a geometric number of steps with this `mean`.
+    """A schedule that strikes once, after a geometric number of steps with this `mean`.
 
     With `before`, the number is as if drawn again until it is less than that.
     """

@@ -20,7 +20,7 @@ _BATCH_BYTES = 2**26
 
 @dataclasses.dataclass(frozen=True)
 class Trials:
-    """What `run_trials` found. Each array has an entry for each trial.
+    """What `run_trials` found: each trial's steps and faults, and their mean `cost`.
 
     Attributes:
         steps: When the faulty run reached the target, interpolated within the last step, so that

@@ -11,8 +11,9 @@ import optax
 from jax import lax
 
 from perturbax._errors import InputError
+from perturbax.models._checks import check_indices, check_positive
 
-__all__ = ["Cnn", "Network"]
+__all__ = ["Cnn"]
 
 State = dict[str, Any]
 _ADAM = optax.scale_by_adam()
@@ -45,7 +46,7 @@ class _Conv(nn.Module):
         return (y + bias[:, None]).reshape(self.features, *windows.shape[1:])
 
 
-class Network(nn.Module):
+class _Network(nn.Module):
     """Twice a convolution, a ReLU and a max pool, then three dense layers: 7,946 parameters."""
 
     @nn.compact
@@ -70,7 +71,10 @@ def _max_pool(x: jax.Array) -> jax.Array:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Cnn:
-    """The state is the `params`, Adam's moments `mu` and `nu`, and its step `count`."""
+    """A small convolutional network that sorts 28 by 28 images into ten classes, with its data.
+
+    The state is the `params`, Adam's moments `mu` and `nu`, and its step `count`.
+    """
 
     images: jax.Array  # [batches, batch_size, 28, 28]
     labels: jax.Array  # int32[batches, batch_size]
@@ -93,6 +97,8 @@ class Cnn:
                 f"There are {len(labels)} labels and images of shape {images.shape}. Give at least "
                 f"{batch_size} images of 28 by 28, each with a label."
             )
+        check_positive(batch_size=batch_size)
+        check_indices("labels", labels, 10)
         used = len(labels) // batch_size * batch_size
         return cls(
             jnp.asarray(images[:used].reshape(-1, batch_size, 28, 28), jnp.float32),
@@ -101,8 +107,10 @@ class Cnn:
             steps_per_iteration,
         )
 
+    @jax.jit  # Or Flax would compile each operation of a forward pass, only to learn the shapes.
     def init(self, key: jax.Array) -> State:
-        params = Network().init(key, self.images[0])["params"]
+        """Random weights, and moments of zero."""
+        params = _Network().init(key, self.images[0])["params"]
         zeros = jax.tree.map(jnp.zeros_like, params)
         return {"params": params, "mu": zeros, "nu": zeros, "count": jnp.zeros((), jnp.int32)}
 
@@ -127,5 +135,5 @@ class Cnn:
 
 
 def _loss(params: Any, images: jax.Array, labels: jax.Array) -> jax.Array:
-    logits: Any = Network().apply({"params": params}, images)
+    logits: Any = _Network().apply({"params": params}, images)
     return jnp.mean(optax.softmax_cross_entropy_with_integer_labels(logits, labels))

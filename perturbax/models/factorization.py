@@ -9,6 +9,7 @@ import numpy as np
 from jax import lax
 
 from perturbax._errors import InputError
+from perturbax.models._checks import check_indices, check_positive
 
 __all__ = ["Factorization"]
 
@@ -74,7 +75,10 @@ class _Dense(NamedTuple):
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Factorization:
-    """Ratings ≈ `left @ right.T`. The state's `left` has a row per user, `right` per item."""
+    """Matrix factorisation by alternating least squares, with its ratings.
+
+    Ratings ≈ `left @ right.T`. The state's `left` has a row per user, and `right` a row per item.
+    """
 
     by_user: _Sparse | _Dense
     by_item: _Sparse | _Dense
@@ -88,8 +92,9 @@ class Factorization:
         """Arrange ratings, given as three arrays of one length, with ids counted from 0."""
         if not len(users) == len(items) == len(ratings) > 0:
             raise InputError("Give a user, an item and a value for each of one or more ratings.")
-        if not ridge > 0:
-            raise InputError(f"ridge is {ridge}. It must be positive, or some rows have no fit.")
+        check_positive(rank=rank, ridge=ridge)  # With no ridge, some rows have no fit.
+        check_indices("users", users)
+        check_indices("items", items)
         m, n = int(users.max()) + 1, int(items.max()) + 1
         if len(np.unique(users.astype(np.int64) * n + items)) < len(ratings):
             raise InputError("A user has rated one item twice. Keep one rating of each pair.")

@@ -12,6 +12,7 @@ from jax import lax
 from jax.scipy.special import gammaln
 
 from perturbax._errors import InputError
+from perturbax.models._checks import check_indices, check_positive
 
 __all__ = ["Lda", "distance", "ties"]
 
@@ -21,10 +22,11 @@ State = dict[str, jax.Array]
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Lda:
-    """The state has a row per document: the `topics` of its tokens, and their `counts`.
+    """Latent Dirichlet allocation by collapsed Gibbs sampling, with its documents.
 
-    Word-topic counts are rebuilt from the topics in every sweep, so they fit whatever mixture of
-    old and new documents a recovery leaves.
+    The state has a row per document: the `topics` of its tokens, and their `counts`. Word-topic
+    counts are rebuilt from the topics in every sweep, so they fit whatever mixture of old and new
+    documents a recovery leaves.
     """
 
     words: jax.Array  # int32[tokens], document after document.
@@ -51,7 +53,9 @@ class Lda:
             raise InputError("There are no words. Give at least one document that has some.")
         if not 1 <= num_topics <= 127:
             raise InputError(f"num_topics is {num_topics}. It must be from 1 to 127.")
-        words = np.concatenate(documents)
+        check_positive(alpha=alpha, beta=beta)
+        words = np.concatenate([words for words in documents if len(words)])
+        check_indices("words", words)
         used = np.arange(lengths.max()) < lengths[:, None]
         slots = np.where(used, np.cumsum(used).reshape(used.shape) - 1, len(words))
         arrays = words, np.nonzero(used)[0], slots, np.flatnonzero(used)
@@ -115,12 +119,14 @@ class Lda:
 
 
 def distance(path: str, new: jax.Array, old: jax.Array) -> jax.Array:
-    """For each document, the total variation between two topic mixes, times its length."""
+    """A policy's `distance` for `Lda`. For each document it is the total variation between two
+    topic mixes, times the document's length.
+    """
     return jnp.sum(jnp.abs(new - old), axis=1) / 2
 
 
 def ties(path: str) -> str | None:
-    """A document's topics are saved with its counts."""
+    """A policy's or a fault's `ties` for `Lda`: a document's topics go with its counts."""
     return "['counts']" if path == "['topics']" else None
 
 

@@ -9,6 +9,7 @@ import numpy as np
 from jax import lax
 
 from perturbax._errors import InputError
+from perturbax.models._checks import check_indices, check_positive
 
 __all__ = ["Logistic"]
 
@@ -16,7 +17,10 @@ __all__ = ["Logistic"]
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Logistic:
-    """The state is a weight matrix with a row per feature. Losses and gradients are sums."""
+    """Multinomial logistic regression by minibatch gradient descent, with its data.
+
+    The state is a weight matrix with a row per feature. Losses and gradients are sums.
+    """
 
     features: jax.Array  # [batches, batch_size, features]; rows of zeros pad the last batch.
     targets: jax.Array  # [batches, classes, batch_size], one-hot; zeros for the padding.
@@ -32,6 +36,8 @@ class Logistic:
                 f"Features have shape {features.shape} and labels {labels.shape}. "
                 "Give a row of features and a label for each example."
             )
+        check_positive(batch_size=batch_size)
+        check_indices("labels", labels)
 
         def batched(rows: np.ndarray) -> np.ndarray:
             rows = np.pad(rows.astype(np.float32), ((0, -len(rows) % batch_size), (0, 0)))

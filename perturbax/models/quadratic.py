@@ -11,7 +11,7 @@ __all__ = ["Quadratic"]
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Quadratic:
-    """The loss `Σ curvatures · (x - optimum)² / 2`. The state is `x`."""
+    """Gradient descent on the loss `Σ curvatures · (x - optimum)² / 2`. The state is `x`."""
 
     curvatures: jax.Array
     optimum: jax.Array
@@ -32,6 +32,7 @@ class Quadratic:
         return state - self.learning_rate * self.curvatures * (state - self.optimum)
 
     def loss(self, state: jax.Array) -> jax.Array:
+        """The loss at `state`."""
         return jnp.sum(self.curvatures * (state - self.optimum) ** 2) / 2
 
     def error(self, state: jax.Array) -> jax.Array:

@@ -148,9 +148,8 @@ def test_both_partial_recovery_theorems_over_every_subset(seed, count):
 def test_lose_blocks_draws_as_the_second_theorem_assumes():
     state = jnp.arange(1.0, 8.0)
     keys = jax.random.split(jax.random.key(0), 5000)
-    moves = np.asarray(jax.vmap(faults.lose_blocks(0.3), (0, None))(keys, state)) - np.asarray(
-        state
-    )
+    lose_each = jax.jit(jax.vmap(faults.lose_blocks(0.3), (0, None)))
+    moves = np.asarray(lose_each(keys, state)) - np.asarray(state)
     assert np.mean(np.sum(moves**2, axis=1)) == pytest.approx(0.3 * 140, rel=0.03)
 
 
@@ -204,6 +203,9 @@ def test_dalys_interval_is_the_optimum(exponent):
         (lambda: bounds.iteration_cost(1.0, 1, [1]), "`rate` is 1.0, but the bounds hold only if"),
         (lambda: bounds.error_floor(np.nan, 1), "`rate` is nan"),
         (lambda: bounds.error_floor("fast", 1), "`rate` is 'fast'"),
+        (lambda: jax.jit(lambda rate: bounds.error_floor(rate, 1))(0.5), "`rate` is"),
+        (lambda: bounds.daly_interval(60, "3600"), "`mtbf` is '3600'"),
+        (lambda: bounds.rate_tracker("50"), "`window` is '50'"),
         (lambda: bounds.iteration_cost(0.5, 0, [1]), "`initial_error` is 0"),
         (lambda: bounds.iteration_cost(0.5, 1, [0, -1]), r"`perturbation_norms\[1\]` is -1"),
         (lambda: bounds.iteration_cost(0.5, 1, 3.0), "one for each step"),

@@ -10,8 +10,15 @@ from perturbax import InputError, faults
 KEY = jax.random.key(0)
 
 
+def keys(count):
+    """Made in NumPy, since each size of `split` would compile."""
+    return jax.random.wrap_key_data(
+        np.random.default_rng(0).integers(2**32, size=(count, 2), dtype="u4")
+    )
+
+
 def many(fault, state, count=2000):
-    return jax.device_get(jax.jit(jax.vmap(fault, (0, None)))(jax.random.split(KEY, count), state))
+    return jax.device_get(jax.jit(jax.vmap(fault, (0, None)))(keys(count), state))
 
 
 def test_random_has_its_norm_and_no_favourite_direction():
@@ -49,11 +56,11 @@ def test_a_flip_is_one_uniform_bit_of_one_uniform_value():
     assert (np.bitwise_count(words).sum(axis=1) == 1).all()
     np.testing.assert_allclose((words != 0).mean(axis=0), 1 / 8, atol=0.025)
     assert len(np.unique(words)) == 33
-    assert faults.flip_bits(bits=[31])(KEY, jnp.array(2.0)) == -2
+    assert jax.jit(faults.flip_bits(bits=[31]))(KEY, jnp.array(2.0)) == -2
 
 
 def test_reset_returns_its_share_of_values():
-    out = faults.reset(jnp.zeros((100, 100)), 0.3)(KEY, jnp.ones((100, 100)))
+    out = jax.jit(faults.reset(jnp.zeros((100, 100)), 0.3))(KEY, jnp.ones((100, 100)))
     assert set(np.unique(out)) == {0, 1}
     assert float(out.mean()) == pytest.approx(0.7, abs=0.02)
 
@@ -77,7 +84,7 @@ def test_each_row_is_lost_whole_with_the_given_probability():
 def test_adams_moments_go_with_their_parameter_and_its_count_stays(lose):
     params = {"w": jnp.ones((6, 2)), "v": jnp.ones((6, 2))}
     state = jax.tree.map(jnp.ones_like, (params, optax.adam(1.0).init(params)))
-    params, (adam, _) = lose(0.5)(KEY, state)
+    params, (adam, _) = jax.jit(lose(0.5))(KEY, state)
     assert sum(float(x.sum()) for x in params.values()) == 12
     for moment in adam.mu, adam.nu:
         jax.tree.map(np.testing.assert_array_equal, moment, params)
@@ -137,18 +144,19 @@ def test_chained_faults_draw_apart():
 
 def strikes(schedule, runs=4000, steps=200):
     each = jax.vmap(jax.vmap(schedule, (None, 0)), (0, None))
-    return np.asarray(jax.jit(each)(jax.random.split(KEY, runs), jnp.arange(1, steps + 1)))
+    return np.asarray(jax.jit(each)(keys(runs), np.arange(1, steps + 1)))
 
 
 def test_at_step():
     assert np.flatnonzero(strikes(faults.at_step(3, 7), 1)[0]).tolist() == [2, 6]
 
 
-@pytest.mark.parametrize("probability", [0, 0.01, 1])
-def test_with_probability_is_binomial(probability):
-    counts = strikes(faults.with_probability(probability)).sum(axis=1)
-    assert counts.mean() == pytest.approx(200 * probability, rel=0.05)
-    assert counts.var() == pytest.approx(200 * probability * (1 - probability), rel=0.1)
+def test_with_probability_is_binomial():
+    chances = np.array([0, 0.01, 1])
+    each = jax.vmap(lambda p, *at: faults.with_probability(p)(*at), (0, None, None))
+    counts = strikes(lambda key, step: each(chances, key, step)).sum(axis=1)
+    np.testing.assert_allclose(counts.mean(axis=0), 200 * chances, rtol=0.05)
+    np.testing.assert_allclose(counts.var(axis=0), 200 * chances * (1 - chances), rtol=0.1)
 
 
 @pytest.mark.parametrize(("mean", "before"), [(1, None), (10, None), (20, 8)])
@@ -169,7 +177,6 @@ ONES = np.ones(4, np.float32)
         (lambda: faults.random("3"), "`norm` is '3'"),
         (lambda: faults.reset(ONES, 50), "`fraction` is 50. Pass a number from 0 to 1"),
         (lambda: faults.lose_blocks(np.nan), "`fraction` is nan"),
-        (lambda: faults.lose_blocks(0.5, blocks="tile"), "Use 'row' or 'leaf'"),
         (lambda: faults.reduce_precision(2.5), "whole number"),
         (lambda: faults.rollback(None), "`saved` is None"),
         (lambda: faults.at_step(0), "`steps` is 0"),

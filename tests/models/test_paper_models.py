@@ -52,7 +52,7 @@ def test_factorization_solves_each_rows_ridge_regression(density):
         rows = [(other[seen], row[seen]) for seen, row in zip(rated, values, strict=True)]
         return np.array([np.linalg.solve(a.T @ a + 0.5 * np.eye(3), a.T @ b) for a, b in rows])
 
-    start = model.init(KEY)
+    start = jax.jit(model.init)(KEY)
     left = fit(np.asarray(start["right"], float), rated, values)
     right = fit(left, rated.T, values.T)
     state = jax.jit(model.step)(KEY, start)
@@ -95,7 +95,7 @@ def test_lda_documents_are_saved_by_total_variation_and_lost_whole():
     rng = np.random.default_rng(0)
     lengths = [3, 30, 5, 9]
     model = lda.Lda.from_data([rng.integers(6, size=n) for n in lengths], num_topics=3)
-    old, new = (model.init(key) for key in jax.random.split(KEY))
+    old, new = map(jax.jit(model.init), jax.random.split(KEY))
     mixes = [np.asarray(x["counts"]) / np.c_[lengths] for x in (old, new)]
     expected = lengths * np.abs(mixes[0] - mixes[1]).sum(axis=1) / 2
     np.testing.assert_allclose(lda.distance("", new["counts"], old["counts"]), expected)
@@ -105,7 +105,7 @@ def test_lda_documents_are_saved_by_total_variation_and_lost_whole():
     saved = checkpoint.apply(old, policy.update(policy.init(old), new)[1])
     changed = np.flatnonzero(np.any(saved["topics"] != old["topics"], axis=1))
     assert changed.tolist() == [expected.argmax()]
-    mixed = jax.device_get(faults.lose_blocks(0.5, saved, ties=lda.ties)(KEY, new))
+    mixed = jax.device_get(jax.jit(faults.lose_blocks(0.5, saved, ties=lda.ties))(KEY, new))
     for topics, counts, n in zip(mixed["topics"], mixed["counts"], lengths, strict=True):
         np.testing.assert_array_equal(np.bincount(topics[:n], minlength=3), counts)
 
@@ -138,13 +138,15 @@ def test_the_cnn_trains_as_flaxs_own_layers_do_with_adam():
 
     @jax.jit
     def step(params, memory, x, y):
-        updates, memory = adam.update(jax.grad(loss)(params, x, y), memory)
-        return optax.apply_updates(params, updates), memory
+        value, gradient = jax.value_and_grad(loss)(params, x, y)
+        updates, memory = adam.update(gradient, memory)
+        return value, (optax.apply_updates(params, updates), memory)
 
-    state = start["params"], adam.init(start["params"])
-    for rows in slice(4), slice(4, 8), slice(4):
-        state = step(*state, images[rows], labels[rows])
-    expected = float(jax.jit(loss)(state[0], images, labels))
+    state = start["params"], jax.jit(adam.init)(start["params"])
+    first, second = (images[:4], labels[:4]), (images[4:], labels[4:])
+    for batch in first, second, first:
+        _, state = step(*state, *batch)
+    expected = np.mean([step(*state, *batch)[0] for batch in (first, second)])
     assert jax.jit(lambda x: model.loss(model.step(KEY, x)))(start) == pytest.approx(
         expected, rel=1e-4
     )
@@ -153,16 +155,25 @@ def test_the_cnn_trains_as_flaxs_own_layers_do_with_adam():
 IDS = np.zeros(2, int)
 
 
+def logistic(labels, batch_size=1):
+    return Logistic.from_data(np.ones((2, 2)), labels, batch_size=batch_size, learning_rate=1)
+
+
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (
-            lambda: Logistic.from_data(np.ones((3, 2)), IDS, batch_size=1, learning_rate=1),
-            "a label",
-        ),
+        (lambda: logistic(IDS[:1]), "a label"),
         (lambda: Factorization.from_data(IDS, IDS, IDS[:1], rank=1, ridge=1), "a value for each"),
         (lambda: Factorization.from_data(IDS, IDS, IDS, rank=1, ridge=0), "must be positive"),
         (lambda: Factorization.from_data(IDS, IDS, IDS, rank=1, ridge=1), "rated one item twice"),
+        (lambda: logistic(np.array([1, -1])), "One of the labels is -1. Number them from 0"),
+        (lambda: logistic(np.array([0.0, 1.0])), "labels are float64. Give integers"),
+        (lambda: logistic(IDS, batch_size=0), "batch_size is 0"),
+        (lambda: Factorization.from_data(IDS, IDS - 1, IDS, rank=1, ridge=1), "items is -1"),
+        (lambda: Factorization.from_data(IDS, IDS, IDS, rank=0, ridge=1), "rank is 0"),
+        (lambda: lda.Lda.from_data([np.array([]), IDS - 1]), "words is -1"),
+        (lambda: lda.Lda.from_data([IDS], alpha=0), "alpha is 0"),
+        (lambda: cnn.Cnn.from_data(np.ones((2, 28, 28)), IDS + 10, batch_size=1), "from 0 to 9"),
         (lambda: lda.Lda.from_data([]), "no words"),
         (lambda: lda.Lda.from_data([IDS], num_topics=200), "from 1 to 127"),
         (lambda: cnn.Cnn.from_data(np.ones((2, 28, 28)), IDS), "at least 64 images"),

@@ -11,19 +11,18 @@ from perturbax.models.datasets._files import PathLike, find, read_bytes
 _SOURCE = "Get it from http://yann.lecun.com/exdb/mnist/ or a mirror of it."
 
 
-def read_mnist(folder: PathLike, *, test: bool = False) -> tuple[np.ndarray, np.ndarray]:
-    """Read MNIST's training set, or its test set.
+def read_mnist(where: PathLike) -> tuple[np.ndarray, np.ndarray]:
+    """Read MNIST's training set, in the IDX format.
 
     Returns:
         Images, `uint8[n, 28, 28]`, and labels from 0 to 9, `uint8[n]`.
     """
-    folder = Path(folder).expanduser()
+    folder = Path(where).expanduser()
     folder = folder.parent if folder.is_file() else folder
-    split = "t10k" if test else "train"
     arrays = []
     for kind, ndim in ("images", 3), ("labels", 1):
         # Some archive tools unpack the files under the second spelling.
-        names = [f"{split}-{kind}{joint}idx{ndim}-ubyte" for joint in "-."]
+        names = [f"train-{kind}{joint}idx{ndim}-ubyte" for joint in "-."]
         arrays.append(_read_idx(find(folder, names, _SOURCE), ndim))
     images, labels = arrays
     if len(images) != len(labels):

@@ -10,7 +10,7 @@ Ratings = tuple[np.ndarray, np.ndarray, np.ndarray]
 
 
 def read_covertype(where: PathLike) -> tuple[np.ndarray, np.ndarray]:
-    """Read `covtype.data` or, failing that, a sample of it named `covtype-sample*.data`.
+    """Read Covertype: `covtype.data` or, failing that, a sample named `covtype-sample*.data`.
 
     Returns:
         Features as published, `float32[n, 54]`, and labels from 0 to 6, `int32[n]`.

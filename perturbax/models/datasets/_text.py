@@ -16,7 +16,7 @@ from perturbax.models.datasets._files import PathLike, find, matches, read_bytes
 
 
 def read_newsgroups(where: PathLike) -> list[str]:
-    """Read `20news-bydate.tar.gz`, or the two folders that it unpacks to.
+    """Read 20 Newsgroups: `20news-bydate.tar.gz`, or the two folders that it unpacks to.
 
     Returns:
         Every post without its header, in order of path.
@@ -30,7 +30,7 @@ def read_newsgroups(where: PathLike) -> list[str]:
 
 
 def read_reuters(where: PathLike) -> list[str]:
-    """Read the files `reut2-*.sgm`, or `reuters21578.tar.gz`, which holds them.
+    """Read Reuters-21578: the files `reut2-*.sgm`, or `reuters21578.tar.gz`, which holds them.
 
     Returns:
         The body of every article that has one, in order.

@@ -20,7 +20,7 @@ _REAL = rb"[-+]?(?:(?:\d+\.?\d*|\.\d+)(?:[ed][-+]?\d+)?|nan|inf)"
 
 
 def read_matrix(path: str | os.PathLike[str]) -> scipy.sparse.csr_array:
-    """A symmetric matrix with a positive diagonal, from a `.mtx`, `.mtx.gz` or `.mtx.bz2` file."""
+    """Read a symmetric matrix with a positive diagonal from a `.mtx`, `.mtx.gz` or `.mtx.bz2`."""
     path = Path(path).expanduser()
     if not path.is_file():
         raise InputError(f"There is no file {path}. Give the path of a Matrix Market file.")

@@ -14,7 +14,7 @@ from perturbax.models.pcg._system import System
 
 
 class SolverState(NamedTuple):
-    """All that a checkpoint needs: three sharded vectors and two replicated scalars."""
+    """The state of conjugate gradient: three sharded vectors and two replicated scalars."""
 
     x: Any
     residual: Any
@@ -25,7 +25,7 @@ class SolverState(NamedTuple):
 
 @jax.jit
 def init(system: System) -> SolverState:
-    """The state at `x = 0`."""
+    """The solver's state at `x = 0`."""
 
     def start(local: System) -> SolverState:
         z = local.inverse_diagonal * local.rhs
@@ -37,7 +37,7 @@ def init(system: System) -> SolverState:
 
 @jax.jit
 def iterate(system: System, state: SolverState, num_steps: int | jax.Array = 1) -> SolverState:
-    """The state `num_steps` later. How the steps are split between calls changes no bit."""
+    """The solver's state `num_steps` later. How steps are split between calls changes no bit."""
 
     def advance(local: System, state: SolverState, num_steps: jax.Array) -> SolverState:
         return lax.fori_loop(0, num_steps, lambda _, state: _step(local, state), state)

@@ -23,7 +23,10 @@ _RUN = 8
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class System:
-    """`A x = b`. Every array has one row per device. Unknowns are padded with zeros."""
+    """A sparse system `A x = b` on a mesh, as `shard_system` builds it.
+
+    Every array has one row per device. Unknowns are padded with zeros.
+    """
 
     entries: jax.Array  # [devices, _RUN, runs]
     columns: jax.Array  # Like `entries`: places in the device's own unknowns, then in the halo.
