@@ -63,7 +63,8 @@ def test_advice_follows_the_failures_and_the_drill():
     ],
 )
 def test_quantities_as_people_type_them(name, text, value):
-    assert bounds.plan(**JOB | {name: text}) == bounds.plan(**JOB | {name: value})
+    job = JOB | {"bits": 2, "group_size": 2}  # Fewer settings to search.
+    assert bounds.plan(**job | {name: text}) == bounds.plan(**job | {name: value})
 
 
 @pytest.mark.parametrize(

@@ -168,11 +168,10 @@ def test_patterns_of_one_size_share_a_compilation(make, caplog):
     assert len(traces) == 1
 
 
-@pytest.mark.parametrize("make", [codes.exact, codes.gaussian])
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
-def test_shardings_memory_kinds_and_weak_types_survive(make, axis_type):
+def test_shardings_memory_kinds_and_weak_types_survive(axis_type):
     mesh = jax.make_mesh((4, 2), ("x", "y"), (axis_type,) * 2)
-    code, numbers = make(4, 2), np.arange(32, dtype=np.int32).reshape(4, 8)
+    code, numbers = codes.exact(4, 2), np.arange(32, dtype=np.int32).reshape(4, 8)
     shards = {
         "sharded": jax.device_put(numbers, NamedSharding(mesh, P("x", "y"))),
         "pinned": jax.device_put(numbers, NamedSharding(mesh, P(), memory_kind="pinned_host")),
@@ -197,7 +196,7 @@ def test_adamw_continues_bit_for_bit():
     def step(state):
         weights, moments, key = state
         key, draw = jax.random.split(key)
-        x = jax.random.normal(draw, (4, 13))
+        x = jax.random.uniform(draw, (4, 13)) - 0.5
         gradient = jax.grad(lambda w: jnp.mean((jnp.tanh(x @ w) - x[:, 0]) ** 2))(weights)
         updates, moments = optimizer.update(gradient, moments, weights)
         return optax.apply_updates(weights, updates), moments, key

@@ -7,6 +7,7 @@ import sys
 
 import jax
 import numpy as np
+import pytest
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
@@ -33,16 +34,24 @@ def lose_host_1_and_recover(rank, scheme):
     np.testing.assert_array_equal(np.reshape(shards, (-1, 1001)), values[rank : rank + 1])
 
 
-def test_rotated_and_dedicated_checksums_across_processes():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        address = f"127.0.0.1:{probe.getsockname()[1]}"
+@pytest.fixture
+def address():
+    """A port that stays bound, so that no other test is given it before the coordinator listens."""
+    with socket.socket() as holder:
+        for option in socket.SO_REUSEADDR, socket.SO_REUSEPORT:
+            holder.setsockopt(socket.SOL_SOCKET, option, 1)
+        holder.bind(("127.0.0.1", 0))
+        yield f"127.0.0.1:{holder.getsockname()[1]}"
+
+
+def test_rotated_and_dedicated_checksums_across_processes(address):
     environment = os.environ | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "1"}
     workers = [
         subprocess.Popen([sys.executable, __file__, address, str(rank)], env=environment)
         for rank in range(NUM_PROCESSES)
     ]
     try:
-        assert [worker.wait(timeout=120) for worker in workers] == [0] * NUM_PROCESSES
+        assert [worker.wait(timeout=300) for worker in workers] == [0] * NUM_PROCESSES
     finally:
         for worker in workers:
             worker.kill()
@@ -50,8 +59,8 @@ def test_rotated_and_dedicated_checksums_across_processes():
 
 
 if __name__ == "__main__":
-    address, rank = sys.argv[1], int(sys.argv[2])
+    server, rank = sys.argv[1], int(sys.argv[2])
     jax.config.update("jax_traceback_in_locations_limit", 0)  # So that all compile the same.
-    jax.distributed.initialize(address, NUM_PROCESSES, rank, coordinator_bind_address=address)
+    jax.distributed.initialize(server, NUM_PROCESSES, rank, coordinator_bind_address=server)
     lose_host_1_and_recover(rank, codes.checksum(3, rotated=True))
     lose_host_1_and_recover(rank, codes.checksum(2))

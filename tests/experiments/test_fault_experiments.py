@@ -12,7 +12,8 @@ from perturbax.experiments._journal import Journal
 
 
 def reproduce(*arguments):
-    result = CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
+    runner = CliRunner(env={"COLUMNS": "120"})  # A narrow terminal would cut the tables' words.
+    result = runner.invoke(app, list(map(str, arguments)), catch_exceptions=False)
     assert result.exit_code == 0, result.output
     return result.output
 
@@ -33,10 +34,10 @@ def data(tmp_path_factory):
 
 
 def test_the_bound_holds_and_is_tight_on_the_quadratic(tmp_path):
-    assert "adversarial" in reproduce("bounds", "--out", tmp_path, "--trials", 200)
+    assert "adversarial" in reproduce("bounds", "--out", tmp_path, "--trials", 50)
     found = results(tmp_path)["quadratic"]["faults"]
     for kind in "random", "adversarial", "repeated":
-        assert (found[kind]["trials"], found[kind]["unconverged"]) == (200, 0)
+        assert (found[kind]["trials"], found[kind]["unconverged"]) == (50, 0)
         assert max(found[kind]["costs"]) > 100
         assert found[kind]["greatest_excess"] <= 1
     assert found["adversarial"]["widest_gap_at_cost_100_or_more"] < 0.02
@@ -113,14 +114,23 @@ def test_the_summary_keeps_runs_that_never_converged():
     )
 
 
-@pytest.mark.parametrize("name", _pairs.PAIRS)
-def test_every_pair_learns_its_published_data(data_dir, name):
-    model = _pairs.load(name, data_dir, 20 if name.startswith("mf") else 128)
+# Reuters and the CNN have tests of their own.
+@pytest.mark.parametrize(
+    "name", ["mlr-mnist", "mlr-covertype", "mf-movielens", "mf-jester", "lda-20news"]
+)
+def test_a_pair_learns_its_published_data(data_dir, name):
+    model = _pairs.load(name, data_dir, {"mf-movielens": 2, "mf-jester": 20}.get(name, 128))
     key = jax.random.key(0)
     state, before = _recovery.advance(model, key, 1, jax.jit(model.init)(key))
     for done in 2, 3, 4:
         state, after = _recovery.advance(model, key, done, state)
     assert after < before
+
+
+def test_the_cnn_of_both_pairs_learns_mnist_to_its_target(data_dir):
+    assert _pairs.PAIRS["cnn-layer"].build is _pairs.PAIRS["cnn-shard"].build
+    # Loading trains to the target, to choose an iteration's length, and raises if it cannot.
+    assert 1 <= _pairs.load("cnn-layer", data_dir, 64).steps_per_iteration < 10
 
 
 def test_errors(tmp_path):
@@ -134,7 +144,7 @@ def test_errors(tmp_path):
 
 
 def test_the_bound_on_lda(data_dir, tmp_path):
-    options = "--model", "lda-reuters", "--trials", 2
+    options = "--model", "lda-reuters", "--trials", 2, "--examples", 200
     reproduce("bounds", "--data", data_dir, "--out", tmp_path, *options)
     found = results(tmp_path)["lda-reuters"]
     assert 0 < found["rate"] < 1

@@ -1,5 +1,7 @@
 """What every fault and injector promises, whatever it does to the values."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -8,7 +10,7 @@ from jax.sharding import AxisType, NamedSharding
 
 from perturbax import checkpoint, faults
 
-KEY = jax.random.key(0)
+KEYS = jax.random.split(jax.random.key(0))
 
 
 def make_state(kind=None, offset=0):
@@ -50,23 +52,30 @@ def numbers(state):
     return np.concatenate([np.asarray(x, float).ravel() for x in jax.tree.leaves(state)])
 
 
+@functools.cache
+def eager(name):
+    """What the fault does with each of `KEYS`, on one device and outside jit."""
+    fault = FAULTS[name](make_state())
+    return [numbers(fault(key, make_state(offset=10))) for key in KEYS]
+
+
 @pytest.mark.parametrize("name", FAULTS)
 def test_eager_scan_and_vmap_agree_and_trace_once(name):
     state, fault = make_state(offset=10), FAULTS[name](make_state())
-    keys = jax.random.split(KEY, 2)
     traces = []
 
     @jax.jit
+    @functools.partial(jax.vmap, in_axes=(0, None))
     def scanned(key, state):
         traces.append(key)
         return jax.lax.scan(lambda state, key: (fault(key, state), None), state, key[None])[0]
 
-    batch = jax.jit(jax.vmap(fault, (0, None)))(keys, state)
-    for i, key in enumerate(keys):
-        eager = fault(key, state)
-        assert (numbers(eager) != numbers(state)).any()
-        for other in scanned(key, state), jax.tree.map(lambda x, i=i: x[i], batch):
-            np.testing.assert_allclose(numbers(other), numbers(eager), rtol=1e-5)
+    for order in np.array([[0, 1], [1, 0]]):
+        batch = scanned(KEYS[order], state)
+        for place, i in enumerate(order):
+            found = numbers(jax.tree.map(lambda x, place=place: x[place], batch))
+            assert (found != numbers(state)).any()
+            np.testing.assert_allclose(found, eager(name)[i], rtol=1e-5)
     assert len(traces) == 1
 
 
@@ -74,52 +83,53 @@ def test_eager_scan_and_vmap_agree_and_trace_once(name):
 @pytest.mark.parametrize("name", FAULTS)
 def test_shardings_and_dtypes_survive(name, kind):
     state = make_state(kind, offset=10)
-    damaged = jax.jit(FAULTS[name](make_state(kind)))(KEY, state)
+    damaged = jax.jit(FAULTS[name](make_state(kind)))(KEYS[0], state)
     for leaf in "w", "b", "count":
         assert damaged[leaf].dtype == state[leaf].dtype
         assert damaged[leaf].sharding.is_equivalent_to(state[leaf].sharding, state[leaf].ndim)
     if name not in ("lose_devices", "lose_hosts"):
-        alone = FAULTS[name](make_state())(KEY, make_state(offset=10))
-        np.testing.assert_allclose(numbers(damaged), numbers(alone), rtol=1e-5)
+        np.testing.assert_allclose(numbers(damaged), eager(name)[0], rtol=1e-5)
 
 
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
 def test_eager_noise_keeps_the_sharding(kind):
     state = make_state(kind)
-    damaged = faults.random(1.0)(KEY, state)
+    damaged = faults.random(1.0)(KEYS[0], state)
     assert damaged["w"].sharding.is_equivalent_to(state["w"].sharding, 2)
+
+
+INJECTORS = {
+    "inject": faults.inject(faults.random(5.0), faults.at_step(9)),
+    "crash": faults.crash(
+        faults.at_step(9),
+        every=2,
+        policy=checkpoint.priority(
+            0.25, scope="global", reference="copy", blocks="row", exact_below=0
+        ),
+        recover=lambda saved: faults.lose_blocks(0.5, saved),
+    ),
+    "staleness": faults.staleness(2),
+}
+
+
+@functools.cache
+def costs(name, kind):
+    return faults.run_trials(
+        KEYS[0],
+        {"w": make_state(kind)["w"]},
+        lambda key, state: {"w": 0.9 * state["w"]},
+        INJECTORS[name],
+        loss=lambda state: jnp.sum(state["w"] ** 2),
+        target=0.1,
+        max_steps=99,
+        num_trials=3,
+    ).costs
 
 
 @pytest.mark.parametrize(
     ("name", "kind"),
-    [("inject", AxisType.Explicit), ("crash", AxisType.Auto), ("staleness", AxisType.Explicit)],
+    [*((name, AxisType.Explicit) for name in INJECTORS), ("crash", AxisType.Auto)],
 )
 def test_trials_run_on_a_sharded_state(name, kind):
-    def trials(kind):
-        state = {"w": make_state(kind)["w"]}
-        injector = {
-            "inject": faults.inject(faults.random(5.0), faults.at_step(9)),
-            "crash": faults.crash(
-                faults.at_step(9),
-                every=2,
-                policy=checkpoint.priority(
-                    0.25, scope="global", reference="copy", blocks="row", exact_below=0
-                ),
-                recover=lambda saved: faults.lose_blocks(0.5, saved),
-            ),
-            "staleness": faults.staleness(2),
-        }[name]
-        return faults.run_trials(
-            KEY,
-            state,
-            lambda key, state: {"w": 0.9 * state["w"]},
-            injector,
-            loss=lambda state: jnp.sum(state["w"] ** 2),
-            target=0.1,
-            max_steps=99,
-            num_trials=3,
-        )
-
-    sharded = trials(kind)
-    assert sharded.costs.all()
-    np.testing.assert_allclose(sharded.costs, trials(None).costs, atol=1e-3)
+    assert costs(name, kind).all()
+    np.testing.assert_allclose(costs(name, kind), costs(name, None), atol=1e-3)

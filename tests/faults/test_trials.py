@@ -22,7 +22,7 @@ def run(injector, step=lambda key, x: 0.9 * x, state=None, **options):
 
 
 def noisy(key, x):
-    return 0.9 * x + 1e-3 * jax.random.normal(key, x.shape)
+    return 0.9 * x + 2e-3 * (jax.random.uniform(key, x.shape) - 0.5)
 
 
 def test_a_known_setback_is_measured_and_its_size_recorded():
@@ -36,14 +36,14 @@ def test_a_known_setback_is_measured_and_its_size_recorded():
 
 
 def test_partners_share_their_noise_and_trials_do_not():
-    trials = run(faults.inject(faults.random(1.0), faults.at_step(150)), noisy)
+    trials = run(faults.inject(lambda key, x: x + 1, faults.at_step(150)), noisy)
     assert not trials.costs.any()
     assert not trials.num_faults.any()
     assert len(set(trials.steps)) == 20
 
 
 def test_batches_change_nothing_and_the_interval_is_students():
-    injector = faults.inject(faults.random(0.1), faults.geometric(10))
+    injector = faults.inject(lambda key, x: x + 0.1 * jax.random.uniform(key), faults.geometric(10))
     whole, batched = run(injector, noisy), run(injector, noisy, batch_size=7)
     np.testing.assert_allclose(batched.steps, whole.steps, rtol=1e-5)
     interval = scipy.stats.ttest_1samp(whole.costs, 0).confidence_interval()
@@ -93,32 +93,35 @@ def test_staleness_adds_updates_from_old_values_to_the_true_state():
 
 @jax.numpy_dtype_promotion("standard")  # For Adam.
 def train(optimizer, steps):
+    """The parameters after each number of steps, and the optimizer's last state."""
+
     @jax.jit
     def step(params, state):
         updates, state = optimizer.update(jnp.sin(params), state, params)
         return optax.apply_updates(params, updates), state
 
-    params = jnp.arange(1.0, 5.0)
-    state = optimizer.init(params)
+    history = [jnp.arange(1.0, 5.0)]
+    state = optimizer.init(history[0])
     for _ in range(steps):
-        params, state = step(params, state)
-    return params, state
+        params, state = step(history[-1], state)
+        history.append(params)
+    return np.array(history), state
 
 
 def test_a_wrapped_optimizer_is_the_same_until_its_fault():
     wrapped = faults.wrap_optimizer(
         optax.adam(0.1), faults.inject(faults.random(2.0), faults.at_step(4))
     )
-    np.testing.assert_allclose(train(wrapped, 3)[0], train(optax.adam(0.1), 3)[0], rtol=1e-7)
-    params, state = train(wrapped, 4)
-    assert np.linalg.norm(params - train(optax.adam(0.1), 4)[0]) == pytest.approx(2, rel=1e-5)
+    (faulty, state), (plain, _) = train(wrapped, 4), train(optax.adam(0.1), 4)
+    np.testing.assert_allclose(faulty[:4], plain[:4], rtol=1e-7)
+    assert np.linalg.norm(faulty[4] - plain[4]) == pytest.approx(2, rel=1e-5)
     assert state.num_faults == 1
 
 
 def test_a_wrapped_optimizer_can_roll_its_moments_back():
     injector = faults.crash(faults.at_step(7), every=4)
     params, state = train(faults.wrap_optimizer(optax.adam(0.1), injector, with_state=True), 10)
-    np.testing.assert_allclose(params, train(optax.adam(0.1), 7)[0], rtol=1e-5)
+    np.testing.assert_allclose(params[10], train(optax.adam(0.1), 7)[0][7], rtol=1e-5)
     assert (state.step, state.inner_state[0].count) == (10, 7)
 
 
