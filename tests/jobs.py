@@ -2,11 +2,16 @@
 
 import dataclasses
 import json
-import subprocess
+import runpy
 import sys
+import time
 from pathlib import Path
 
 import numpy as np
+
+from perturbax.cli._run import _parse_kill
+from perturbax.runtime._launch import forked
+from perturbax.runtime._supervisor import Supervisor
 
 WORKER = Path(__file__).parent / "runtime" / "worker.py"
 PERTURBAX = [sys.executable, "-m", "perturbax"]
@@ -26,15 +31,24 @@ class Job:
             return dict(arrays)
 
 
-def run_job(folder, flags, expect=0, **settings):
-    command = [*PERTURBAX, "run", *flags.split(), "--", sys.executable, WORKER, folder]
-    done = subprocess.run(
-        [*command, json.dumps(settings)],
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        timeout=900,
-    )
-    job = Job(folder, done.returncode, done.stdout.decode())
+def work(folder, settings):
+    sys.argv = [str(WORKER), str(folder), json.dumps(settings)]
+    runpy.run_path(str(WORKER))
+
+
+def run_job(folder, size, kills="", supervisor=None, expect=0, **settings):
+    """What `perturbax run` does, but with forked ranks, which start seconds sooner."""
+    said, deadline = [], time.monotonic() + 600
+
+    def tick():
+        assert time.monotonic() < deadline, "The job hangs."
+
+    launch = forked(log := folder / "ranks.log", work, folder, settings)
+    staged = [_parse_kill(text, size) for text in kills.split()]
+    status = Supervisor(
+        launch, size, said.append, kills=staged, tick=tick, **supervisor or {}
+    ).run()
+    job = Job(folder, status, "\n".join([log.read_text(), *said]))
     assert job.status == expect, job.output[-6000:]
     # A restart must not hide a crash.
     assert expect or "exited with status 1" not in job.output, job.output[-6000:]

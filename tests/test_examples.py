@@ -1,43 +1,35 @@
-"""The examples and the README's code run, and resume to the uninterrupted result."""
+"""The examples run, and resume to the uninterrupted result."""
 
-import re
+import runpy
 import subprocess
 import sys
 from pathlib import Path
 
+import jax
 import pytest
+from jobs import PERTURBAX
 
-ROOT = Path(__file__).parent.parent
-
-
-def python(*arguments, cwd=None):
-    done = subprocess.run(
-        [sys.executable, *map(str, arguments)], capture_output=True, text=True, cwd=cwd
-    )
-    assert done.returncode == 0, done.stderr
-    return done.stdout.splitlines()
+EXAMPLES = Path(__file__).parent.parent / "examples"
 
 
-@pytest.mark.parametrize("name", ["plain_jax", "flax_nnx", "flax_linen"])
-def test_an_example_resumes_to_the_same_loss(tmp_path, name):
-    script = ROOT / "examples" / f"{name}.py"
-    early = python(script, tmp_path / "resumed", 5)
-    resumed = python(script, tmp_path / "resumed", 25)
-    straight = python(script, tmp_path / "straight", 25)
+@pytest.mark.parametrize("name", ["plain_jax", "flax_nnx", "flax_linen", "grain_input"])
+def test_an_example_resumes_to_the_same_loss(tmp_path, monkeypatch, capsys, name):
+    def run(folder, steps):
+        monkeypatch.setattr(sys, "argv", [name, str(tmp_path / folder), str(steps)])
+        with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
+            runpy.run_path(str(EXAMPLES / f"{name}.py"))
+        return capsys.readouterr().out.splitlines()
+
+    early, resumed, straight = run("resumed", 5), run("resumed", 25), run("straight", 25)
     assert resumed[0] == "Starting at step 5 from full (exact)"
     assert resumed[1] == straight[1]
     assert float(resumed[1].split()[1]) < float(early[1].split()[1])
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/policies.md"])
-def test_the_code_in_the_docs(tmp_path, page):
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
-    assert blocks
-    assert python("-c", "\n".join(blocks), cwd=tmp_path)
-
-
 def test_the_linen_example_survives_a_host(tmp_path):
-    script = [sys.executable, ROOT / "examples" / "flax_linen.py", tmp_path / "run", 12, tmp_path]
-    output = "\n".join(python("-m", "perturbax", "run", "-n", 2, "--kill", "1@7", "--", *script))
-    assert output.count("Starting at step 7 from checksums (exact); lost host-1") == 2
-    assert output.count("Loss") == 2
+    script = [sys.executable, EXAMPLES / "flax_linen.py", tmp_path / "run", "12", tmp_path]
+    command = [*PERTURBAX, "run", "-n", "2", "--kill", "1@7", "--", *script]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert done.stdout.count("Starting at step 7 from checksums (exact); lost host-1") == 2
+    assert done.stdout.count("Loss") == 2

@@ -26,7 +26,8 @@ class Options(TypedDict, total=False):
         exact_below: Leaves with fewer values go whole into every patch. The default is 256.
         seed: Of the random projections and draws.
         offload: Whether reference copies live in host memory, and visit the device a chunk at a
-            time. By default they do under a `Manager` on accelerators.
+            time. A `Manager` then builds its patches there too. The default is True under a
+            `Manager` on accelerators.
     """
 
     blocks: BlockKind | Callable[[str, Any], BlockKind]

@@ -14,11 +14,13 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from perturbax.checkpoint._codec import Arrays, Codec
+from perturbax.checkpoint._codec import Arrays, Codec, unit
 from perturbax.checkpoint._distance import project, squared_distance
 from perturbax.checkpoint._plan import Distance
 from perturbax.layout._blocks import Cells
 from perturbax.layout._leaves import key_data
+
+_NUM_PIECES = 8
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,9 +41,12 @@ class Chunk:
             return (project(blocks[0], self.seed),)
         return (blocks[0],) if self.order == "copy" else ()
 
-    def half(self) -> "Chunk":
-        """Projections go by halves: a whole chunk's temporaries would be as large as them all."""
-        return dataclasses.replace(self, count=-(-self.count // 2))
+    def by_halves(self, function: Callable[["Chunk", jax.Array], jax.Array]) -> jax.Array:
+        """`function(half, start)` for each half, joined. Temporaries are then a half's too."""
+        half = dataclasses.replace(self, count=-(-self.count // 2))
+        second = self.count - half.count  # With an odd count the halves overlap.
+        both = lax.map(functools.partial(function, half), jnp.array([0, second], jnp.int32))
+        return jnp.concatenate([both[0, :second], both[1]])
 
     def read(self, shards: Arrays, start: jax.Array) -> Arrays:
         blocks = cut(self.codec, shards)
@@ -93,10 +98,7 @@ def rememberer(chunk: Chunk) -> Callable[..., Any]:
     def body(shards: Arrays, start: jax.Array) -> Any:
         if chunk.order != "projection":
             return chunk.remember(chunk.read(shards, start))
-        half = chunk.half()
-        starts = start + jnp.array([0, chunk.count - half.count], start.dtype)
-        (both,) = lax.map(lambda at: half.remember(half.read(shards, at)), starts)
-        return (jnp.concatenate([both[0, : chunk.count - half.count], both[1]]),)
+        return (chunk.by_halves(lambda half, at: half.remember(half.read(shards, start + at))[0]),)
 
     return jax.jit(on_shards(chunk.codec, body, [jax.P()], specs(chunk.codec.blocks.cells)[0]))
 
@@ -106,20 +108,15 @@ def scorer(chunk: Chunk, distance: Distance | None, path: str) -> Callable[..., 
     """`(leader, reference, scores, [start, first]) -> scores`, with the chunk's filled in."""
     cells = chunk.codec.blocks.cells
 
-    piece = chunk.half()
-
     def body(shards: Arrays, old: jax.Array, scores: jax.Array, at: jax.Array) -> jax.Array:
-        def score(n: jax.Array, found: jax.Array) -> jax.Array:
-            start = jnp.minimum(n * piece.count, chunk.count - piece.count)  # The last overlaps.
-            (new,) = piece.read(shards, at[0] + start)
+        def score(half: Chunk, start: jax.Array) -> jax.Array:
+            (new,) = half.read(shards, at[0] + start)
             new = project(new, chunk.seed) if chunk.order == "projection" else new
-            saved = lax.dynamic_slice_in_dim(old, start, piece.count)
-            some = distance(path, new, saved) if distance else squared_distance(new, saved)
-            return lax.dynamic_update_slice_in_dim(found, some.astype(found.dtype), start, 0)
+            saved = lax.dynamic_slice_in_dim(old, start, half.count)
+            return distance(path, new, saved) if distance else squared_distance(new, saved)
 
-        num_pieces = jnp.int32(-(-chunk.count // piece.count))
-        found = lax.fori_loop(jnp.int32(0), num_pieces, score, jnp.zeros(chunk.count, scores.dtype))
-        return lax.dynamic_update_slice_in_dim(scores, lax.psum(found, cells.inner), at[1], 0)
+        found = lax.psum(chunk.by_halves(score).astype(scores.dtype), cells.inner)
+        return lax.dynamic_update_slice_in_dim(scores, found, at[1], 0)
 
     each, outer = specs(cells)
     return jax.jit(on_shards(chunk.codec, body, [each, outer, jax.P()], outer), donate_argnums=2)
@@ -131,6 +128,32 @@ def packer(chunk: Chunk, donate: bool) -> Callable[..., Any]:
 
     Appends the rows of the chunk's chosen blocks to `packed`, of which `used` items are taken.
     """
+    each, outer = specs(chunk.codec.blocks.cells)
+    run = on_shards(chunk.codec, _pack(chunk), [each, each, each, outer, jax.P()], each)
+    return jax.jit(run, donate_argnums=(1, 2) if donate else (2,))
+
+
+@functools.lru_cache(maxsize=1024)
+def streamer(chunk: Chunk) -> Callable[..., Any]:
+    """`(leaves, reference, chosen, [start, first]) -> (reference, pieces, used)`
+
+    The chunk's rows come in pieces, so that the host need fetch only those that are used.
+    """
+    codec, everything = chunk.codec, chunk.order == "all"
+    num_pieces = 1 if everything else _NUM_PIECES
+    length = -(-chunk.count // num_pieces) * codec.row_size
+    room = num_pieces * length + (0 if everything else chunk.batch * codec.row_size)
+
+    def body(shards: Arrays, reference: Any, chosen: Any, at: Any) -> Any:
+        empty = jnp.zeros(room, unit(codec.bits)), jnp.zeros(1, jnp.int32)
+        reference, packed, used = _pack(chunk)(shards, reference, *empty, chosen, at)
+        return reference, [packed[n * length :][:length] for n in range(num_pieces)], used
+
+    each, outer = specs(codec.blocks.cells)
+    return jax.jit(on_shards(codec, body, [each, outer, jax.P()], each), donate_argnums=1)
+
+
+def _pack(chunk: Chunk) -> Callable[..., Any]:
     size = chunk.codec.row_size
 
     def pack_all(shards: Arrays, reference: Any, packed: Any, used: Any, _: Any, at: Any) -> Any:
@@ -153,10 +176,7 @@ def packer(chunk: Chunk, donate: bool) -> Callable[..., Any]:
         total, (reference, packed) = for_chosen(mask, chunk.batch, step, (reference, packed))
         return reference, packed, used + total * size
 
-    each, outer = specs(chunk.codec.blocks.cells)
-    body = pack_all if chunk.order == "all" else pack
-    run = on_shards(chunk.codec, body, [each, each, each, outer, jax.P()], (each, each, each))
-    return jax.jit(run, donate_argnums=(1, 2) if donate else (2,))
+    return pack_all if chunk.order == "all" else pack
 
 
 def for_chosen(

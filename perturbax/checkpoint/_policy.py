@@ -1,7 +1,7 @@
 """A policy: the loop over chunks that turns a state into a patch."""
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -113,6 +113,8 @@ class Policy:
             path = plan.leaves[group.leaves[0]].path if distance else ""
             run = _kernels.scorer(chunk, distance, path)
             scores = run(arrays[:1], self._unpark(old[:1])[0], scores, at)
+            if self._settings.offload:  # As in `_park`.
+                jax.block_until_ready(scores)
         return scores
 
     def _chunks(
@@ -138,12 +140,45 @@ class Policy:
         return tuple(move(x, to_host=False) for x in reference)
 
 
+def stream(
+    policy: Policy,
+    carry: PolicyState,
+    state: PyTree,
+    take: Callable[[int, Sequence[jax.Array], jax.Array], None],
+) -> tuple[PolicyState, list[jax.Array | None]]:
+    """An eager `update` that donates `carry`, and never has more than a chunk's rows at a time.
+
+    It passes them to `take(pool, pieces, used)`, and returns the next carry and the choices.
+    """
+    plan = carry.plan
+    values = check_state(plan, state)
+    choices, cursors = policy._choose(carry, values)
+    references = []
+    for p, (pool, olds) in enumerate(zip(plan.pools, carry.references, strict=True)):
+        news = []
+        for (_, chunk, arrays, at), old in zip(
+            policy._chunks(plan, pool, values), olds, strict=True
+        ):
+            new, pieces, used = _kernels.streamer(chunk)(
+                arrays, policy._unpark(old), choices[p], at
+            )
+            news.append(policy._park(new))
+            jax.tree.map(_delete, old)
+            take(p, pieces, used)
+            del new, pieces
+        references.append(tuple(news))
+    return PolicyState(plan, tuple(references), tuple(cursors)), choices
+
+
+def offloads(policy: Policy) -> bool:
+    return bool(policy._settings.offload)
+
+
 def with_default_offload(policy: Policy, offload: bool) -> Policy:
-    """`policy`, keeping full copies in host memory if `offload` and its user did not say."""
-    settings = policy._settings
-    if settings.offload is not None or settings.order == "projection":
+    """`policy`, working from host memory if `offload` and its user did not say."""
+    if policy._settings.offload is not None:
         return policy
-    return Policy(dataclasses.replace(settings, offload=offload))
+    return Policy(dataclasses.replace(policy._settings, offload=offload))
 
 
 def _delete(x: jax.Array) -> None:

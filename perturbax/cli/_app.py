@@ -5,7 +5,7 @@ import sys
 import typer
 
 from perturbax._errors import PerturbaxError
-from perturbax.cli import _demo, _inspect, _plan, _reproduce_codes, _reproduce_faults, _run
+from perturbax.cli import _demo, _inspect, _plan, _reproduce_codes, _reproduce_faults, _run, _soak
 
 app = typer.Typer(
     help="Make failures in JAX training cheap.",
@@ -16,7 +16,7 @@ app = typer.Typer(
 reproduce = typer.Typer(help="Repeat an experiment from the two papers.", no_args_is_help=True)
 reproduce.add_typer(_reproduce_faults.app)
 reproduce.add_typer(_reproduce_codes.app)
-for module in _demo, _run, _inspect, _plan:
+for module in _demo, _run, _inspect, _plan, _soak:
     app.add_typer(module.app)
 app.add_typer(reproduce, name="reproduce")
 

@@ -45,10 +45,12 @@ def _show(directory: str, info: DirectoryInfo) -> None:
         print(f"State: {newest.num_leaves} leaves, {decimal(newest.state_bytes)}.")
         if newest.ever_approximate:
             print("This run has been through an approximate recovery.")
-    if info.exact_step is None:
-        print(f"Nothing can be restored from {directory}.")
-    else:
+    if info.exact_step is not None:
         print(f"Exact restore: step {info.exact_step}.")
+    elif not info.plain_steps:
+        print(f"Nothing can be restored from {directory}.")
+    if info.plain_steps:
+        print(f"Written by plain Orbax, not checked: {', '.join(map(str, info.plain_steps))}.")
     if info.approximate_step is not None:
         print(f"Approximate restore, with a policy: step {info.approximate_step}.")
     for line in info.damage:

@@ -15,13 +15,14 @@ import jax
 from perturbax._errors import InputError, PerturbaxError
 from perturbax.experiments import _demo_worker
 from perturbax.experiments._demo_worker import EVALUATE_EVERY, FULL_EVERY, PATCH_EVERY
-from perturbax.experiments._results import new_figure, save_figure, write_results
+from perturbax.experiments._results import new_figure, save_figure, size_on_disk, write_results
 from perturbax.models.transformer import Corpus
-from perturbax.runtime._supervisor import Kill, Supervisor
+from perturbax.runtime._launch import Kill, forked
+from perturbax.runtime._supervisor import Supervisor
 
 _LARGEST_TEXT = 2**26
 _MARKER = ".perturbax-demo"
-_WORK = ("checkpoints", "orbax", "snapshots", "events.jsonl", "text.txt")
+_WORK = ("checkpoints", "orbax", "snapshots", "events.jsonl", "ranks.log", "text.txt")
 _FAILURES = (0.29, 0.58, 0.87)  # As shares of the run.
 _PATCH_SHARE, _ORBAX_SHARE = 0.07, 0.94  # Of the state's bytes, to aim Orbax's interval.
 
@@ -69,14 +70,10 @@ def run_demo(
     num_full = 1 + len(kills) + num_steps // FULL_EVERY
     size = num_full + _PATCH_SHARE * (num_steps // PATCH_EVERY)
     orbax_every = max(num_steps // round(size / _ORBAX_SHARE), 1)
-    env = {"JAX_NUM_CPU_DEVICES": str(8 // num_hosts)} | (
-        {"JAX_PLATFORMS": "cpu"} if num_hosts > 1 else {}
-    )
-    levels = "snapshots" if num_hosts > 1 else "durable"
-    arguments = map(str, (out, num_steps, orbax_every, levels))
+    launch = forked(out / "ranks.log", _demo_worker.main, out, num_steps, orbax_every, num_hosts)
     events: list[dict[str, Any]] = []
 
-    with (out / "events.jsonl").open("w+") as feed, (out / "ranks.log").open("w") as log:
+    with (out / "events.jsonl").open("w+") as feed:
 
         def follow() -> None:
             for event in map(json.loads, feed.readlines()):
@@ -85,9 +82,8 @@ def run_demo(
                 if event.get("source", "fresh") != "fresh":
                     say(f"Resumed at step {event['resumed']} from {event['source']}.")
 
-        command = [sys.executable, "-m", _demo_worker.__name__, *arguments]
-        options = {"max_restarts": len(kills), "hang_timeout": 120, "kills": kills, "env": env}
-        status = Supervisor(command, num_hosts, say, output=log, tick=follow, **options).run()
+        options = {"max_restarts": len(kills), "hang_timeout": 120, "kills": kills}
+        status = Supervisor(launch, num_hosts, say, tick=follow, **options).run()
         follow()
     if status > 128:
         raise KeyboardInterrupt
@@ -97,7 +93,10 @@ def run_demo(
     say("Training once more without failures, for the plot.")
     results = _summarise(events, kills, num_hosts) | {
         "orbax_every": orbax_every,
-        "bytes": {"perturbax": _size(out / "checkpoints"), "orbax": _size(out / "orbax")},
+        "bytes": {
+            "perturbax": size_on_disk(out / "checkpoints"),
+            "orbax": size_on_disk(out / "orbax"),
+        },
         "fault_free": _train_without_faults(out, num_steps),
     }
     write_results(out, "demo", results)
@@ -140,10 +139,6 @@ def _train_without_faults(out: Path, num_steps: int) -> list[tuple[int, float]]:
         if done % EVALUATE_EVERY == 0:
             losses.append((done, float(loss(state["params"], corpus.held_out()))))
     return losses
-
-
-def _size(folder: Path) -> int:
-    return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
 
 
 def _plot(out: Path, results: dict[str, Any]) -> None:

@@ -2,7 +2,6 @@
 
 import json
 import logging
-import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -47,7 +46,10 @@ def _flat_model(trainer: Trainer, mesh: Mesh) -> tuple[Callable[[], Any], Callab
     return init, jax.shard_map(loss, mesh=mesh, in_specs=specs, out_specs=jax.P())
 
 
-def main(out: Path, num_steps: int, orbax_every: int, use_snapshots: bool) -> None:
+def main(out: Path, num_steps: int, orbax_every: int, num_hosts: int) -> None:
+    jax.config.update("jax_num_cpu_devices", 8 // num_hosts)
+    if num_hosts > 1:
+        jax.config.update("jax_platforms", "cpu")
     px.initialize()
     logging.getLogger("absl").setLevel(logging.ERROR)
 
@@ -77,7 +79,7 @@ def main(out: Path, num_steps: int, orbax_every: int, use_snapshots: bool) -> No
             policy=px.checkpoint.delta(2),
             patch_every=PATCH_EVERY,
             keep=num_steps,  # All of them, so that the bytes written can be counted.
-            local_dir=out / "snapshots" if use_snapshots else None,
+            local_dir=out / "snapshots" if num_hosts > 1 else None,
             tolerate=1,
         ) as manager,
     ):
@@ -91,7 +93,3 @@ def main(out: Path, num_steps: int, orbax_every: int, use_snapshots: bool) -> No
                 plain.save(done, args=ocp.args.StandardSave(state))
                 plain.wait_until_finished()
             manager.save(done, state)
-
-
-if __name__ == "__main__":
-    main(Path(sys.argv[1]), int(sys.argv[2]), int(sys.argv[3]), sys.argv[4] == "snapshots")

@@ -44,6 +44,10 @@ def save_figure(out: Path, name: str, figure: Figure) -> Path:
     return _replace(out / f"{name}.png", image.getvalue())
 
 
+def size_on_disk(folder: Path) -> int:
+    return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
+
+
 def _replace(path: Path, content: bytes) -> Path:
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".{path.name}.{os.getpid()}")

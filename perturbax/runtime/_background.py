@@ -1,23 +1,26 @@
 """One background thread, with a queue that cannot grow."""
 
-import logging
+import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 
-_log = logging.getLogger("perturbax")
+from perturbax.runtime._metrics import Metrics
+
+_Job = Callable[[], int | None]  # Returns the bytes written, or None if it had nothing to do.
 
 
 class Background:
     """Runs jobs in order, holds at most one of each kind, and keeps the first error."""
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, metrics: Metrics) -> None:
+        self._metrics = metrics
         self._thread = ThreadPoolExecutor(1, thread_name_prefix=f"perturbax-{name}")
         self._jobs: dict[str, Future[None]] = {}
         self.error: Exception | None = None
 
-    def submit(self, kind: str, job: Callable[[], None]) -> None:
+    def submit(self, kind: str, step: int, job: _Job) -> None:
         self.wait(kind)
-        self._jobs[kind] = self._thread.submit(self._run, job)
+        self._jobs[kind] = self._thread.submit(self._run, kind, step, job)
 
     def wait(self, kind: str | None = None) -> None:
         """Wait for the job of this kind, or for all."""
@@ -34,9 +37,11 @@ class Background:
     def close(self) -> None:
         self._thread.shutdown()
 
-    def _run(self, job: Callable[[], None]) -> None:
+    def _run(self, kind: str, step: int, job: _Job) -> None:
+        start = time.perf_counter()
         try:
-            job()
+            if (size := job()) is not None:
+                self._metrics.wrote(kind, step, size, time.perf_counter() - start)
         except Exception as error:
-            _log.error("%s", error)  # The script may end before anything can raise it.
             self.error = self.error or error
+            self._metrics.failed(kind, step, error)  # The script may end before anything can raise.

@@ -1,7 +1,6 @@
 """The Manager's durable level: an epoch, and the chain of patches that is being added to."""
 
 import functools
-from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -13,19 +12,27 @@ from perturbax.runtime._background import Background
 from perturbax.storage._catalog import Catalog
 from perturbax.storage._packing import index_json
 from perturbax.storage._peers import Peers
-from perturbax.storage._write import Writer, stage
+from perturbax.storage._staging import stage, stage_patch
+from perturbax.storage._write import Writer
 
 
 class Durable:
     """All ranks make the same calls in the same order."""
 
-    def __init__(self, catalog: Catalog, peers: Peers, policy: Policy | None, keep: int) -> None:
+    def __init__(
+        self,
+        catalog: Catalog,
+        peers: Peers,
+        policy: Policy | None,
+        keep: int,
+        background: Background,
+    ) -> None:
         self._catalog, self._peers, self._policy, self._keep = catalog, peers, policy, keep
         self._writer: Writer | None = None
         self._carry: PolicyState | None = None
         self._leaves: tuple[Leaf, ...] | None = None  # Of the chain, while it can be added to.
         self._serial = 0  # Of the chain's last link.
-        self.background = Background("durable")
+        self.background = background
 
     @property
     def epoch(self) -> str | None:
@@ -48,7 +55,10 @@ class Durable:
         if self._peers.rank == 0:
             try:
                 names = self._catalog.names()
-                last = names[-1].step if names and not restored else -1
+                if names and not restored:
+                    last = names[-1].step
+                elif not restored:  # Orbax may be saving the same steps beside us.
+                    last = max((x.step for x in self._catalog.plain() if x.step > step), default=-1)
                 epoch = self._catalog.claim() if step > last else None
             except OSError as error:
                 problem = f"Cannot write to {self._catalog.root}: {error}. Check the directory."
@@ -70,18 +80,18 @@ class Durable:
         if self._policy is not None:
             policy = with_default_offload(self._policy, jax.default_backend() != "cpu")
             self._policy, self._carry = policy, policy.init(state)
-            record = record | {"index": index_json(self._carry.plan)}
+        record = record | {"index": index_json(self._carry.plan) if self._carry else None}
         values, treedef = jax.tree.flatten(state)
-        staged: Sequence[Any] = stage(leaves, values)
+        staged = stage(leaves, values)
         write = functools.partial(self._writer.write_full, serial, record, leaves, treedef, staged)
-        self.background.submit("full", write)
+        self.background.submit("full", record["step"], write)
         self._leaves, self._serial = leaves, serial
 
     def save_patch(self, serial: int, record: dict[str, Any], state: PyTree) -> None:
         assert self._writer is not None and self._policy is not None and self._carry is not None
         carry, leaves = self._carry, self._leaves
         self.end_chain()  # The carry is donated: if this fails, the next save must be a full one.
-        self._carry, patch = self._policy.update(carry, state, donate=True)
+        self._carry, patch = stage_patch(self._policy, carry, state)
         write = functools.partial(self._writer.write_patch, serial, self._serial, record, patch)
-        self.background.submit("patch", write)
+        self.background.submit("patch", record["step"], write)
         self._leaves, self._serial = leaves, serial

@@ -12,6 +12,7 @@ import numpy as np
 from perturbax.layout._leaves import Leaf, move
 
 _BATCH = 32  # Leaves in one program: few dispatches, and programs that like layers share.
+_PIECE, _MOST_PIECES = 2**18, 64  # A larger shard is searched in pieces, to bound temporaries.
 
 
 def find_nan(leaves: Sequence[Leaf], values: Sequence[Any]) -> list[int]:
@@ -51,6 +52,17 @@ def _has_nan(mesh: Any, spec: tuple[tuple[str, ...], ...], arrays: list[jax.Arra
 
 
 def _shard_has_nan(x: jax.Array) -> jax.Array:
+    if x.size <= _PIECE:
+        return _piece_has_nan(x)
+    x = x.reshape(-1) if x.size < 2**31 else x  # Indices have 32 bits.
+    count = min(-(-x.size // _PIECE), _MOST_PIECES, len(x))
+    length = -(-len(x) // count)
+    starts = np.minimum(np.arange(count) * length, len(x) - length).astype(np.int32)
+    piece = lambda start: _piece_has_nan(jax.lax.dynamic_slice_in_dim(x, start, length))  # noqa: E731
+    return jax.lax.map(piece, starts).any()
+
+
+def _piece_has_nan(x: jax.Array) -> jax.Array:
     # A sum is the one reduction that runs at memory speed without a temporary. Opposite
     # infinities make it NaN too, so that case gets a second, exact look.
     suspect = jnp.isnan(jnp.sum(x.astype(jnp.float32) if x.dtype.itemsize < 4 else x))

@@ -1,19 +1,21 @@
 """The Manager: what is due at each step, and agreement on it between ranks."""
 
 import functools
-import logging
 import math
 import os
+import time
+import warnings
 from collections.abc import Callable
 from typing import Any, Self
 
 import jax
 from etils import epath
 
-from perturbax._errors import InputError, PeerError, SupersededError
+from perturbax._errors import DamageWarning, InputError, PeerError, SupersededError
 from perturbax.checkpoint import Policy
 from perturbax.layout._leaves import Leaf, PyTree, describe
 from perturbax.runtime import _worker
+from perturbax.runtime._background import Background
 from perturbax.runtime._checks import (
     check_alive,
     describe_state,
@@ -22,6 +24,7 @@ from perturbax.runtime._checks import (
     whole_number,
 )
 from perturbax.runtime._durable import Durable
+from perturbax.runtime._metrics import Metrics
 from perturbax.runtime._preemption import Preemption
 from perturbax.runtime._recovery import Request, recover
 from perturbax.runtime._report import Report
@@ -31,7 +34,6 @@ from perturbax.storage._local import Folder, Generation
 from perturbax.storage._peers import Peers
 from perturbax.storage._seal import absolute, digest, is_local
 
-_log = logging.getLogger("perturbax")
 _PATCHES_PER_CHAIN = 48
 
 
@@ -88,8 +90,10 @@ class Manager:
         self._catalog = Catalog(absolute(directory))
         self._peers = Peers(digest(os.fsencode(self._catalog.root)), timeout)
         self._local_dir = None if local_dir is None else os.fspath(absolute(local_dir))
-        self._durable = Durable(self._catalog, self._peers, policy, whole_number("keep", keep))
-        self._backgrounds = [self._durable.background]
+        self._metrics = Metrics()
+        self._backgrounds = [Background("durable", self._metrics)]
+        keep = whole_number("keep", keep)
+        self._durable = Durable(self._catalog, self._peers, policy, keep, self._backgrounds[0])
         self._preemption: Preemption | None = None
         self._staged_step = _worker.staged_step()
         self._restored: int | None = None  # The step of the last `restore`.
@@ -102,6 +106,11 @@ class Manager:
     def should_stop(self) -> bool:
         """Whether a preemption notice came, and the last step passed to `save` is durable."""
         return self._should_stop
+
+    @property
+    def metrics(self) -> dict[str, float]:
+        """This rank's counts, bytes and seconds so far, under fixed keys such as "patch/bytes"."""
+        return self._metrics.values.copy()
 
     def restore(
         self,
@@ -122,32 +131,32 @@ class Manager:
         """
         self._check_open()
         self.wait()
-        templates, treedef = jax.tree.flatten(template)
+        start = time.perf_counter()
         leaves = describe_state(template)
         step = None if step is None else whole_number("step", step, 0)
-        request = Request(
-            templates, leaves, self._has_policy and not exact, self._patch_every, step
-        )
+        request = Request(template, leaves, self._has_policy and not exact, self._patch_every, step)
         with jax.set_mesh(None):
             snapshots, stock = self._snapshots, None
             if snapshots:
                 snapshots.prepare(template, leaves)
                 stock = snapshots.take_stock(self._catalog.epochs())
             found = recover(self._catalog, self._peers, stock, request)
-            state = treedef.unflatten(found.values) if found else None
+            state = found.state if found else None
             report = found.report if found else Report(0, "fresh")
-            if snapshots and stock and found and found.option.remains:
+            if snapshots and stock and found and found.remains:
                 snapshots.prepare(state, describe(state))
                 header = _record(report.step, list(report.extras), report.ever_approximate)
-                snapshots.adopt(found.option.remains, stock, state, header)
+                snapshots.adopt(found.remains, stock, state, header)
         if not found:
             state = init() if init else self._first_state(template)
         self._durable.resign()
         self._restored, self._last, self._superseded = report.step, None, None
         self._ever_approximate = report.ever_approximate
-        quiet = report.exact and not report.lost_hosts
-        if self._peers.rank == 0:
-            _log.log(logging.INFO if quiet else logging.WARNING, "Restored %s.", report)
+        seconds, damage = time.perf_counter() - start, found.damage if found else []
+        self._metrics.restored(report, seconds, len(damage), aloud=self._peers.rank == 0)
+        if damage:
+            message = f"Restored step {report.step} in spite of damage: {'; '.join(damage)}."
+            warnings.warn(message, DamageWarning, stacklevel=2)
         return state, report
 
     def save(self, step: int, state: PyTree, *, extra: Any = None, force: bool = False) -> None:
@@ -178,9 +187,10 @@ class Manager:
             snapshot = step // self._snapshot_every > last // self._snapshot_every
         snapshot = snapshot and self._local_dir is not None
         if full or patch or snapshot:
-            leaves = describe_state(state)
+            start, leaves = time.perf_counter(), describe_state(state)
             with jax.set_mesh(None):
                 self._save(step, state, leaves, extra, full=full, patch=patch, snapshot=snapshot)
+            self._metrics.paused(step, time.perf_counter() - start)
         elif any(each.error for each in self._backgrounds) and self._peers.size == 1:
             self.wait()
         self._last = step
@@ -229,9 +239,9 @@ class Manager:
             return None
         folder = Folder.of(self._local_dir, _worker.host_name(), self._peers.name)
         _worker.note_snapshots(folder.path)
-        snapshots = Snapshots(folder, self._peers, self._hosts, self._tolerate, self._group_size)
-        self._backgrounds.append(snapshots.background)
-        return snapshots
+        self._backgrounds.append(background := Background("snapshots", self._metrics))
+        sizes = self._tolerate, self._group_size
+        return Snapshots(folder, self._peers, self._hosts, *sizes, background)
 
     def _save(
         self,

@@ -1,19 +1,21 @@
 """Recovery: all ranks choose one source, read it, and try the next if any finds damage."""
 
 import dataclasses
-import warnings
 from collections.abc import Sequence
-from typing import Any
 
-from perturbax._errors import DamageError, DamageWarning, InputError, StorageError
-from perturbax.layout._leaves import Leaf
+import jax
+
+from perturbax._errors import DamageError, InputError, StorageError
+from perturbax.layout._leaves import Leaf, PyTree
 from perturbax.runtime._choice import Option, choose, list_options
 from perturbax.runtime._report import Report
 from perturbax.storage import _read
 from perturbax.storage._build import build, wanted_boxes
-from perturbax.storage._catalog import Catalog
+from perturbax.storage._catalog import Catalog, History
+from perturbax.storage._orbax import leaf_names
 from perturbax.storage._peers import Peers
-from perturbax.storage._salvage import Stock, salvage
+from perturbax.storage._plain import Plain, read_plain
+from perturbax.storage._salvage import Remains, Stock, salvage
 from perturbax.storage._schema import Pieces, StoredLeaf, check_template
 
 _MOST_RETRIES = 20  # For a directory that a live writer keeps changing under us.
@@ -21,18 +23,23 @@ _MOST_RETRIES = 20  # For a directory that a live writer keeps changing under us
 
 @dataclasses.dataclass(frozen=True)
 class Request:
-    templates: Sequence[Any]
+    template: PyTree
     leaves: Sequence[Leaf]
     approximate: bool
     patch_every: int
     step: int | None
 
+    def build(self, stored: Sequence[StoredLeaf], pieces: Sequence[Pieces]) -> PyTree:
+        templates, treedef = jax.tree.flatten(self.template)
+        return treedef.unflatten(map(build, templates, self.leaves, stored, pieces))
+
 
 @dataclasses.dataclass(frozen=True)
 class Recovered:
-    values: list[Any]
+    state: PyTree
     report: Report
-    option: Option
+    damage: list[str]  # What was passed over on the way.
+    remains: Remains | None = None  # The snapshots that it came from.
 
 
 def recover(
@@ -50,11 +57,21 @@ def recover(
         ]
         option = choose([o for o in options if request.step in (None, o.step)], request.patch_every)
         view = option and [option.source, option.age, [str(c.name) for c in option.chain]]
-        views = peers.gather([view, history.damage], "look for checkpoints")
+        plain = _choose_plain(catalog, history, option, request.step, skip)
+        views = peers.gather([[view, str(plain)], history.damage], "look for checkpoints")
         if any(other[0] != views[0][0] for other in views):
             retries += 1
             continue
         found = list(dict.fromkeys(damage + views[0][1]))
+        if plain:
+            try:
+                return _adopt(plain, history, peers, request, found)
+            except (InputError, DamageError) as error:
+                if option is None:
+                    raise
+                skip.add(str(plain))  # It is of something else, such as exported weights.
+                damage += [str(error)] if isinstance(error, DamageError) else []
+                continue
         if option is None:
             _explain_nothing(catalog, request, options, found)
             return None
@@ -62,11 +79,8 @@ def recover(
         pieces, problems = _load(catalog, peers, option, request.leaves)
         problems = [item for some in peers.gather(problems, "read its shards") for item in some]
         if not problems:
-            if found:
-                message = f"Restored step {option.step} in spite of damage: {'; '.join(found)}."
-                warnings.warn(message, DamageWarning, stacklevel=3)
-            values = list(map(build, request.templates, request.leaves, stored, pieces))
-            return Recovered(values, _report(option, stock, stored, peers), option)
+            report = _report(option, stock, stored, peers)
+            return Recovered(request.build(stored, pieces), report, found, option.remains)
         for name, message in problems:
             if not name:
                 raise StorageError(message)
@@ -75,6 +89,35 @@ def recover(
     raise StorageError(
         f"The ranks do not see the same checkpoints in {catalog.root}. It must be one directory "
         "that all hosts share."
+    )
+
+
+def _choose_plain(
+    catalog: Catalog, history: History, option: Option | None, step: int | None, skip: set[str]
+) -> Plain | None:
+    """A checkpoint of plain Orbax's, if it was asked for or the run has gone on without us."""
+    found = [each for each in catalog.plain() if str(each) not in skip]
+    if step is not None:
+        return None if option else next((each for each in found if each.step == step), None)
+    ours = [option.step] if option else [name.step for name in catalog.names()]
+    passed = [chain[0].record["plain_step"] for chain in history.chains]
+    return found[-1] if found and found[-1].step > max(ours + passed, default=-1) else None
+
+
+def _adopt(
+    plain: Plain, history: History, peers: Peers, request: Request, damage: list[str]
+) -> Recovered:
+    wanted = [wanted_boxes(leaf, peers.rank) for leaf in request.leaves]
+    parts, problem = ([], []), None
+    try:
+        parts = read_plain(plain, request.leaves, leaf_names(request.template), wanted)
+    except DamageError as error:  # Unlike a wrong template, one rank alone may meet it.
+        problem = str(error)
+    if problems := [text for text in peers.gather(problem, "read its shards") if text]:
+        raise DamageError(problems[0])
+    ever = any(chain[0].record["ever_approximate"] for chain in history.chains)
+    return Recovered(
+        request.build(*parts), Report(plain.step, "full", ever_approximate=ever), damage
     )
 
 
@@ -87,7 +130,9 @@ def _explain_nothing(
             "from a backup, or use a new directory to start again."
         )
     if request.step is not None:
-        steps = ", ".join(map(str, sorted({option.step for option in options}))) or "none"
+        steps = (
+            ", ".join(map(str, sorted({x.step for x in (*options, *catalog.plain())}))) or "none"
+        )
         raise InputError(
             f"Step {request.step} cannot be restored from {catalog.root}. Steps that can: {steps}."
             + ("" if request.approximate else " Patches count only with a policy and exact=False.")

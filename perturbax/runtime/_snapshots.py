@@ -22,7 +22,13 @@ class Snapshots:
     """All ranks make the same calls in the same order."""
 
     def __init__(
-        self, folder: Folder, peers: Peers, hosts: list[str], tolerate: int, group_size: int
+        self,
+        folder: Folder,
+        peers: Peers,
+        hosts: list[str],
+        tolerate: int,
+        group_size: int,
+        background: Background,
     ) -> None:
         num_hosts = len(set(hosts))
         if tolerate > max(num_hosts - 1, 1):
@@ -37,7 +43,7 @@ class Snapshots:
         self._whole: Generation | None = None  # The newest that every rank is known to have.
         self._taken: Generation | None = None  # Being written, or written here but maybe not there.
         self._inherited = folder.generations()
-        self.background = Background("snapshots")
+        self.background = background
 
     def take_stock(self, epochs: Collection[str]) -> Stock:
         self._inherited = self._folder.generations()
@@ -67,17 +73,17 @@ class Snapshots:
             ours = old in self._inherited or old.epoch == generation.epoch
             return ours and old not in (keep, generation)
 
-        def write() -> None:
+        def write() -> int:
             try:
                 self._folder.remove(is_obsolete)
-                finish()
+                return finish()
             except OSError as error:
                 raise StorageError(
                     f"Could not write a snapshot to {self._folder.path}: {error}. The previous "
                     "one is intact. Make room there, or choose another `local_dir`."
                 ) from error
 
-        self.background.submit("snapshot", write)
+        self.background.submit("snapshot", header["step"], write)
 
     def forget_last(self) -> None:
         """Some rank may have failed to write the last generation, so the one before must stay."""

@@ -2,31 +2,20 @@
 
 import contextlib
 import dataclasses
-import json
 import os
 import shutil
 import signal
-import socket
-import subprocess
-import tempfile
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import IO, Any, Literal
+from typing import Literal
 
 from perturbax._errors import InputError
-from perturbax.runtime._worker import HOST, JOB, RESTART, status_file
+from perturbax.runtime._launch import Kill, Launcher, Rank, running, send
+from perturbax.runtime._worker import status_file
 
 Mode = Literal["rebuild", "shrink", "abort"]
 _POLL_SECONDS = 0.05
-
-
-@dataclasses.dataclass(frozen=True, order=True)
-class Kill:
-    """A staged death: these ranks get SIGKILL after saving `step`, and lose their snapshots."""
-
-    step: int
-    ranks: tuple[int, ...]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,15 +29,13 @@ class _Failure:
 class Supervisor:
     """Each rank is a host of its own, named `host-0`, `host-1` and so on."""
 
-    command: Sequence[str]
+    launch: Launcher
     size: int
     say: Callable[[str], None]
     mode: Mode = "rebuild"
     max_restarts: int = 3
     hang_timeout: float = 30.0
     kills: Sequence[Kill] = ()
-    env: Mapping[str, str] = dataclasses.field(default_factory=dict)
-    output: IO[Any] | None = None  # For the ranks' output; by default ours.
     tick: Callable[[], None] = lambda: None  # Called often while the job runs.
     _signal: int | None = dataclasses.field(default=None, init=False)
 
@@ -86,49 +73,18 @@ class Supervisor:
                     f"has {size} ranks, numbered from 0."
                 )
             size -= len(kill.ranks) if self.mode == "shrink" else 0
-        if shutil.which(self.command[0]) is None:
-            raise InputError(f"{self.command[0]!r} is not a program. Try `-- python train.py`.")
 
     def _attempt(self, hosts: list[str], restart: int, kill: Kill | None) -> _Failure | None:
-        with tempfile.TemporaryDirectory(prefix="perturbax-run-") as status:
-            with socket.create_server(("127.0.0.1", 0)) as probe:
-                port = probe.getsockname()[1]
-            job = {
-                "size": len(hosts),
-                "port": port,
-                "status": status,
-                "supervisor": os.getpid(),
-                "kill_step": kill and kill.step,
-                "kill_ranks": kill.ranks if kill else [],
-            }
-            workers: list[subprocess.Popen[bytes]] = []
-            try:
-                for rank, host in enumerate(hosts):
-                    own = {JOB: json.dumps(job | {"rank": rank}), HOST: host, RESTART: str(restart)}
-                    worker = subprocess.Popen(
-                        self.command,
-                        env={**os.environ, **self.env, **own},
-                        stdin=subprocess.DEVNULL,
-                        stdout=self.output,
-                        stderr=self.output,
-                        process_group=0,  # So that its children can be ended with it.
-                    )
-                    workers.append(worker)
-                failure = self._watch(workers, Path(status), kill)
-            finally:
-                for worker in workers:
-                    with contextlib.suppress(ProcessLookupError, PermissionError):
-                        os.killpg(worker.pid, signal.SIGKILL)
-                for worker in workers:
-                    worker.wait()
-            for rank in failure.ranks if failure and failure.staged else ():
-                if (note := status_file(status, rank, "snapshots")).exists():
-                    shutil.rmtree(os.fsdecode(note.read_bytes()), ignore_errors=True)
-            return failure
+        with running(self.launch, hosts, restart, kill) as (workers, status):
+            failure = self._watch(workers, status, kill)
+            wiped = failure.ranks if failure and failure.staged else ()
+            notes = [status_file(status, rank, "snapshots") for rank in wiped]
+            folders = [os.fsdecode(note.read_bytes()) for note in notes if note.exists()]
+        for folder in folders:
+            shutil.rmtree(folder, ignore_errors=True)
+        return failure
 
-    def _watch(
-        self, workers: list[subprocess.Popen[bytes]], status: Path, kill: Kill | None
-    ) -> _Failure | None:
+    def _watch(self, workers: list[Rank], status: Path, kill: Kill | None) -> _Failure | None:
         beats: dict[int, tuple[int, float]] = {}  # The last beat of each rank, and when we saw it.
         notified = False
         while self._signal != signal.SIGINT:
@@ -143,7 +99,7 @@ class Supervisor:
             if self._signal and not notified:
                 notified = True
                 for worker in workers:
-                    worker.send_signal(signal.SIGTERM)
+                    send(worker, signal.SIGTERM)
             now = time.monotonic()
             for rank, code in enumerate(codes):
                 if code is None and (beat := status_file(status, rank, "beat")).exists():

@@ -15,7 +15,9 @@ from etils import epath
 
 from perturbax._errors import DamageError, SupersededError
 from perturbax.storage import _orbax
-from perturbax.storage._seal import is_local, list_names, read_file, unseal, write_file
+from perturbax.storage._plain import Plain, list_plain
+from perturbax.storage._seal import is_local, list_names, read_sealed, write_file
+from perturbax.storage._validate import check_record
 
 EPOCH = r"\d{6,}-[0-9a-f]{8}"
 _NAME = re.compile(rf"({EPOCH})\.(\d+)\.(full|spare|patch)-(\d+)")
@@ -95,7 +97,17 @@ class Catalog:
             )
 
     def read(self, name: Name) -> Commit:
-        return Commit(name, unseal(read_file(self.file(name)), self.file(name)))
+        record = read_sealed(self.file(name))
+        check_record(record, name.kind == "patch", name.step, self.file(name))
+        return Commit(name, record)
+
+    def plain(self) -> list[Plain]:
+        """What plain Orbax wrote here before the run adopted perturbax, or after it left."""
+        return sorted(list_plain(self.root) + self._plain_among(self._strays()))
+
+    def _plain_among(self, strays: list[tuple[epath.Path, Name | None]]) -> list[Plain]:
+        foreign = {folder for folder, name in strays if name is None}
+        return [x for x in list_plain(self.root / "full") if x.folder in foreign] if foreign else []
 
     def history(self, skip: Collection[str] = ()) -> History:
         """What can be restored if the checkpoints named in `skip` cannot. It changes nothing."""
@@ -108,12 +120,13 @@ class Catalog:
             except DamageError as error:
                 if name not in pending and self.file(name).exists():
                     damage.append(str(error))
-        for folder, name in self._strays():
-            damage.append(
-                f"{self.file(name)} is missing"
-                if name
-                else f"{folder} holds a checkpoint that perturbax did not write"
-            )
+        strays = self._strays()
+        plain = {each.folder for each in self._plain_among(strays)}
+        for folder, name in strays:
+            if name:
+                damage.append(f"{self.file(name)} is missing")
+            elif folder not in plain:
+                damage.append(f"{folder} holds part of a checkpoint that has no record")
         known = {(name.epoch, name.serial) for name in names}
         live, limit = [], float("inf")
         for name, commit in sorted(commits.items(), reverse=True):
@@ -152,14 +165,26 @@ class Catalog:
                 folder.rmdir()
         self.file(name, "pending").unlink(missing_ok=True)
 
-    def tidy(self, epoch: str, keep: int) -> None:
-        """Remove all but the last `keep` chains. Only for the writer, between its writes."""
+    def sweep(self, epoch: str) -> None:
+        """Remove what failed writes left, so that a job that keeps crashing fills no disk."""
+        committed = self.names()
+        in_use = {self.folder(name) for name in committed}
+        for name in set(self.names("pending")) - set(committed):
+            if name.epoch <= epoch:
+                self.remove(name, data=self.folder(name) not in in_use)
+
+    def tidy(self, last: Name, keep: int) -> None:
+        """Remove all but `keep` chains, once `last` is committed.
+
+        What comes after `last` stays: other ranks may have started on the next patch.
+        """
+        epoch = last.epoch
         kept = {commit.name for chain in self.history().chains[:keep] for commit in chain}
         in_use = {self.folder(name) for name in kept}
         self.check_writer(epoch)
         strays = (name for folder, name in self._strays() if name and self.folder(name) == folder)
         for name in sorted({*self.names(), *self.names("pending"), *strays} - kept, reverse=True):
-            if name.epoch <= epoch:
+            if name < last:
                 self.remove(name, data=self.folder(name) not in in_use)
         for text in list_names(self.log):
             match = re.fullmatch(rf"({EPOCH})\.(writer|.*\.(pending|rank\d+))", text)

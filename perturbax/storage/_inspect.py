@@ -29,6 +29,7 @@ class DirectoryInfo:
     exact_step: int | None
     approximate_step: int | None  # If patches reach further than the full checkpoint.
     damage: list[str]
+    plain_steps: list[int]  # Checkpoints that plain Orbax wrote. They have no digests to check.
 
 
 def inspect_directory(directory: epath.PathLike, *, quick: bool = False) -> DirectoryInfo:
@@ -41,7 +42,8 @@ def inspect_directory(directory: epath.PathLike, *, quick: bool = False) -> Dire
     chains = [_inspect_chain(catalog, chain, quick, damage) for chain in history.chains]
     best = next((chain for chain in chains if chain.intact), None)
     further = best.reaches if best and best.reaches != best.step else None
-    return DirectoryInfo(chains, best.step if best else None, further, damage)
+    plain = [each.step for each in catalog.plain()]
+    return DirectoryInfo(chains, best.step if best else None, further, damage, plain)
 
 
 def _inspect_chain(catalog: Catalog, chain: Chain, quick: bool, damage: list[str]) -> ChainInfo:

@@ -20,6 +20,7 @@ import xxhash
 from perturbax._errors import DamageError
 from perturbax.storage._catalog import EPOCH
 from perturbax.storage._seal import digest, seal, unseal
+from perturbax.storage._validate import check_header
 
 _FILE = re.compile(rf"({EPOCH})\.(\d+)\.(\d+)-([0-9a-f]+)\.rank(\d+)(\.draft)?")
 
@@ -79,7 +80,8 @@ class Folder:
 
     def write(
         self, generation: Generation, rank: int, header: dict[str, Any], body: Sequence[np.ndarray]
-    ) -> None:
+    ) -> int:
+        """Write a rank's file, and return its size."""
         state = xxhash.xxh3_64()
         for part in body:
             state.update(part.data)
@@ -96,6 +98,7 @@ class Folder:
             draft.replace(path)
         finally:
             draft.unlink(missing_ok=True)
+        return 8 + len(sealed) + sum(x.nbytes for x in body)
 
     def read(self, generation: Generation, rank: int) -> Snapshot:
         path = self.file(generation, rank)
@@ -106,7 +109,8 @@ class Folder:
         end = 8 + int.from_bytes(data[:8].tobytes(), "little")
         if end > len(data):
             raise DamageError(f"{path} is shorter than its header")
-        header = unseal(data[8:end].tobytes(), path)
+        header = unseal(data[8:end], path)
+        check_header(header, rank, len(data) - end, path)
         if header["name"] != [str(generation), rank] or header["digest"] != digest(data[end:]):
             raise DamageError(f"{path} does not match its digest")
         return Snapshot(header, data[end:])

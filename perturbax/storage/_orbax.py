@@ -25,8 +25,15 @@ from perturbax.storage._seal import list_files, list_names
 
 ITEM = "default"  # Where a `CheckpointManager` looks for a lone item.
 PATCH_FILE = "packed/0"  # One uncompressed Zarr chunk: the packed bytes as they are.
+MARKER = "commit_success.txt"
 _STEP_METADATA = "_CHECKPOINT_METADATA"
-_OURS = re.compile(rf"{ITEM}|rank\d+|{_STEP_METADATA}|commit_success\.txt")
+_OURS = re.compile(rf"{ITEM}|rank\d+|{_STEP_METADATA}|{re.escape(MARKER)}")
+
+
+def leaf_names(tree: PyTree) -> list[str]:
+    """What Orbax calls each leaf."""
+    paths = jax.tree.leaves_with_path(tree)
+    return [jax.tree_util.keystr(path, simple=True, separator=".") for path, _ in paths]
 
 
 def arrange(treedef: Any, values: Sequence[Any]) -> tuple[PyTree, list[str | None]]:
@@ -35,8 +42,7 @@ def arrange(treedef: Any, values: Sequence[Any]) -> tuple[PyTree, list[str | Non
     Orbax refuses empty arrays, so they become None. Where it would confuse two leaves, as in
     `{"a.b": x, "a": {"b": y}}`, or the state is a bare array, the tree becomes a flat list.
     """
-    paths = jax.tree.leaves_with_path(treedef.unflatten(values))
-    names = [jax.tree_util.keystr(path, simple=True, separator=".") for path, _ in paths]
+    names = leaf_names(treedef.unflatten(values))
     values = [None if 0 in np.shape(x) else x for x in values]
     if len(set(names)) < len(values) or any({"", ".", ".."} & {*n.split("/")} for n in names):
         tree, names = values, [str(i) for i in range(len(values))]
@@ -115,14 +121,20 @@ def read_label(folder: epath.Path) -> str:
 
 
 def read_boxes(
-    folder: epath.Path, wanted: Sequence[tuple[str, Sequence[Box]]]
+    item: epath.Path,
+    wanted: Sequence[tuple[str, Sequence[Box]]],
+    *,
+    ocdbt: bool = True,
+    zarr3: bool = False,
 ) -> list[list[np.ndarray]]:
     """Read some boxes of the named arrays, all at once, and nothing else."""
     context = ocp.type_handlers.get_ts_context()
     opening = []
     for name, _ in wanted:
-        info = ocp.type_handlers.ParamInfo(name=name, parent_dir=folder / ITEM)
-        spec = ocp.type_handlers.get_json_tspec_read(info, use_ocdbt=True)
+        info = ocp.type_handlers.ParamInfo(
+            name=name, parent_dir=item, use_zarr3=zarr3, ts_context=context
+        )
+        spec = ocp.type_handlers.get_json_tspec_read(info, use_ocdbt=ocdbt)
         opening.append(ts.open(spec, open=True, context=context))
     reading = [
         [array.result()[tuple(slice(*side) for side in box)].read() for box in boxes]
@@ -162,8 +174,7 @@ def write_packed(folder: epath.Path, packed: np.ndarray) -> None:
 
 def own_files(folder: epath.Path) -> list[epath.Path]:
     """The files of the checkpoint in `folder`, without any that the user put beside them."""
-    paths = _own_entries(folder)
-    return [file for path in paths for file in (list_files(path) if path.is_dir() else [path])]
+    return [file for path in _own_entries(folder) for file in list_files(path)]
 
 
 def holds_checkpoint(folder: epath.Path) -> bool:

@@ -14,13 +14,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding
 
+from perturbax._errors import DamageError
 from perturbax.checkpoint._codec import Codec, unit
-from perturbax.checkpoint._patch import Patch
 from perturbax.checkpoint._plan import Plan
 from perturbax.layout._blocks import Blocks, Cells, Member
 from perturbax.layout._boxes import Box, holders
 from perturbax.storage._schema import StoredLeaf, local_shards, ranks_holding
 from perturbax.storage._seal import as_bytes
+from perturbax.storage._staging import StagedPatch, part
 
 _ALIGNMENT = 8
 
@@ -67,6 +68,15 @@ class Index:
             pools.append(StoredPool(pool["owners"], groups))
         return cls(body["bits"], body["everything"], pools, dict(body["exact"]))
 
+    def most_bytes(self, leaves: Sequence[StoredLeaf]) -> int:
+        """A bound on the size of a rank's array."""
+        total = sum(leaves[i].nbytes() + _ALIGNMENT * len(x) for i, x in self.exact.items())
+        for pool in self.pools:
+            codecs = [group.codec for group in pool.groups]
+            cell = sum(c.blocks.count * (1 + c.row_size * unit(self.bits).itemsize) for c in codecs)
+            total += len(pool.owners) * (cell + 2 * _ALIGNMENT)
+        return total
+
     def unpack(
         self, data: np.ndarray, rank: int, leaves: Sequence[StoredLeaf] = ()
     ) -> tuple[dict[tuple[int, int], Rows], dict[tuple[int, Box], np.ndarray]]:
@@ -76,6 +86,8 @@ class Index:
         def take(size: int) -> np.ndarray:
             nonlocal offset
             start, offset = offset, offset + size + -size % _ALIGNMENT
+            if offset > len(data):
+                raise DamageError("it is shorter than its index says")
             return data[start : start + size]
 
         cells, shards, dtype = {}, {}, unit(self.bits)
@@ -125,22 +137,24 @@ def index_json(plan: Plan) -> dict[str, Any]:
     return {"bits": plan.bits, "everything": plan.everything, "pools": pools, "exact": exact}
 
 
-def pack(patch: Patch, rank: int) -> np.ndarray:
-    """This rank's array. It starts no device program, so a background thread may call it."""
+def pack(patch: StagedPatch, rank: int) -> np.ndarray:
+    """This rank's array."""
     plan, parts = patch.plan, []
-    arrays = zip(plan.pools, patch.chosen, patch.packed, patch.used, strict=True)
-    for pool, chosen, packed, used in arrays:
+    for p, (pool, chosen) in enumerate(zip(plan.pools, patch.chosen, strict=True)):
         count, num_outer = pool.cells.count, pool.cells.num_outer
         for cell in _owned(_owners(pool.cells), rank):
             if chosen is not None:
-                parts.append(np.packbits(_part(chosen, cell * num_outer // count, num_outer)))
-            parts.append(_part(packed, cell, count)[: _part(used, cell, count)[0]])
+                parts.append([np.packbits(part(chosen, cell * num_outer // count, num_outer))])
+            parts.append(patch.rows(p, cell))
     for i, x in zip(plan.exact, patch.exact, strict=True):
         shards = local_shards(plan.leaves[i], x)
         ranks = ranks_holding(plan.leaves[i])
-        parts += [np.asarray(shards[box]) for box in ranks if ranks[box][0] == rank]
-    padded = [(as_bytes(x), np.zeros(-x.nbytes % _ALIGNMENT, np.uint8)) for x in parts]
-    return np.concatenate([np.zeros(0, np.uint8), *(x for pair in padded for x in pair)])
+        parts += [[np.asarray(shards[box])] for box in ranks if ranks[box][0] == rank]
+    flat = [np.zeros(0, np.uint8)]
+    for pieces in parts:
+        padding = -sum(x.nbytes for x in pieces) % _ALIGNMENT
+        flat += [*map(as_bytes, pieces), np.zeros(padding, np.uint8)]
+    return np.concatenate(flat)
 
 
 def _owners(cells: Cells) -> list[int]:
@@ -154,14 +168,6 @@ def _owners(cells: Cells) -> list[int]:
 
 def _owned(owners: list[int], rank: int) -> list[int]:
     return [n for n, owner in enumerate(owners) if owner == rank]
-
-
-def _part(x: jax.Array, n: int, count: int) -> np.ndarray:
-    """The `n`-th of the `count` equal parts of `x`, each of which is a shard."""
-    start = n * (x.shape[0] // count)
-    return np.asarray(
-        next(s.data for s in x.addressable_shards if (s.index[0].start or 0) == start)
-    )
 
 
 def _split(x: np.ndarray, sizes: Sequence[int]) -> list[np.ndarray]:

@@ -59,6 +59,8 @@ def read(catalog: Catalog, chain: Chain, wanted: Sequence[Sequence[Box]]) -> lis
     leaves = stored_leaves(chain)
     if len(chain) == 1:
         return _read_full(catalog, chain[0], leaves, wanted)
+    if not chain[0].record["index"]:
+        raise BadCommitError(chain[1].name, f"{catalog.file(chain[1].name)} follows no index")
     index = Index.from_json(chain[0].record["index"])
 
     # A block is replayed with all that is tied to it, so whole cells of whole groups are needed.
@@ -87,6 +89,10 @@ def read(catalog: Catalog, chain: Chain, wanted: Sequence[Sequence[Box]]) -> lis
         for box, owner in zip(leaves[i].boxes(), owners, strict=True)
         if box in exact[i]
     }
+    largest = index.most_bytes(leaves)
+    for commit in chain[1:]:
+        if not all(0 < _packed_file(commit, rank)[1] <= largest for rank in ranks | last_ranks):
+            raise BadCommitError(commit.name, f"{catalog.file(commit.name)} does not fit its index")
     result: list[Pieces] = [{} for _ in leaves]
     with ThreadPoolExecutor(_NUM_THREADS) as threads:
 
@@ -94,7 +100,11 @@ def read(catalog: Catalog, chain: Chain, wanted: Sequence[Sequence[Box]]) -> lis
             cells, last = {}, commit is chain[-1]
             for rank in ranks | last_ranks if last else ranks:
                 data = _read_packed(catalog, commit, rank)
-                rows, shards = index.unpack(data, rank, leaves if last else ())
+                try:
+                    rows, shards = index.unpack(data, rank, leaves if last else ())
+                except DamageError as error:
+                    message = f"{catalog.folder(commit.name)} makes no sense ({error})"
+                    raise BadCommitError(commit.name, message) from None
                 cells |= rows
                 for (i, box), values in shards.items():
                     result[i][box] = values.copy()
@@ -144,7 +154,7 @@ def _batches(patches: Chain, ranks: set[int], limit: int) -> list[Chain]:
 
 def _packed_file(commit: Commit, rank: int) -> tuple[str, int, str]:
     file = f"rank{rank}/{_orbax.PATCH_FILE}"
-    size, expected = commit.record["files"][file]
+    size, expected = commit.record["files"].get(file, (0, ""))
     return file, size, expected
 
 
@@ -166,7 +176,7 @@ def _read_full(
     result: list[Pieces] = [{} for _ in leaves]
     with _blaming(catalog, commit):
         requests = [(record["names"][i], some) for i, some in boxes.items()]
-        arrays = _orbax.read_boxes(catalog.folder(commit.name), requests)
+        arrays = _orbax.read_boxes(catalog.folder(commit.name) / _orbax.ITEM, requests)
         for (i, some), values in zip(boxes.items(), arrays, strict=True):
             expected = dict(zip(leaves[i].boxes(), record["digests"][i], strict=True))
             for box, x in zip(some, values, strict=True):

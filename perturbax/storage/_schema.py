@@ -51,6 +51,10 @@ class StoredLeaf:
     def numbers(self) -> np.dtype:
         return jnp.dtype(self.data_dtype)
 
+    @property
+    def num_shards(self) -> int:
+        return 0 if 0 in self.data_shape else math.prod(self.grid)
+
     def boxes(self) -> list[Box]:
         """The shards, in row-major order. An empty leaf has none."""
         sides = [

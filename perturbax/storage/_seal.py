@@ -13,6 +13,7 @@ from perturbax._errors import DamageError, StorageError
 FORMAT = 1
 _DIGEST_LENGTH = 16
 _BLOCK = 2**22
+_LARGEST_RECORD = 2**30
 
 
 def digest(data: bytes | np.ndarray) -> str:
@@ -23,10 +24,11 @@ def as_bytes(array: np.ndarray) -> np.ndarray:
     return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
 
 
-def file_digest(path: epath.Path) -> tuple[int, str]:
-    """The size and digest of a file."""
+def file_digest(path: epath.Path, skip: int = 0) -> tuple[int, str]:
+    """The size and digest of a file, less its first `skip` bytes."""
     state, size = xxhash.xxh3_64(), 0
     with path.open("rb") as file:
+        file.read(skip)
         while block := file.read(_BLOCK):
             state.update(block)
             size += len(block)
@@ -36,20 +38,53 @@ def file_digest(path: epath.Path) -> tuple[int, str]:
 def seal(body: dict[str, Any]) -> bytes:
     """A line with the digest of the rest, then `body` as JSON."""
     text = json.dumps({"format": FORMAT, **body}, separators=(",", ":")).encode()
+    if len(text) + _DIGEST_LENGTH >= _LARGEST_RECORD:
+        raise StorageError(
+            f"A record would take {len(text):,} bytes, over the limit of 1 GiB. Pass less as "
+            "`extra`, or stack like leaves into one."
+        )
     return digest(text).encode() + b"\n" + text
 
 
-def unseal(data: bytes, source: object) -> dict[str, Any]:
+def unseal(data: np.ndarray, source: object) -> dict[str, Any]:
+    """Undo `seal`. The bytes may be a mapped file, which is copied only if it is intact."""
+    _check_size(len(data), source)
     text = data[_DIGEST_LENGTH + 1 :]
-    if data[: _DIGEST_LENGTH + 1] != digest(text).encode() + b"\n":
-        raise DamageError(f"{source} does not match its digest")
-    body = json.loads(text)
-    if body["format"] != FORMAT:
+    _check_digest(data[: _DIGEST_LENGTH + 1].tobytes(), digest(text), source)
+    try:
+        body = json.loads(text.tobytes())
+        newer = body["format"] > FORMAT
+    except (ValueError, RecursionError, LookupError, TypeError):
+        raise DamageError(f"{source} is not a record") from None
+    if newer:
         raise StorageError(
             f"{source} has format {body['format']}, and this release reads format {FORMAT}. "
             "Upgrade perturbax."
         )
     return body
+
+
+def read_sealed(path: epath.Path) -> dict[str, Any]:
+    """Unseal a file. A large one is loaded only once it is known to be intact."""
+    try:
+        _check_size(size := path.stat().length, path)
+        if size > _BLOCK:
+            with path.open("rb") as file:
+                line = file.read(_DIGEST_LENGTH + 1)
+            _check_digest(line, file_digest(path, skip=len(line))[1], path)  # type: ignore
+    except FileNotFoundError:
+        raise DamageError(f"{path} is missing") from None
+    return unseal(np.frombuffer(read_file(path), np.uint8), path)
+
+
+def _check_size(size: int, source: object) -> None:
+    if size > _LARGEST_RECORD:
+        raise DamageError(f"{source} has {size:,} bytes of metadata, over the limit of 1 GiB")
+
+
+def _check_digest(line: bytes, found: str, source: object) -> None:
+    if line != found.encode() + b"\n":
+        raise DamageError(f"{source} does not match its digest")
 
 
 def read_file(path: epath.Path) -> bytes:
@@ -92,7 +127,8 @@ def list_names(folder: epath.Path) -> list[str]:
         return []
 
 
-def list_files(folder: epath.Path) -> list[epath.Path]:
-    """Every file below `folder`."""
-    paths = [folder / name for name in list_names(folder)]
-    return [file for path in paths for file in (list_files(path) if path.is_dir() else [path])]
+def list_files(path: epath.Path) -> list[epath.Path]:
+    """`path` if it is a file, else every file below it."""
+    if not path.is_dir():
+        return [path] if path.exists() else []
+    return [file for name in list_names(path) for file in list_files(path / name)]

@@ -45,10 +45,10 @@ class Snapshotter:
 
     def take(
         self, values: Sequence[Any], folder: Folder, generation: Generation, header: dict[str, Any]
-    ) -> Callable[[], None]:
+    ) -> Callable[[], int]:
         """Do the part that needs the state or the other ranks, and return the rest.
 
-        The rest must have finished before the next call.
+        The rest returns the bytes it wrote, and must have finished before the next call.
         """
         placement, rank = self.placement, self._peers.rank
         stripes = placement.stripes
@@ -63,7 +63,7 @@ class Snapshotter:
         received = self._peers.exchange(messages, content)
         segments = {self._routes[index][:2]: data for index, data in received.items()}
 
-        def finish() -> None:
+        def finish() -> int:
             checksums, digests, matrices = [], [], []
             for s, row in placement.held(rank):
                 stripe = stripes[s]
@@ -73,7 +73,7 @@ class Snapshotter:
                 digests.append([digest(part) for part in stack])
                 matrices.append(matrix_text(stripe))
             more = {"placement": self._description, "segments": digests, "matrices": matrices}
-            folder.write(generation, rank, header | more, [self._data, *checksums])
+            return folder.write(generation, rank, header | more, [self._data, *checksums])
 
         return finish
 

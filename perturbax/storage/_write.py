@@ -16,8 +16,7 @@ import numpy as np
 from etils import epath
 
 from perturbax._errors import InputError, PeerError, PerturbaxError, StorageError
-from perturbax.checkpoint._patch import Patch
-from perturbax.layout._leaves import HOST_MEMORY, Leaf, key_data, like_keys
+from perturbax.layout._leaves import Leaf
 from perturbax.storage import _orbax, _packing
 from perturbax.storage._catalog import Catalog, Name
 from perturbax.storage._peers import Peers
@@ -26,38 +25,23 @@ from perturbax.storage._seal import (
     digest,
     file_digest,
     list_files,
-    read_file,
+    read_sealed,
     seal,
     sync,
-    unseal,
     write_file,
 )
+from perturbax.storage._staging import StagedPatch
 
 _log = logging.getLogger("perturbax")
 Record = dict[str, Any]
 
 
-def stage(leaves: Sequence[Leaf], values: Sequence[Any]) -> list[Any]:
-    """Copy a state to host memory, so that the caller may donate it while it is written."""
-    staged = [_stage(leaf, x) for leaf, x in zip(leaves, values, strict=True)]
-    return jax.block_until_ready(staged)
-
-
-def _stage(leaf: Leaf, x: Any) -> Any:
-    if leaf.kind != "jax":
-        return x if type(x) in (int, float, bool) else np.array(x)
-    if 0 in leaf.shape:
-        return np.zeros(leaf.shape)
-    data = key_data(x)
-    if is_host_local(leaf):  # Orbax refuses such arrays in a job of several processes.
-        return np.array(data)
-    host = data.sharding.with_memory_kind(HOST_MEMORY)
-    return like_keys(jax.device_put(data, host, may_alias=False), x.dtype)
-
-
 @dataclasses.dataclass
 class Writer:
-    """One epoch's writes. Its methods run one at a time, on a background thread."""
+    """One epoch's writes. Its methods run one at a time, on a background thread.
+
+    Each returns the bytes that this rank wrote.
+    """
 
     catalog: Catalog
     peers: Peers
@@ -67,7 +51,7 @@ class Writer:
 
     def write_full(
         self, serial: int, record: Record, leaves: Sequence[Leaf], treedef: Any, staged: list[Any]
-    ) -> None:
+    ) -> int:
         self.last = None
         name = Name(self.epoch, serial, "full", record["step"])
         spare = dataclasses.replace(name, kind="spare")
@@ -102,22 +86,28 @@ class Writer:
                 "leaves": [StoredLeaf.of(leaf).to_json() for leaf in leaves],
                 "names": names,
                 "digests": digests,
+                "plain_step": max((each.step for each in self.catalog.plain()), default=-1),
             }
 
-        self._commit(target, list(zip(leaves, staged, strict=True)), write, finish, errors)
+        size = self._commit(target, list(zip(leaves, staged, strict=True)), write, finish, errors)
         staged.clear()
+        if target == spare:  # Moving it marks it as pending again, which would read as a failure.
+            self.peers.barrier("see a commit")
         if self.peers.rank == 0:
             try:
-                self.catalog.tidy(self.epoch, self.keep)
+                self.catalog.tidy(target, self.keep)
                 if target == spare:
                     self._move(spare, name)
             except (OSError, StorageError) as error:  # The checkpoint itself is safe.
                 _log.warning("Could not tidy %s: %s", self.catalog.root, error)
+        return size
 
-    def write_patch(self, serial: int, previous: int, record: Record, patch: Patch) -> None:
+    def write_patch(
+        self, serial: int, previous: int, record: Record, patch: StagedPatch
+    ) -> int | None:
         last, self.last = self.last, None
         if last != previous:  # What it builds on failed, and that error is on its way.
-            return
+            return None
         name = Name(self.epoch, serial, "patch", record["step"])
         folder = self.catalog.folder(name)
 
@@ -139,16 +129,16 @@ class Writer:
         exact = [
             (patch.plan.leaves[i], x) for i, x in zip(patch.plan.exact, patch.exact, strict=True)
         ]
-        self._commit(name, exact, write, finish, [])
+        return self._commit(name, exact, write, finish, [])
 
     def _prepare(self, name: Name, spare: Name) -> None:
         """Mark the place to write: the step's own folder, unless a checkpoint is there."""
         catalog, folder = self.catalog, self.catalog.folder(name)
         catalog.check_writer(self.epoch)
+        catalog.sweep(self.epoch)
         committed = [old for old in catalog.names() if catalog.folder(old) == folder]
         if not committed:
-            torn = [old for old in catalog.names("pending") if catalog.folder(old) == folder]
-            if not (torn or _orbax.read_label(folder)) and _orbax.holds_checkpoint(folder):
+            if not _orbax.read_label(folder) and _orbax.holds_checkpoint(folder):
                 raise StorageError(
                     f"{folder} holds a checkpoint that perturbax did not write. Move it away."
                 )
@@ -176,9 +166,9 @@ class Writer:
         write: Callable[[], Record],
         finish: Callable[[list[Record], Record], Record],
         errors: list[Exception],
-    ) -> None:
+    ) -> int:
         catalog, peers = self.catalog, self.peers
-        receipts = []
+        receipts, record = [], b""
         if not errors:
             with _collecting(errors):
                 receipts.append(write() | {"copies": _copy_digests(values)})
@@ -190,7 +180,9 @@ class Writer:
                 receipts += [self._take_receipt(name, rank) for rank in range(1, peers.size)]
                 _check_copies(receipts)
                 files = {k: v for receipt in receipts for k, v in receipt["files"].items()}
-                record = seal(finish(receipts, files))
+                body = finish(receipts, files)
+                receipts[0]["files"] |= {k: v for k, v in body["files"].items() if k not in files}
+                record = seal(body)
                 catalog.check_writer(self.epoch)
                 write_file(catalog.file(name), record)
                 catalog.file(name, "pending").unlink(missing_ok=True)
@@ -206,6 +198,7 @@ class Writer:
                 "checkpoints are intact. Once the cause is gone, the next save starts a new chain."
             ) from errors[0]
         self.last = name.serial
+        return len(record) + sum(size for size, _ in receipts[0]["files"].values())
 
     def _take_receipt(self, name: Name, rank: int) -> Record:
         path = self.catalog.file(name, f"rank{rank}")
@@ -215,7 +208,7 @@ class Writer:
                 f"{self.catalog.root}. Its error says why; if it has none, the directory is not "
                 "shared by all hosts."
             )
-        receipt = unseal(read_file(path), path)
+        receipt = read_sealed(path)
         path.unlink()
         return receipt
 

@@ -133,17 +133,6 @@ def test_retention_bounds_the_disk_and_spares_the_users_files(tmp_path):
     assert [(tmp_path / name).read_text() for name in own] == own
 
 
-def test_a_checkpoint_of_plain_orbax_is_neither_fresh_nor_overwritten(tmp_path):
-    with ocp.CheckpointManager(tmp_path / "full") as plain:
-        plain.save(5, args=ocp.args.StandardSave(small(5)))
-    with pytest.raises(px.DamageError, match="perturbax did not write"):
-        load(tmp_path)
-    manager = px.Manager(tmp_path, full_every=5)
-    manager.save(5, small(6))
-    with pytest.raises(px.StorageError, match="Move it away"):
-        manager.close()
-
-
 @pytest.mark.parametrize("options", [{}, EXACT_PATCHES])
 def test_the_older_of_two_writers_fails(tmp_path, options):
     old = px.Manager(tmp_path, full_every=2 + 8 * bool(options), **options)
@@ -215,6 +204,13 @@ def test_nan_is_refused_unless_allowed(tmp_path):
     with px.Manager(tmp_path, full_every=1, allow_nan=True) as manager:
         manager.save(2, bad)
     assert_same_bits(load(tmp_path)[0], bad)
+
+
+@pytest.mark.parametrize("place", [0, 2**18, -1])
+def test_nan_is_found_anywhere_in_a_large_leaf(tmp_path, place):
+    state = jnp.zeros(2**19 + 1, jnp.bfloat16).at[place].set(np.nan)
+    with pytest.raises(px.InputError, match="has NaN"):
+        px.Manager(tmp_path, full_every=1).save(1, state)
 
 
 @pytest.mark.parametrize("local", [False, True])

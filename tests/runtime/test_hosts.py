@@ -11,7 +11,7 @@ STEPS = 80
 @pytest.fixture(scope="module")
 def clean(tmp_path_factory):
     folder = tmp_path_factory.mktemp("clean")
-    return run_job(folder, "-n 4", steps=STEPS, dumps=[6, 11])
+    return run_job(folder, 4, steps=STEPS, dumps=[6, 11])
 
 
 def assert_exact_recoveries(job, clean, restarts):
@@ -34,8 +34,7 @@ def test_a_generation_is_little_more_than_the_code_needs(clean):
 
 def test_any_one_rank_can_die(tmp_path, clean):
     # The second death comes one step after a recovery.
-    kills = "--kill 0@5 --kill 1@6 --kill 2@20 --kill 3@30"
-    job = run_job(tmp_path, f"-n 4 --max-restarts 4 {kills}", steps=STEPS)
+    job = run_job(tmp_path, 4, "0@5 1@6 2@20 3@30", {"max_restarts": 4}, steps=STEPS)
     assert_exact_recoveries(job, clean, range(1, 5))
     assert [job.notes(n)["step"] for n in range(1, 5)] == [5, 6, 20, 30]
     assert [job.notes(n)["lost_hosts"] for n in range(1, 5)] == [[f"host-{n}"] for n in range(4)]
@@ -45,14 +44,14 @@ def test_any_one_rank_can_die(tmp_path, clean):
 
 def test_two_can_die_and_ranks_can_move(tmp_path, clean):
     hosts = {"1": ["host-3", "new-a", "host-1", "new-b"]}
-    job = run_job(tmp_path, "-n 4 --kill 0,2@7", steps=STEPS, manager={"tolerate": 2}, hosts=hosts)
+    job = run_job(tmp_path, 4, "0,2@7", steps=STEPS, manager={"tolerate": 2}, hosts=hosts)
     assert_exact_recoveries(job, clean, [1])
     assert job.notes(1)["lost_hosts"] == ["host-0", "host-2"]
 
 
 def test_deaths_in_a_snapshot_and_a_recovery_and_a_hang(tmp_path, clean):
     faults = {"0,1": "die_in_snapshot@8", "1,1": "die_in_recovery", "2,3": "stop@12"}
-    job = run_job(tmp_path, "-n 4 --hang-timeout 10", steps=STEPS, faults=faults)
+    job = run_job(tmp_path, 4, "", {"hang_timeout": 10}, steps=STEPS, faults=faults)
     assert_exact_recoveries(job, clean, [2, 3])
     assert job.notes(2)["step"] in (7, 8)
     assert "Rank 1 (host-1) was killed by SIGKILL" in job.output
@@ -60,8 +59,8 @@ def test_deaths_in_a_snapshot_and_a_recovery_and_a_hang(tmp_path, clean):
 
 
 def test_with_too_many_lost_survivors_keep_their_shards(tmp_path, clean):
-    flags = "-n 4 --kill 1,2@11 --kill all@30"
-    job = run_job(tmp_path, flags, steps=STEPS, manager={"patch_every": 4}, waits=[1, 8, 28])
+    settings = {"manager": {"patch_every": 4}, "waits": [1, 8, 28]}
+    job = run_job(tmp_path, 4, "1,2@11 all@30", steps=STEPS, **settings)
     for rank in range(4):
         notes = job.notes(1, rank)
         assert (notes["source"], notes["step"], notes["stale_steps"]) == ("partial", 11, 3)
@@ -86,7 +85,7 @@ def test_with_too_many_lost_survivors_keep_their_shards(tmp_path, clean):
 
 
 def test_shrinking_and_growing_again_keep_every_bit(tmp_path, clean):
-    job = run_job(tmp_path, "-n 4 --mode shrink --kill 1@6", steps=9)
+    job = run_job(tmp_path, 4, "1@6", {"mode": "shrink"}, steps=9)
     notes = job.notes(1, 2)
     assert (notes["source"], notes["lost_hosts"], notes["extra"]) == ("checksums", ["host-1"], None)
     assert notes["extras"] == [{"position": 1000 * rank + 6} for rank in range(4)]
@@ -94,13 +93,13 @@ def test_shrinking_and_growing_again_keep_every_bit(tmp_path, clean):
     assert not (tmp_path / "notes-1-3.json").exists()
     assert_same_bits(job.state("restored-1"), clean.state("step-6"))
     shrunk = job.state("final")
-    job = run_job(tmp_path, "-n 4", steps=10)
+    job = run_job(tmp_path, 4, steps=10)
     assert (job.notes()["source"], job.notes()["step"]) == ("local", 9)
     assert_same_bits(job.state("restored-0"), shrunk)
 
 
 def test_hosts_with_several_processes_and_devices(tmp_path):
     hosts = {"0": ["a", "a", "b"], "1": ["c", "b", "c"]}  # Host a does not come back.
-    job = run_job(tmp_path, "-n 3 --kill 0@5", steps=6, devices=2, hosts=hosts, dumps=[5])
+    job = run_job(tmp_path, 3, "0@5", steps=6, devices=2, hosts=hosts, dumps=[5])
     assert (job.notes(1)["source"], job.notes(1)["lost_hosts"]) == ("checksums", ["a"])
     assert_same_bits(job.state("restored-1"), job.state("step-5"))

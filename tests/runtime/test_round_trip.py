@@ -51,7 +51,9 @@ def test_every_kind_of_leaf_comes_back_as_it_was(tmp_path, kind, in_context, sou
     assert_same_types(restored, state)
 
 
-@pytest.mark.parametrize("policy", [priority(1 / 2), delta(2)], ids=["priority", "delta"])
+@pytest.mark.parametrize(
+    "policy", [priority(1 / 2), delta(2, offload=True)], ids=["priority", "delta"]
+)
 def test_patches_replay_to_the_same_bits_on_any_mesh(tmp_path, policy):
     states = [zoo(step, make_mesh(kind="explicit")) for step in range(4)]
     manager = lambda: px.Manager(tmp_path, full_every=100, policy=policy, patch_every=1)  # noqa: E731
@@ -74,6 +76,9 @@ def test_patches_replay_to_the_same_bits_on_any_mesh(tmp_path, policy):
         round_robin(1 / 2, blocks="leaf"),
         delta(1, fraction=1 / 2, blocks="row"),
         delta(4, offload=True),
+        delta(2, fraction=1 / 3, blocks="row", offload=True),
+        priority(1 / 3, offload=True),
+        priority(1 / 2, scope="global", reference="copy", blocks="row", offload=True),
     ],
 )
 def test_stored_patches_match_the_pure_replay(tmp_path, policy):

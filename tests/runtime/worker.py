@@ -26,6 +26,7 @@ from perturbax.storage import _local, _orbax, _read, _salvage
 folder, settings = Path(sys.argv[1]), json.loads(sys.argv[2])
 jax.config.update("jax_platforms", "cpu")
 jax.config.update("jax_num_cpu_devices", settings.get("devices", 1))
+jax.config.update("jax_disable_most_optimizations", True)  # Compiling is most of a job's time.
 px.initialize()
 rank, restart = jax.process_index(), int(os.environ["PERTURBAX_RESTART"])
 if hosts := settings.get("hosts", {}).get(str(restart)):
@@ -103,7 +104,7 @@ template = jax.tree.map(lambda x, sharding: x.update(sharding=sharding), shapes,
 step = jax.jit(train, out_shardings=shardings, donate_argnums=0)
 options = {"full_every": 1000, "timeout": 120} | settings.get("manager", {})
 if "patch_every" in options:
-    options["policy"] = px.checkpoint.delta(4)
+    options["policy"] = px.checkpoint.delta(4, offload=settings.get("offload"))
 if settings.get("local", True):
     options["local_dir"] = folder / "local"
 

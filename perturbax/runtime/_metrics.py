@@ -1,0 +1,56 @@
+"""A Manager's running totals, and the log lines that go with them."""
+
+import logging
+import typing
+from typing import Any
+
+from perturbax.runtime._report import Report, Source
+
+log = logging.getLogger("perturbax")
+_WRITES = {"full": "full checkpoint", "patch": "patch", "snapshot": "snapshot"}
+
+
+class Metrics:
+    """Each key is changed by one thread only, and none is ever added, so no lock is needed."""
+
+    def __init__(self) -> None:
+        keys = [f"{k}/{what}" for k in _WRITES for what in ("count", "bytes", "seconds", "errors")]
+        keys += ["save/count", "save/seconds", "restore/seconds"]
+        keys += ["restore/lost_hosts", "restore/damage"]
+        keys += [f"restore/{source}" for source in typing.get_args(Source)]
+        steps = [f"{kind}/step" for kind in (*_WRITES, "restore")]
+        self.values: dict[str, float] = dict.fromkeys(keys, 0) | dict.fromkeys(steps, -1)
+
+    def paused(self, step: int, seconds: float) -> None:
+        self._add("save", count=1, seconds=seconds)
+        event = _event("save", step, seconds=seconds)
+        log.debug("Saving step %d held up the loop for %.3f s.", step, seconds, extra=event)
+
+    def wrote(self, kind: str, step: int, size: int, seconds: float) -> None:
+        self._add(kind, count=1, bytes=size, seconds=seconds)
+        self.values[f"{kind}/step"] = step
+        level = logging.INFO if kind == "full" else logging.DEBUG
+        line = f"Wrote a {_WRITES[kind]} of step {step}: {size:,} bytes in {seconds:.3f} s."
+        log.log(level, line, extra=_event(kind, step, bytes=size, seconds=seconds))
+
+    def failed(self, kind: str, step: int, error: Exception) -> None:
+        self._add(kind, errors=1)
+        log.error("%s", error, extra=_event("error", step, kind=kind))
+
+    def restored(self, report: Report, seconds: float, damage: int, *, aloud: bool) -> None:
+        self._add("restore", seconds=seconds, lost_hosts=len(report.lost_hosts), damage=damage)
+        self._add("restore", **{report.source: 1})
+        self.values["restore/step"] = report.step
+        level = logging.INFO if report.exact and not report.lost_hosts else logging.WARNING
+        fields = {"source": report.source, "lost_hosts": report.lost_hosts, "seconds": seconds}
+        event = _event("restore", report.step, **fields)
+        log.log(level if aloud else logging.DEBUG, "Restored %s.", report, extra=event)
+
+    def _add(self, kind: str, **amounts: float) -> None:
+        for what, amount in amounts.items():
+            self.values[f"{kind}/{what}"] += amount
+
+
+def _event(event: str, step: int, **fields: Any) -> dict[str, Any]:
+    """Becomes the `perturbax` attribute of a log record."""
+    return {"perturbax": {"event": event, "step": step, **fields}}

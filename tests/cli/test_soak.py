@@ -1,0 +1,56 @@
+"""The soak command passes on a real job, and would notice each promise being broken."""
+
+import os
+
+import jax
+import numpy as np
+import pytest
+from jax.sharding import Mesh
+from typer.testing import CliRunner
+
+import perturbax as px
+from perturbax.cli._app import app
+from perturbax.experiments._soak import Promises, SoakError
+from perturbax.experiments._soak_worker import _state, find_wrong
+
+
+def test_a_few_kills(tmp_path):
+    result = CliRunner().invoke(app, ["soak", "--kills", "4", "--hosts", "2", "--dir", tmp_path])
+    assert result.exit_code == 0, result.exception
+    assert "4 kills: no wrong state, no lost commit, no hang" in result.output
+    assert not os.listdir(tmp_path)
+
+
+def test_a_wrong_value_or_step_is_seen():
+    mesh = Mesh(np.array(jax.devices()[:2]), ("hosts",))
+    state, nudged = _state(5, mesh), _state(5, mesh)
+    nudged["params"]["w"] = nudged["params"]["w"].at[3, 3].add(1e-3)
+    assert not find_wrong(state, px.Report(5, "full", extras=(5, 5)))
+    assert not find_wrong(nudged, px.Report(5, "patches"))
+    assert find_wrong(nudged, px.Report(5, "full")) == ["['params']['w']"]
+    assert find_wrong(state, px.Report(5, "full", extras=(5, 4))) == ["extra"]
+    assert "['momentum']['w']" in find_wrong(state, px.Report(6, "patches"))
+
+
+@pytest.mark.parametrize(
+    ("wiped", "step", "exact", "message"),
+    [
+        ("a", 20, True, None),
+        ("a", 19, True, "Lost snapshot"),
+        ("a", 21, False, "Lost snapshot"),
+        ("ab", 18, False, None),
+        ("ab", 16, False, "Lost commit"),
+        ("ab", 12, True, "Lost commit"),
+    ],
+)
+def test_lost_work_is_seen(wiped, step, exact, message):
+    promises = Promises(tolerate=1)
+    promises.note({"saved": 21, "full": 12, "patch": 18})
+    promises.wiped.update(wiped)
+    event = {"restored": step, "exact": exact, "source": "some", "wrong": [], "damage": 0}
+    if message:
+        with pytest.raises(SoakError, match=message):
+            promises.note(event)
+    else:
+        promises.note(event)
+        assert promises.restored == step

@@ -1,0 +1,149 @@
+"""Metadata that has the right digest and makes no sense is refused like any other damage."""
+
+import copy
+import json
+import random
+import re
+import warnings
+
+import pytest
+import xxhash
+from states import assert_same_bits, make_mesh, small
+
+import perturbax as px
+
+OPTIONS = {"full_every": 10, "policy": px.checkpoint.round_robin(1), "patch_every": 1}
+HUGE = 2**62
+
+
+def sealed(text):
+    return xxhash.xxh3_64_hexdigest(text).encode() + b"\n" + text
+
+
+class Run:
+    """Steps 9 and 10 in full, patches to 13, and snapshots of 12 and 13."""
+
+    def __init__(self, folder):
+        self.folder, self.local = folder / "run", folder / "local"
+        with px.Manager(self.folder, local_dir=self.local, **OPTIONS) as manager:
+            for step in range(9, 14):
+                manager.save(step, small(step, make_mesh((2, 1))))
+        self.paths = {
+            "full": next(self.folder.glob("commits/*.full-10.commit")),
+            "patch": next(self.folder.glob("commits/*.patch-13.commit")),
+            "snapshot": max(self.local.glob("*/*/*")),
+        }
+        self.originals = {kind: path.read_bytes() for kind, path in self.paths.items()}
+
+    def split(self, kind):
+        data = self.originals[kind]
+        if kind != "snapshot":
+            return json.loads(data[17:]), b""
+        end = 8 + int.from_bytes(data[:8], "little")
+        return json.loads(data[25:end]), data[end:]
+
+    def put(self, kind, text):
+        data = sealed(text)
+        if kind == "snapshot":
+            data = len(data).to_bytes(8, "little") + data + self.split(kind)[1]
+        self.paths[kind].write_bytes(data)
+
+    def change(self, kind, keys, value):
+        node = body = self.split(kind)[0]
+        for key in keys[:-1]:
+            node = node[key]
+        node[keys[-1]] = copy.deepcopy(value)
+        self.put(kind, json.dumps(body).encode())
+
+    def restore(self, kind):
+        local = self.local if kind == "snapshot" else None
+        state, report = px.Manager(self.folder, local_dir=local, **OPTIONS).restore(small(0))
+        assert_same_bits(state, small(report.step))
+        return report
+
+
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    return Run(tmp_path_factory.mktemp("absurd"))
+
+
+@pytest.fixture
+def run(saved):
+    yield saved
+    for kind, path in saved.paths.items():
+        path.write_bytes(saved.originals[kind])
+
+
+def assert_passed_over(run, kind):
+    with pytest.warns(px.DamageWarning, match=re.escape(run.paths[kind].stem)):
+        assert run.restore(kind).step == (9 if kind == "full" else 12)
+
+
+GROUP = "index", "pools", 0, "groups", 0
+
+
+@pytest.mark.parametrize(
+    ("kind", "keys", "value"),
+    [
+        ("full", ["files", "../../../outside"], [0, "0" * 16]),
+        ("full", ["files", "/outside"], [0, "0" * 16]),
+        ("full", ["names", 1], "../../9/default/w"),
+        ("full", ["leaves", 1, 5], [HUGE, 64]),
+        ("full", ["leaves", 1, 6], "object"),
+        ("full", ["leaves", 1, 7], [64, 64]),
+        ("full", ["step"], 11),
+        ("full", [*GROUP, "count"], HUGE),
+        ("full", [*GROUP, "members", 0, 3], HUGE),
+        ("full", ["index", "pools", 0, "sizes"], [HUGE, 1]),
+        ("full", ["index", "pools"], []),
+        ("patch", ["files"], {}),
+        ("patch", ["previous"], "3"),
+        ("patch", ["extras"], None),
+        ("snapshot", ["placement", "leaves", 1, 7], [HUGE, 1]),
+        ("snapshot", ["placement", "keepers", 1, 0], [7]),
+        ("snapshot", ["placement", "tolerate"], HUGE),
+        ("snapshot", ["counters"], []),
+    ],
+    ids=str,
+)
+def test_an_absurd_field(run, kind, keys, value):
+    run.change(kind, keys, value)
+    assert_passed_over(run, kind)
+
+
+@pytest.mark.parametrize("kind", ["full", "snapshot"])
+@pytest.mark.parametrize("text", [b"[]", b"{", b"\xff", b"[" * 10**5], ids=lambda x: str(x[:2]))
+def test_what_is_no_record_at_all(run, kind, text):
+    run.put(kind, text)
+    assert_passed_over(run, kind)
+
+
+@pytest.mark.parametrize(("kind", "size"), [("full", 2**23), ("full", 2**36), ("snapshot", 2**36)])
+def test_a_file_that_has_grown_is_not_loaded(run, kind, size):
+    with run.paths[kind].open("r+b") as file:
+        file.truncate(size)  # Sparse, so it takes no room.
+    assert_passed_over(run, kind)
+
+
+def places(node, keys=()):
+    items = node.items() if isinstance(node, dict) else enumerate(node)
+    for key, value in items:
+        yield (*keys, key)
+        if isinstance(value, dict | list):
+            yield from places(value, (*keys, key))
+
+
+@pytest.mark.parametrize("kind", ["full", "patch", "snapshot"])
+def test_no_change_of_one_field_gives_a_wrong_state_or_a_foreign_error(run, kind):
+    rng, refused = random.Random(0), 0
+    # Nothing else says which step a snapshot is of: only its digest guards that field.
+    fields = [keys for keys in places(run.split(kind)[0]) if keys != ("step",)]
+    for keys in rng.sample(fields, min(len(fields), 80)):
+        run.change(kind, keys, rng.choice([HUGE, -1, 0, 3, None, "../x", [], [HUGE], {}, 1.5]))
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            try:
+                run.restore(kind)
+            except px.PerturbaxError:
+                refused += 1
+        refused += bool(caught)
+    assert refused > min(len(fields), 80) / 2

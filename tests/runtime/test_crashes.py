@@ -1,0 +1,79 @@
+"""A writer that dies at any point loses no commit, and a long run takes no more room."""
+
+import gc
+import os
+
+import jax
+import pytest
+from disks import before_each_change, read_tree, write_tree
+from etils import epath
+from states import assert_same_bits, small
+
+import perturbax as px
+from perturbax.storage import _catalog, _orbax
+
+OPTIONS = {"full_every": 4, "policy": px.checkpoint.round_robin(1), "patch_every": 1, "keep": 1}
+
+
+def test_the_last_commit_loads_whenever_the_writer_dies(tmp_path):
+    # A chain, a clean-up, then a rollback into a folder that is taken.
+    saves = [(2, 2), (3, 3), (4, 4), (5, 5), (4, 104)]
+    done, images = [], []
+
+    def note():
+        if (image := (len(done), read_tree(tmp_path))) not in images[-1:]:
+            images.append(image)
+
+    with before_each_change(note), px.Manager(tmp_path, **OPTIONS) as manager:
+        for step, value in saves:
+            manager.save(step, small(value), extra=value)
+            manager.wait()
+            done.append(value)
+    assert len(images) > 60
+    seen = []
+    for num_done, files in images:
+        write_tree(tmp_path, files)
+        reader = px.Manager(tmp_path, **OPTIONS)
+        steps = [name.step for name in _catalog.Catalog(epath.Path(tmp_path)).names()]
+        state, report = reader.restore(small(0))
+        if report.source == "full" and report.step + 1 in steps and report.extra < 100:
+            state, report = reader.restore(small(0), step=report.step + 1)  # It prefers exact.
+        value = report.extra or 0
+        assert value in [0, *done][num_done : num_done + 2]
+        assert_same_bits(state, small(value))
+        seen.append(value)
+    assert seen == sorted(seen) and set(seen) == {0, *done}
+
+
+def test_a_job_that_always_dies_in_its_first_save_fills_no_disk(tmp_path, monkeypatch):
+    monkeypatch.setattr(_orbax, "finish_state", lambda *_: os.mkdir(""))
+    for step in range(1, 5):
+        with pytest.raises(px.StorageError), px.Manager(tmp_path, full_every=9) as manager:
+            manager.save(step, small(step))
+    assert os.listdir(tmp_path / "full") == ["4"]
+
+
+def test_a_clean_up_spares_the_patch_that_other_ranks_have_started(tmp_path):
+    with px.Manager(tmp_path, **OPTIONS) as manager:
+        manager.save(1, small(1))
+    catalog = _catalog.Catalog(epath.Path(tmp_path))
+    (full,) = catalog.names()
+    patch = _catalog.Name(full.epoch, full.serial + 1, "patch", 2)
+    catalog.file(patch, "pending").touch()
+    catalog.tidy(full, keep=1)
+    assert catalog.names("pending") == [patch]
+
+
+def test_a_hundred_saves_hold_no_more_arrays_or_files_than_twenty(tmp_path):
+    def usage():
+        manager.wait()
+        gc.collect()
+        return len(jax.live_arrays()), len(read_tree(tmp_path)), len(os.listdir("/dev/fd"))
+
+    options = OPTIONS | {"full_every": 20, "patch_every": 2, "local_dir": tmp_path / "local"}
+    with px.Manager(tmp_path / "run", **options) as manager:
+        usages = []
+        for step in range(1, 101):
+            manager.save(step, small(step))
+            usages += [usage()] if step in (20, 100) else []
+    assert all(late <= early for early, late in zip(*usages, strict=True))

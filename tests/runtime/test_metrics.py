@@ -1,0 +1,65 @@
+import json
+import logging
+import os
+
+import pytest
+from disks import read_tree
+from states import small
+
+import perturbax as px
+from perturbax.storage import _orbax
+
+OPTIONS = {"full_every": 4, "policy": px.checkpoint.round_robin(1 / 2), "patch_every": 2, "keep": 9}
+
+
+def size(folder, part=""):
+    return sum(len(data) for path, data in read_tree(folder).items() if part in path)
+
+
+def test_metrics_and_log_records_tell_what_is_on_disk(tmp_path, caplog):
+    caplog.set_level(logging.DEBUG, "perturbax")
+    run, local = tmp_path / "run", tmp_path / "local"
+    with px.Manager(run, local_dir=local, snapshot_every=5, **OPTIONS) as manager:
+        first = manager.metrics
+        manager.restore(small(0))
+        for step in range(1, 8):
+            manager.save(step, small(step))
+        manager.restore(small(0), exact=True)
+    metrics = manager.metrics
+    assert metrics.keys() == first.keys() and set(first.values()) == {0, -1}
+    assert json.loads(json.dumps(metrics)) == metrics
+    kinds = "full", "patch", "snapshot"
+    assert [metrics[f"{kind}/count"] for kind in (*kinds, "save")] == [2, 2, 2, 5]
+    assert [metrics[f"{kind}/step"] for kind in (*kinds, "restore")] == [4, 6, 5, 5]
+    assert metrics["patch/bytes"] == size(run, "patch-")
+    assert metrics["full/bytes"] == size(run) - size(run, "patch-")
+    assert metrics["snapshot/bytes"] == size(local)
+    assert (metrics["restore/fresh"], metrics["restore/local"]) == (1, 1)
+
+    records = [record for record in caplog.records if record.name == "perturbax"]
+    for kind in *kinds, "save", "restore":
+        seconds = [r.perturbax["seconds"] for r in records if r.perturbax["event"] == kind]
+        assert 0 < sum(seconds) == pytest.approx(metrics[f"{kind}/seconds"])
+    aloud = [r.getMessage().split(":")[0] for r in records if r.levelno >= logging.INFO]
+    assert aloud == [
+        "Restored step 0 from fresh (exact).",
+        "Wrote a full checkpoint of step 1",
+        "Wrote a full checkpoint of step 4",
+        "Restored step 5 from local (exact).",
+    ]
+
+
+def test_failed_writes_and_damage_are_counted(tmp_path, monkeypatch):
+    with px.Manager(tmp_path, full_every=1) as manager:
+        for step in 1, 2:
+            manager.save(step, small(step))
+        manager.wait()
+        monkeypatch.setattr(_orbax, "finish_state", lambda *_: os.mkdir(""))
+        manager.save(3, small(3))
+        with pytest.raises(px.StorageError):
+            manager.wait()
+        (tmp_path / "full/2/default/_METADATA").unlink()
+        with pytest.warns(px.DamageWarning):
+            manager.restore(small(0))
+    keys = "full/count", "full/errors", "full/step", "restore/damage"
+    assert [manager.metrics[key] for key in keys] == [2, 1, 2, 1]

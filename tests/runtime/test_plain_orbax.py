@@ -1,0 +1,131 @@
+"""A run of plain Orbax adopts perturbax, leaves it, and comes back."""
+
+import jax
+import numpy as np
+import optax
+import orbax.checkpoint as ocp
+import pytest
+from disks import read_tree
+from flax import nnx
+from flax.training.train_state import TrainState
+from states import assert_same_bits, assert_same_types, make_mesh, small, zoo
+
+import perturbax as px
+
+
+def orbax_saves(folder, steps, **options):
+    with ocp.CheckpointManager(folder, options=ocp.CheckpointManagerOptions(**options)) as plain:
+        for step in steps:
+            plain.save(step, args=ocp.args.StandardSave(small(step)))
+
+
+def go_on(folder, steps, start=None, offset=0):
+    with px.Manager(folder, full_every=10) as manager:
+        state, report = manager.restore(small(0), step=start)
+        for step in steps:
+            manager.save(step, small(step + offset), force=step == steps[-1])
+    return state, report
+
+
+def test_adopting_leaving_and_coming_back(tmp_path):
+    orbax_saves(tmp_path, [10, 20])
+    (tmp_path / "30.orbax-checkpoint-tmp").mkdir()
+    theirs = read_tree(tmp_path)
+    state, report = go_on(tmp_path, range(21, 46))
+    assert (report.step, report.source, report.exact) == (20, "full", True)
+    assert_same_bits(state, small(20))
+    assert theirs.items() <= read_tree(tmp_path).items()
+
+    with ocp.CheckpointManager(tmp_path / "full") as plain:
+        assert plain.latest_step() == 45
+        assert_same_bits(plain.restore(45, args=ocp.args.StandardRestore(state)), small(45))
+    orbax_saves(tmp_path / "full", [50, 60], max_to_keep=2)
+
+    assert_same_bits(go_on(tmp_path, range(61, 72))[0], small(60))
+    assert_same_bits(go_on(tmp_path, [])[0], small(71))
+
+
+def test_a_rollback_past_orbaxs_steps_abandons_them(tmp_path):
+    orbax_saves(tmp_path, [10, 90], step_prefix="checkpoint")
+    assert_same_bits(go_on(tmp_path, range(11, 36), start=10, offset=100)[0], small(10))
+    assert_same_bits(go_on(tmp_path, [])[0], small(135))
+
+
+def test_every_kind_of_leaf_that_orbax_can_save_on_another_mesh(tmp_path):
+    def state(step, mesh):
+        return zoo(step, mesh) | {"empty": None, "numpy": np.arange(3) + 2**40 + step}
+
+    with ocp.CheckpointManager(tmp_path) as plain:
+        plain.save(3, args=ocp.args.StandardSave(state(3, make_mesh())))
+    template = state(0, make_mesh((2, 2), "explicit"))
+    restored, _ = px.Manager(tmp_path, full_every=1).restore(template)
+    assert_same_bits(restored, state(3, None))
+    assert_same_types(restored, template)
+
+
+def test_flax_states(tmp_path):
+    def states(seed):
+        model = nnx.state(nnx.Linear(4, 4, rngs=nnx.Rngs(seed)))
+        return model, TrainState.create(apply_fn=None, params=small(seed)["w"], tx=optimizer)
+
+    optimizer = optax.adam(1e-3)
+    model, train = states(1)
+    saved = model, jax.jit(lambda x: x.replace(step=x.step + 7))(train)
+    with ocp.CheckpointManager(tmp_path) as plain:
+        plain.save(7, args=ocp.args.StandardSave(saved))
+    restored, _ = px.Manager(tmp_path, full_every=1).restore(states(0))
+    assert_same_bits(restored, saved)
+    assert_same_types(restored, saved)
+
+
+@pytest.mark.parametrize("layout", ["named item", "two items", "no item", "zarr3", "no ocdbt"])
+def test_the_ways_that_orbax_lays_out_a_step(tmp_path, layout):
+    state, save = {"a": small(1), "b": small(2)}, ocp.args.StandardSave
+    if "item" in layout and layout != "no item":
+        items = {"state": save(state)}
+        items = {k: save(x) for k, x in state.items()} if layout == "two items" else items
+        with ocp.CheckpointManager(tmp_path) as plain:
+            plain.save(5, args=ocp.args.Composite(**items, notes=ocp.args.JsonSave({})))
+    else:
+        options = {"use_zarr3": layout == "zarr3", "use_ocdbt": layout != "no ocdbt"}
+        ocp.Checkpointer(ocp.PyTreeCheckpointHandler(**options)).save(tmp_path / "5", state)
+    restored, _ = px.Manager(tmp_path, full_every=1).restore({"a": small(0), "b": small(0)})
+    assert_same_bits(restored, state)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"w": np.zeros((64, 64), np.float16)}, r"state\['w'\] is float16"),
+        ({"w": np.zeros((32, 64), np.float32)}, r"state\['w'\] is float32\[32, 64\]"),
+        ({"w": None}, r"state.w is in .* but not in the template"),
+        ({"more": np.zeros(1)}, r"state\['more'\] is in the template but not"),
+    ],
+)
+def test_nothing_is_cast_or_filled_in(tmp_path, change, message):
+    orbax_saves(tmp_path, [5])
+    with pytest.raises(px.InputError, match=message):
+        px.Manager(tmp_path, full_every=1).restore(small(0) | change)
+
+
+def test_exported_weights_beside_a_run_are_not_its_state(tmp_path):
+    go_on(tmp_path, [1])
+    ocp.PyTreeCheckpointer().save(tmp_path / "weights_5", {"w": small(5)["w"]})
+    assert go_on(tmp_path, [])[1].step == 1
+
+
+def test_a_damaged_step_is_not_a_fresh_start(tmp_path):
+    orbax_saves(tmp_path, [5])
+    (tmp_path / "5/default/manifest.ocdbt").write_bytes(b"?")
+    with pytest.raises(px.DamageError, match="cannot be read"):
+        go_on(tmp_path, [])
+
+
+def test_orbaxs_steps_are_neither_abandoned_by_accident_nor_overwritten(tmp_path):
+    orbax_saves(tmp_path / "full", [5])
+    manager = px.Manager(tmp_path, full_every=5)
+    with pytest.raises(px.InputError, match="reached step 5.*Call `restore` first"):
+        manager.save(1, small(1))
+    manager.save(5, small(6))
+    with pytest.raises(px.StorageError, match="Move it away"):
+        manager.close()
