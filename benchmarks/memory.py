@@ -1,64 +1,87 @@
-"""Device memory that a policy needs besides the state, as a share of it.
+"""Device memory that a Manager needs besides the state, as a share of one device's state.
 
-    python benchmarks/memory.py
+    python benchmarks/memory.py [--megabytes 256]
 
-The carry and the patch are measured as they are. Temporaries are the largest that any one of an
-update's compiled programs needs, by XLA's memory analysis, on all devices at once. Orbax keeps
-nothing on the device.
+Before each program that a full checkpoint and two patches run, the device's live buffers are added
+to what XLA's memory analysis says the program needs: temporaries, and outputs that reuse no input.
 """
+
+import argparse
+import time
 
 import common
 import jax
-import numpy as np
-from speed import make_state
+import orbax.checkpoint as ocp
 
 import perturbax as px
-from perturbax.checkpoint import _choose, _kernels
+from perturbax.checkpoint import _choose, _kernels, delta, priority
+from perturbax.runtime import _finite
 
 POLICIES = {
-    "priority(1/8)": px.checkpoint.priority(1 / 8),
-    'priority(1/8, reference="copy")': px.checkpoint.priority(1 / 8, reference="copy"),
-    "delta(2)": px.checkpoint.delta(2),
-    "delta(2, offload=True)": px.checkpoint.delta(2, offload=True),
+    "No policy": None,
+    "delta(2), offloaded": delta(2, offload=True),
+    "priority(1/8), offloaded": priority(1 / 8, offload=True),
+    'priority(1/8, reference="copy"), offloaded': priority(1 / 8, reference="copy", offload=True),
+    "delta(2), not offloaded": delta(2, offload=False),
+    "priority(1/8), not offloaded": priority(1 / 8, offload=False),
 }
-temporaries = {}
+needs, peaks = {}, []
+
+
+def live_bytes():
+    """What the first device holds. Views of one buffer count once."""
+    arrays = (x for x in jax.live_arrays() if x.sharding.memory_kind == "device")
+    shards = (s.data for x in arrays for s in x.addressable_shards if s.device == jax.devices()[0])
+    return sum({x.unsafe_buffer_pointer(): x.nbytes for x in shards}.values())
 
 
 def watched(program):
     def run(*args):
-        if program not in temporaries:
-            temporaries[program] = (
-                program.lower(*args).compile().memory_analysis().temp_size_in_bytes
-            )
+        key = program, str(jax.tree.map(lambda x: getattr(x, "shape", x), args))
+        if key not in needs:
+            found = program.lower(*args).compile().memory_analysis()
+            fresh = found.output_size_in_bytes - found.alias_size_in_bytes
+            needs[key] = found.temp_size_in_bytes + fresh
+        peaks.append(live_bytes() + needs[key])
         return program(*args)
 
     return run
 
 
-def device_bytes(tree):
-    return sum(x.nbytes for x in jax.tree.leaves(tree) if x.sharding.memory_kind == "device")
+def rows(state):
+    own = sum(x.addressable_data(0).nbytes for x in state.values())
+    before = live_bytes()
 
+    def shares(*amounts):
+        return [f"{max(amount - before, 0) / own:.1%}" for amount in amounts]
 
-def row(name, policy, state, mesh):
-    temporaries.clear()
-    carry, patch = policy.update(policy.init(state), state, donate=True)
-    # A ranking's scores, four bytes a block, live from one program to the next.
-    scores = 4 * sum(chosen.size for chosen in patch.chosen if chosen is not None)
-    parts = np.array([device_bytes(carry), mesh.size * max(temporaries.values()) + scores])
-    shares = [*parts, parts.sum(), device_bytes(patch)] / np.float64(device_bytes(state))
-    return [name, *(f"{share:.1%}" for share in shares)]
+    with common.scratch() as folder, ocp.CheckpointManager(folder) as plain:
+        plain.save(0, args=ocp.args.StandardSave(state))
+        writing = live_bytes()
+        plain.wait_until_finished()
+        yield ["Orbax (live buffers only)", *shares(live_bytes(), writing)]
+    for name, policy in POLICIES.items():
+        peaks.clear()
+        options = {"policy": policy, "patch_every": 1} if policy else {}
+        with common.scratch() as folder, px.Manager(folder, full_every=9, **options) as manager:
+            for step in range(3):
+                manager.save(step, state)
+                manager.wait()
+                time.sleep(0.1)  # For the writing thread to let go of the patch.
+            yield [name, *shares(live_bytes(), max(peaks))]
 
 
 def main():
-    mesh = common.start()
-    for name in "rememberer", "scorer", "packer":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--megabytes", type=int, default=256)
+    megabytes, mesh = parser.parse_args().megabytes, common.start()
+    for name in "rememberer", "scorer", "packer", "streamer":
         make = getattr(_kernels, name)
         setattr(_kernels, name, lambda *args, make=make: watched(make(*args)))
-    _choose.highest = watched(_choose.highest)
-    for megabytes, num_leaves in (256, 64), (256, 1):
-        state = make_state(mesh, megabytes, num_leaves)
-        header = [f"{megabytes} MB in {num_leaves}", "Carry", "Temporaries", "Both", "Patch"]
-        common.table(header, (row(*item, state, mesh) for item in POLICIES.items()))
+    _choose.highest, _finite._has_nan = watched(_choose.highest), watched(_finite._has_nan)
+    for num_leaves in 64, 1:
+        header = [f"{megabytes} MB in {num_leaves}", "Between saves", "Peak"]
+        common.table(header, rows(common.make_state(mesh, megabytes, num_leaves)))
 
 
 if __name__ == "__main__":

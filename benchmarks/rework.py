@@ -20,6 +20,7 @@ from flax import nnx
 
 import perturbax as px
 from perturbax.checkpoint import apply, delta, partial_restore, priority, random, round_robin
+from perturbax.experiments._results import size_on_disk
 from perturbax.models.transformer import Corpus, Trainer, Transformer, shard
 
 START, PATCH_EVERY, NUM_PATCHES = 200, 8, 48
@@ -96,7 +97,7 @@ def orbax_interval(policy, states):
         with ocp.CheckpointManager(folder / "orbax") as plain:
             for n, state in enumerate(states[::16]):
                 plain.save(n, args=ocp.args.StandardSave(state))
-        ratio = common.size_on_disk(folder / "ours") / common.size_on_disk(folder / "orbax")
+        ratio = size_on_disk(folder / "ours") / size_on_disk(folder / "orbax")
     return CHAIN / (ratio * len(states[::16]))
 
 

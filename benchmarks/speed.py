@@ -8,43 +8,20 @@ Saves are timed from the call until durable, taking turns, after one round that 
 import argparse
 import collections
 import contextlib
-import time
 
 import common
 import jax
 import numpy as np
 import orbax.checkpoint as ocp
-from jax.sharding import NamedSharding
+from common import NEVER, advance, make_state, nudge
 
 import perturbax as px
 
 POLICIES = {"priority(1/8)": px.checkpoint.priority(1 / 8), "delta(2)": px.checkpoint.delta(2)}
-NEVER = 10**9
-
-
-def make_state(mesh, megabytes, num_leaves):
-    sharding, rng = NamedSharding(mesh, jax.P("devices")), np.random.default_rng(0)
-    shape = (megabytes * 2**8 // num_leaves // mesh.size * mesh.size, 1024)
-    values = (rng.standard_normal(shape, np.float32) for _ in range(num_leaves))
-    return {f"layer{n}": jax.device_put(x, sharding) for n, x in enumerate(values)}
-
-
-@jax.jit
-def nudge(x, step):
-    """Move every value, each block by an amount that changes from step to step."""
-    rows = jax.lax.broadcasted_iota(np.float32, x.shape, 0)
-    return x + 1e-3 * ((x * 977.0) % 1 - 0.5) * (1 + (rows * 0.618 * (step + 1)) % 1)
-
-
-def advance(state, step):
-    return jax.block_until_ready({name: nudge(x, step) for name, x in state.items()})
 
 
 def timed(times, name, *calls):
-    start = time.perf_counter()
-    for call in calls:
-        jax.block_until_ready(call())
-    times[name].append(time.perf_counter() - start)
+    times[name].append(common.seconds(*calls))
 
 
 def report(title, times):
@@ -82,6 +59,7 @@ def saves_and_restores(state, folder, rounds):
             for name, manager in chains.items():
                 timed(times, f"Full and 48 of {name}", lambda: manager.restore(state)[0])  # noqa: B023
         report("Restore", times)
+    return state
 
 
 def idle_saves(state, folder):
@@ -109,7 +87,7 @@ def main():
     args = parser.parse_args()
     state = make_state(common.start(), args.megabytes, args.leaves)
     with common.scratch() as folder:
-        saves_and_restores(state, folder, args.rounds)
+        state = saves_and_restores(state, folder, args.rounds)
         idle_saves(state, folder)
 
 

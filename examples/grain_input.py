@@ -1,0 +1,46 @@
+"""Resume a Grain input pipeline with the state: `python examples/grain_input.py DIRECTORY [STEPS]`.
+
+The iterator's position is saved as `extra`, so after any recovery it belongs to the restored step.
+"""
+
+import sys
+
+import grain
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import perturbax as px
+
+directory, num_steps = sys.argv[1], int(sys.argv[2]) if len(sys.argv) > 2 else 2000
+rng = np.random.default_rng(0)
+inputs = rng.standard_normal((500, 64), np.float32)
+targets = inputs @ rng.standard_normal((64, 16), np.float32)
+
+# In a job of several processes, each would take `[jax.process_index() :: jax.process_count()]`.
+examples = grain.MapDataset.source(list(zip(inputs, targets, strict=True)))
+batches = iter(examples.shuffle(seed=0).repeat().to_iter_dataset().batch(32))
+
+
+def loss(params, x, y):
+    return jnp.mean((x @ params - y) ** 2)
+
+
+@jax.jit
+def train_step(params, batch):
+    return params - 0.5 * jax.grad(loss)(params, *batch)
+
+
+with px.Manager(directory, full_every=500, policy=px.checkpoint.delta(2)) as manager:
+    params, report = manager.restore(jnp.zeros((64, 16)))
+    if report.extra is not None:  # None on the first start, and if the job has changed size.
+        batches.set_state(report.extra)
+    print(f"Starting at {report}")
+    for step in range(report.step, num_steps):
+        params = train_step(params, next(batches))
+        manager.save(step + 1, params, extra=batches.get_state(), force=step + 1 == num_steps)
+        if manager.should_stop:
+            break
+
+batches.close()
+print(f"Loss {loss(params, inputs, targets):.6f}")
