@@ -7,7 +7,7 @@ WITH ?=
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 
-.PHONY: demo test lint install
+.PHONY: demo test lint bench api packages install
 
 demo: $(READY)
 	$(BIN)/perturbax demo
@@ -19,6 +19,17 @@ lint: $(READY)
 	$(BIN)/ruff format --check .
 	$(BIN)/ruff check .
 	$(BIN)/pyright --pythonpath $(BIN)/python
+	$(BIN)/lint-imports
+
+# On a GPU: make bench WITH="jax[cuda13]" ARGS="--megabytes 4096"
+bench: $(READY)
+	$(BIN)/python benchmarks/run_all.py $(ARGS)
+
+api: $(READY)
+	$(BIN)/python docs/make_api.py
+
+packages:
+	.ci/packages $(PYTHON)
 
 install: $(READY)
 

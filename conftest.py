@@ -18,6 +18,13 @@ hypothesis.settings.register_profile(
 hypothesis.settings.load_profile("seeded")
 
 
+@pytest.fixture(autouse=True)
+def optimisation(request):
+    """Tests that are about files or logic, and not about arithmetic, compile a third faster."""
+    quick = request.path.parent.name in ("cli", "faults", "layout", "runtime", "storage")
+    jax.config.update("jax_disable_most_optimizations", quick)
+
+
 @pytest.fixture(scope="session")
 def data_dir():
     """The folder of public data sets."""

@@ -11,7 +11,7 @@ from tokenizers import Tokenizer
 
 
 def load(name):
-    """The parameters, the number of heads and the tokenizer of a model on the hub or in a folder."""
+    """The parameters, number of heads and tokenizer of a model on the hub or in a folder."""
 
     def file(part):
         return str(Path(name, part)) if Path(name).is_dir() else hf_hub_download(name, part)

@@ -15,11 +15,12 @@ from perturbax.bounds._contraction import (
 )
 from perturbax.bounds._daly import daly_interval, daly_run_time
 from perturbax.bounds._plan import Plan, plan
-from perturbax.bounds._rate import estimate_rate, rate_tracker
+from perturbax.bounds._rate import RateTracker, estimate_rate, rate_tracker
 from perturbax.bounds._sgd import sgd_error_envelope, sgd_iteration_cost
 
 __all__ = [
     "Plan",
+    "RateTracker",
     "daly_interval",
     "daly_run_time",
     "error_envelope",

@@ -2,12 +2,12 @@
 
 import dataclasses
 import itertools
-import numbers
 from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
+from perturbax._counts import whole_number
 from perturbax._errors import InputError
 from perturbax.bounds._checks import number
 from perturbax.bounds._daly import daly_interval, daly_run_time
@@ -98,9 +98,7 @@ def plan(
     >>> found.time_lost < found.background_time_lost < found.daly_time_lost
     True
     """
-    for name, count in ("hosts", hosts), ("group_size", group_size):
-        if not isinstance(count, numbers.Integral) or count < 1:
-            raise InputError(f"`{name}` is {count!r}. Pass a whole number, 1 or more.")
+    hosts, group_size = whole_number("hosts", hosts), whole_number("group_size", group_size)
     for name, share in ("outages", outages), ("spread", spread):
         if number(name, share, zero=True) > 1:
             raise InputError(f"`{name}` is {share!r}. Pass a share from 0 to 1, such as 0.05.")

@@ -1,10 +1,11 @@
 """The running checkpoint: policies that turn a state into patches, replay and partial restore."""
 
-from perturbax.checkpoint._factories import delta, priority, random, round_robin
+from perturbax.checkpoint._factories import Options, delta, priority, random, round_robin
 from perturbax.checkpoint._patch import Patch, apply, partial_restore
 from perturbax.checkpoint._policy import Policy
 
 __all__ = [
+    "Options",
     "Patch",
     "Policy",
     "apply",

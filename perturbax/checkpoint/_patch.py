@@ -22,8 +22,9 @@ from perturbax.layout._lost import select
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Patch:
-    """What a policy saves of a state. Its fields are private; each tuple has an item a pool."""
+    """What a policy saves of a state. Its fields are private."""
 
+    # `chosen`, `packed` and `used` have an item for each pool.
     plan: Plan = dataclasses.field(metadata={"static": True}, repr=False)
     chosen: tuple[jax.Array | None, ...]  # None when every block is.
     packed: tuple[jax.Array, ...]  # The chosen blocks' rows, in order, then zeros.

@@ -1,8 +1,9 @@
 """Checksum codes that rebuild lost shards, and schemes that say which host holds what."""
 
-from perturbax.codes._audit import Status
+from perturbax.codes._audit import RepairInfo, Status
 from perturbax.codes._code import Code, cauchy, exact, gaussian, vandermonde
-from perturbax.codes._plan import TooManyLossesError
+from perturbax.codes._mesh import MeshCoder
+from perturbax.codes._plan import Plan, TooManyLossesError
 from perturbax.codes._schemes import (
     Scheme,
     checksum,
@@ -16,6 +17,9 @@ from perturbax.codes._schemes import (
 
 __all__ = [
     "Code",
+    "MeshCoder",
+    "Plan",
+    "RepairInfo",
     "Scheme",
     "Status",
     "TooManyLossesError",

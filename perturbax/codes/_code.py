@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from perturbax._counts import whole_number
 from perturbax._errors import InputError
 from perturbax.codes import _audit, _leaves, _update
 from perturbax.codes._matrices import MAX_PIECES, binary_matrix, real_matrix
@@ -15,7 +16,6 @@ from perturbax.codes._placement import place_like, run
 from perturbax.codes._plan import (
     Plan,
     TooManyLossesError,
-    as_count,
     as_indices,
     direct_matrix,
     make_plan,
@@ -225,10 +225,10 @@ def cauchy(num_data: int, num_checksums: int) -> Code:
 
 
 def _build(kind: str, num_data: int, num_checksums: int, seed: int) -> Code:
-    sizes = as_count("num_data", num_data), as_count("num_checksums", num_checksums)
+    sizes = whole_number("num_data", num_data), whole_number("num_checksums", num_checksums)
     if sum(sizes) > MAX_PIECES:
         raise InputError(
             f"A code has at most {MAX_PIECES} shards and checksums together, not {sum(sizes)}. "
             "Split the shards into groups, as `codes.grouped_weighted_checksum` does."
         )
-    return Code(kind, *sizes, as_count("seed", seed, minimum=0))
+    return Code(kind, *sizes, whole_number("seed", seed, least=0))

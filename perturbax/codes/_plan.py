@@ -62,13 +62,6 @@ def make_plan(code: "Code", lost: tuple[int, ...], size: int) -> Plan:
     )
 
 
-def as_count(name: str, value: Any, minimum: int = 1) -> int:
-    """`value` as a Python integer, if it is one and is large enough."""
-    if isinstance(value, bool) or not isinstance(value, int | np.integer) or value < minimum:
-        raise InputError(f"{name} must be an integer of at least {minimum}, but is {value!r}.")
-    return int(value)
-
-
 def as_indices(lost: Iterable[int], limit: int, meaning: str) -> tuple[int, ...]:
     """The distinct members of `lost` in order, each checked to be an index below `limit`."""
     try:

@@ -11,11 +11,12 @@ from typing import Any
 
 import numpy as np
 
+from perturbax._counts import whole_number
 from perturbax._errors import InputError
 from perturbax.codes import _hosts
 from perturbax.codes._code import Code, exact, vandermonde
 from perturbax.codes._mesh import MeshCoder
-from perturbax.codes._plan import TooManyLossesError, as_count, as_indices
+from perturbax.codes._plan import TooManyLossesError, as_indices
 from perturbax.codes._stripes import Stripes
 
 PyTree = Any
@@ -59,7 +60,7 @@ class Scheme:
         """The redundancy that each host holds under the exact code, for shards of these sizes."""
         self._require_length("shard_bytes", shard_bytes, self.num_hosts)
         unit = 4 * self.code.num_parts
-        sizes = [as_count("A shard's size", size, minimum=0) for size in shard_bytes]
+        sizes = [whole_number("shard_bytes", size, least=0) for size in shard_bytes]
         held = [0] * (self.num_hosts + self.num_holders)
         for stripe in self._stripes.all:
             largest = max(sizes[piece.host] for piece in stripe.data)
@@ -73,7 +74,7 @@ class Scheme:
 
     def survival_probability(self, num_failures: int) -> float:
         """The chance of surviving so many failures, drawn uniformly from all hosts and holders."""
-        count = as_count("num_failures", num_failures, minimum=0)
+        count = whole_number("num_failures", num_failures, least=0)
         total = self.num_hosts + self.num_holders
         if count > total:
             raise InputError(f"num_failures is {count}, but {self} has only {total} hosts in all.")
@@ -127,7 +128,7 @@ class Scheme:
             holders: The devices of the dedicated holders, host by host.
             chunk_bytes: The most that a device puts into one sum over hosts.
         """
-        chunk_bytes = as_count("chunk_bytes", chunk_bytes)
+        chunk_bytes = whole_number("chunk_bytes", chunk_bytes)
         return MeshCoder(self._stripes, self._survivable, template, axis, holders, chunk_bytes)
 
     def _indices(self, lost: Iterable[int]) -> frozenset[int]:
@@ -224,8 +225,8 @@ def grouped_weighted_checksum(
 def _grouped(
     name: str, num_hosts: int, group_size: int, num_checksums: int, rotated: bool, code: MakeCode
 ) -> Scheme:
-    num_hosts, m = _host_count(num_hosts), as_count("num_checksums", num_checksums)
-    num_groups = -(-num_hosts // as_count("group_size", group_size))
+    num_hosts, m = _host_count(num_hosts), whole_number("num_checksums", num_checksums)
+    num_groups = -(-num_hosts // whole_number("group_size", group_size))
     groups = [tuple(part.tolist()) for part in np.array_split(range(num_hosts), num_groups)]
     if not rotated:
         made = _make(code, len(groups[0]), m)
@@ -242,7 +243,7 @@ def _grouped(
 
 
 def _host_count(num_hosts: int, minimum: int = 1) -> int:
-    if as_count("num_hosts", num_hosts, minimum) > MAX_HOSTS:
+    if whole_number("num_hosts", num_hosts, minimum) > MAX_HOSTS:
         raise InputError(f"A scheme has at most {MAX_HOSTS:,} compute hosts, not {num_hosts:,}.")
     return int(num_hosts)
 

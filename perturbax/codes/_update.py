@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING, Any
 import jax
 import numpy as np
 
+from perturbax._counts import whole_number
 from perturbax._errors import InputError
 from perturbax.codes._placement import as_array, describe, is_traced, run
-from perturbax.codes._plan import as_count
 from perturbax.codes._symbols import Symbols, lift, matmul, namespace, pad_to
 from perturbax.codes._trees import as_entry, word_parts
 
@@ -39,7 +39,7 @@ def difference(code: "Code", old: Any, new: Any) -> Any:
 def update(code: "Code", checksums: Any, index: Any, change: Any) -> Any:
     """See `Code.update`."""
     if not is_traced(index):
-        index = as_count("index", np.asarray(index).tolist(), minimum=0)
+        index = whole_number("index", np.asarray(index).tolist(), least=0)
         if index >= code.num_data:
             raise InputError(f"index is {index}, but {code} has shards 0 to {code.num_data - 1}.")
     if jax.tree.structure(checksums) != jax.tree.structure(change):

@@ -2,7 +2,6 @@
 
 import itertools
 import math
-import numbers
 from collections.abc import Callable
 from typing import Any, Protocol
 
@@ -125,8 +124,3 @@ def check_range(name: str, value: Any, low: float, high: float = math.inf) -> No
     if np.ndim(value) or np.asarray(value).dtype.kind not in "iuf" or not low <= value <= high:
         wanted = f"{low:g} or more" if high == math.inf else f"from {low:g} to {high:g}"
         raise InputError(f"`{name}` is {value!r}. Pass a number {wanted}.")
-
-
-def check_count(name: str, value: Any, low: int) -> None:
-    if not isinstance(value, numbers.Integral) or int(value) < low:
-        raise InputError(f"`{name}` is {value!r}. Pass a whole number, {low} or more.")

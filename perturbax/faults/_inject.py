@@ -9,11 +9,11 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from perturbax import checkpoint
+from perturbax._counts import whole_number
 from perturbax._errors import InputError
 from perturbax.faults._base import (
     Fault,
     PyTree,
-    check_count,
     difference,
     floats,
     widen,
@@ -64,7 +64,7 @@ def crash(
         recover: Makes the fault from the checkpoint. By default everything rolls back; for partial
             recovery pass, say, `lambda saved: faults.lose_blocks(1 / 2, saved)`.
     """
-    check_count("every", every, 1)
+    whole_number("every", every, 1)
 
     def init(state: PyTree) -> Any:
         return jax.tree.map(copy, state), policy.init(state) if policy else ()
@@ -90,7 +90,7 @@ def staleness(max_age: int, *, ties: Ties | None = None) -> Injector:
     step's change is added, and the step is given a `stale` read of it. The carry is `max_age + 1`
     copies of the state.
     """
-    check_count("max_age", max_age, 1)
+    whole_number("max_age", max_age, 1)
 
     def init(state: PyTree) -> Any:
         return [jax.tree.map(copy, state) for _ in range(max_age + 1)]

@@ -14,9 +14,10 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from perturbax import checkpoint, layout
+from perturbax._counts import whole_number
 from perturbax._errors import InputError
 from perturbax.faults import _units
-from perturbax.faults._base import Fault, PyTree, check_count, check_like, check_range, is_float
+from perturbax.faults._base import Fault, PyTree, check_like, check_range, is_float
 from perturbax.layout._ties import Ties
 from perturbax.layout._words import is_key
 
@@ -103,7 +104,7 @@ def lose_hosts(
     `lose_devices`.
     """
     if devices_per_host is not None:
-        check_count("devices_per_host", devices_per_host, 1)
+        whole_number("devices_per_host", devices_per_host, 1)
     machines = collections.defaultdict(list)
     for i, device in enumerate(_units.devices_of(template)):
         machines[i // devices_per_host if devices_per_host else device.process_index].append(device)

@@ -8,11 +8,11 @@ import numpy as np
 from jax import lax
 from jax.typing import ArrayLike
 
+from perturbax._counts import whole_number
 from perturbax._errors import InputError
 from perturbax.faults._base import (
     Fault,
     PyTree,
-    check_count,
     check_like,
     check_range,
     difference,
@@ -55,7 +55,7 @@ def reduce_precision(mantissa_bits: int) -> Fault:
 
     Each normal value changes by at most `2^-(mantissa_bits + 1)` of itself.
     """
-    check_count("mantissa_bits", mantissa_bits, 0)
+    whole_number("mantissa_bits", mantissa_bits, 0)
 
     def rounded(x: jax.Array) -> jax.Array:
         if mantissa_bits >= jnp.finfo(x.dtype).nmant:
@@ -77,7 +77,7 @@ def flip_bits(count: int = 1, *, bits: Sequence[int] | None = None) -> Fault:
         bits: The positions to draw from, 0 being the lowest of the mantissa. By default, all.
             The exponent of a float32 is `range(23, 31)`.
     """
-    check_count("count", count, 0)
+    whole_number("count", count, 0)
 
     def fault(key: jax.Array, state: PyTree) -> PyTree:
         leaves = [jnp.asarray(x) for x in floats(state)]

@@ -6,7 +6,8 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from perturbax.faults._base import check_count, check_range
+from perturbax._counts import whole_number
+from perturbax.faults._base import check_range
 
 
 class Schedule(Protocol):
@@ -21,7 +22,7 @@ class Schedule(Protocol):
 def at_step(*steps: int) -> Schedule:
     """A schedule that strikes after each of these steps, counting from 1."""
     for step in steps or [None]:
-        check_count("steps", step, 1)
+        whole_number("steps", step, 1)
     return lambda key, step: jnp.any(jnp.asarray(steps, int) == jnp.asarray(step, int))
 
 
@@ -42,7 +43,7 @@ def geometric(mean: float, *, before: int | None = None) -> Schedule:
     """
     check_range("mean", mean, 1, 2**31)
     if before is not None:
-        check_count("before", before, 2)
+        whole_number("before", before, 2)
     last = 2**31 - 128 if before is None else before - 1
 
     def schedule(key: jax.Array, step: ArrayLike) -> jax.Array:

@@ -10,8 +10,9 @@ import numpy as np
 from jax import lax
 from jax.typing import ArrayLike
 
+from perturbax._counts import whole_number
 from perturbax._errors import InputError
-from perturbax.faults._base import PyTree, check_count, check_like, euclidean
+from perturbax.faults._base import PyTree, check_like, euclidean
 from perturbax.faults._cost import Cost, shortfall, summarize
 from perturbax.faults._inject import Injector, check_injector
 
@@ -94,8 +95,8 @@ def run_trials(
     1.00 steps (95% interval 1.00 to 1.00)
     """
     check_injector(injector)
-    check_count("max_steps", max_steps, 1)
-    check_count("num_trials", num_trials, 1)
+    whole_number("max_steps", max_steps, 1)
+    whole_number("num_trials", num_trials, 1)
     state = jax.tree.map(jnp.asarray, state)
     check_like("step(key, state)", jax.eval_shape(step, key, state), state)
     first = jnp.asarray(loss(state))
@@ -109,7 +110,7 @@ def run_trials(
     if batch_size is None:
         size = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(state))
         batch_size = max(1, _BATCH_BYTES // max(size, 1))
-    check_count("batch_size", batch_size, 1)
+    whole_number("batch_size", batch_size, 1)
     num_batches = -(-num_trials // batch_size)
     batch_size = -(-num_trials // num_batches)
 

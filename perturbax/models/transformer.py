@@ -72,6 +72,7 @@ class Corpus:
 
     @classmethod
     def of(cls, text: str, *, context: int = 32) -> "Corpus":
+        """Number the characters of `text`, the commonest first."""
         if len(text) < (least := 20 * (context + 1)):
             raise InputError(f"The text has {len(text)} characters. Training needs {least}.")
         points = np.frombuffer(text.encode("utf-32-le"), np.uint32)
@@ -85,6 +86,7 @@ class Corpus:
         return self._windows(np.random.default_rng([seed, step]).integers(stop, size=size))
 
     def held_out(self, size: int = 64) -> np.ndarray:
+        """A batch spread evenly over the last tenth."""
         first, last = len(self.tokens) * 9 // 10, len(self.tokens) - self.context - 1
         return self._windows(np.linspace(first, last, size).astype(int))
 
@@ -101,12 +103,15 @@ class Trainer:
         self._optimizer = optax.adamw(optax.warmup_constant_schedule(0.0, learning_rate, 20))
 
     def init(self, seed: int | jax.Array) -> PyTree:
+        """The first state, with random parameters."""
         return self.start(nnx.state(self._make_model(nnx.Rngs(jax.random.key(seed)))))
 
     def start(self, params: PyTree) -> PyTree:
+        """The first state, with these parameters."""
         return {"params": params, "opt_state": self._optimizer.init(params)}
 
     def loss(self, params: PyTree, batch: jax.Array) -> jax.Array:
+        """The mean cross-entropy of each next token."""
         logits = nnx.merge(self._graph, params)(batch[:, :-1])
         return optax.softmax_cross_entropy_with_integer_labels(logits, batch[:, 1:]).mean()
 
@@ -116,6 +121,7 @@ class Trainer:
         return self.update(state, grads), loss
 
     def update(self, state: PyTree, grads: PyTree) -> PyTree:
+        """The state after one step of AdamW with these gradients."""
         updates, opt_state = self._optimizer.update(grads, state["opt_state"], state["params"])
         return {"params": optax.apply_updates(state["params"], updates), "opt_state": opt_state}
 

@@ -4,7 +4,6 @@ What may be wrong on one rank alone is returned and not raised, so that all rank
 """
 
 import json
-import operator
 from typing import Any
 
 import jax
@@ -15,15 +14,6 @@ from perturbax.layout._leaves import Leaf, PyTree, describe
 from perturbax.runtime._finite import find_nan
 
 _LARGEST_EXTRA = 2**20
-
-
-def whole_number(name: str, value: Any, least: int = 1) -> int:
-    try:
-        if (number := operator.index(value)) >= least:
-            return number
-    except TypeError:
-        pass
-    raise InputError(f"`{name}` is {value!r}. Pass a whole number, at least {least}.")
 
 
 def describe_state(state: PyTree) -> tuple[Leaf, ...]:

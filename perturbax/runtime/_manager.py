@@ -11,6 +11,7 @@ from typing import Any, Self
 import jax
 from etils import epath
 
+from perturbax._counts import whole_number
 from perturbax._errors import DamageWarning, InputError, PeerError, SupersededError
 from perturbax.checkpoint import Policy
 from perturbax.layout._leaves import Leaf, PyTree, describe
@@ -21,7 +22,6 @@ from perturbax.runtime._checks import (
     describe_state,
     refuse_extra,
     refuse_nan,
-    whole_number,
 )
 from perturbax.runtime._durable import Durable
 from perturbax.runtime._metrics import Metrics

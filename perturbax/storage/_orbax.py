@@ -4,7 +4,6 @@ We drive Orbax's handlers and not its checkpointers, whose barriers neither say 
 survive one rank's failure. The commit protocol around them is in `_write`.
 """
 
-import asyncio
 import json
 import re
 import time
@@ -107,7 +106,7 @@ def finish_state(folder: epath.Path, label: str) -> None:
 
 
 def _mark_complete(folder: epath.Path) -> None:
-    asyncio.run(ocp.path.atomicity.CommitFileTemporaryPath.from_final(folder).finalize())
+    (folder / MARKER).write_text("Written whole.\n")  # On object stores Orbax looks for this file.
 
 
 def read_label(folder: epath.Path) -> str:

@@ -246,9 +246,9 @@ SUMS, WIDE = CODE.encode(SHARDS), np.array([0.1, 0.2, 0.3])
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda: codes.exact(0, 2), "num_data must be an integer of at least 1"),
-        (lambda: codes.exact(3, 1.5), "num_checksums must be an integer"),
-        (lambda: codes.gaussian(3, 1, seed=-1), "seed must be an integer"),
+        (lambda: codes.exact(0, 2), "`num_data` is .* at least 1"),
+        (lambda: codes.exact(3, 1.5), "`num_checksums` is .* whole number"),
+        (lambda: codes.gaussian(3, 1, seed=-1), "`seed` is .* whole number"),
         (lambda: codes.exact(10**9, 2), "at most 256 shards and checksums"),
         (lambda: CODE.encode({"w": np.ones(4)}), r"shards\['w'\] has shape \(4,\).*axis of 3"),
         (lambda: CODE.encode({"step": 1}), r"shards\['step'\] has shape \(\)"),

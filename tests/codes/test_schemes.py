@@ -136,10 +136,10 @@ ONES = [np.ones(2, "float32")] * 40
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda: codes.ring(1), "num_hosts must be an integer of at least 2"),
+        (lambda: codes.ring(1), "`num_hosts` is .* at least 2"),
         (lambda: codes.mirroring(10**9), "at most 65,536 compute hosts"),
         (lambda: codes.pairs(5), "5 hosts cannot be paired"),
-        (lambda: codes.grouped_checksum(4, 0), "group_size must be an integer"),
+        (lambda: codes.grouped_checksum(4, 0), "`group_size` is .* whole number"),
         (lambda: codes.weighted_checksum(2, 2, rotated=True), "at least 3 hosts in every group"),
         (lambda: codes.checksum(3, code=codes.exact(3, 1)), "the scheme chooses the sizes"),
         (lambda: RING.survives([3]), "numbered 0 to 2"),

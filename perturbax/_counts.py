@@ -1,0 +1,16 @@
+"""The check of every argument that counts something."""
+
+import operator
+from typing import Any
+
+from perturbax._errors import InputError
+
+
+def whole_number(name: str, value: Any, least: int = 1) -> int:
+    """`value` as a Python integer, if it is an integer and large enough."""
+    try:
+        if not isinstance(value, bool) and (number := operator.index(value)) >= least:
+            return number
+    except TypeError:
+        pass
+    raise InputError(f"`{name}` is {value!r}. Pass a whole number, at least {least}.")
