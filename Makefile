@@ -21,7 +21,7 @@ lint: $(READY)
 	$(BIN)/pyright --pythonpath $(BIN)/python
 	$(BIN)/lint-imports
 
-# On a GPU: make bench WITH="jax[cuda13]" ARGS="--megabytes 4096"
+# On a GPU: make bench VENV=.venv-gpu WITH="jax[cuda13]" ARGS="--megabytes 2048"
 bench: $(READY)
 	$(BIN)/python benchmarks/run_all.py $(ARGS)
 

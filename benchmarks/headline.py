@@ -1,6 +1,6 @@
 """Wall time to a target loss under the same random kills, beside Orbax, with storage throttled.
 
-    python benchmarks/headline.py [--seeds 6] [--parallel 6] [--out results/headline]
+    python benchmarks/headline.py [--seeds 5] [--parallel 10] [--out results/headline]
 
 A small transformer really trains on Tiny Shakespeare, saves, gets SIGKILL and restarts. Two things
 are staged, so that hours of a large job fit into minutes. Each step is padded to STEP seconds, as
@@ -15,6 +15,7 @@ import itertools
 import logging
 import math
 import shutil
+import threading
 import time
 from pathlib import Path
 
@@ -31,12 +32,13 @@ from perturbax.runtime._launch import forked, running
 from perturbax.storage import _orbax
 from perturbax.storage._inspect import inspect_directory
 
-STEP, NUM_STEPS, EVALUATE_EVERY = 0.1, 600, 5
-MTBF, RESTART = 30.0, 2.0  # Seconds. The restart is only the planner's guess; real ones are timed.
+STEP, NUM_STEPS, EVALUATE_EVERY = 0.2, 600, 5
+MTBF, RESTART = 60.0, 3.0  # Seconds. The restart is only the planner's guess; real ones are timed.
 WIPES = 0.25  # The share of kills that take the snapshots too.
 # Each scenario's seconds to write the whole state, and whether the kills come.
-SCENARIOS = {"Slow storage": (4.0, True), "Fast storage": (0.2, True), "No kills": (4.0, False)}
+SCENARIOS = {"Slow storage": (8.0, True), "Fast storage": (0.4, True), "No kills": (8.0, False)}
 CONTENDERS = "Orbax, Daly's interval", "Orbax, back to back", "Patches", "Patches and snapshots"
+turn = threading.Lock()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -137,6 +139,8 @@ def train(job):
 
 def race(job, with_kills):
     """The seconds to the target, the bytes written, and the kills that came."""
+    with turn:  # Runs start apart, so that their restarts seldom compete for the cores.
+        time.sleep(4)
     rng, begin, due = np.random.default_rng(job.seed), time.monotonic(), 0.0
     job.folder.mkdir()
     (job.folder / "written").touch()
@@ -209,18 +213,27 @@ def rows(runs):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seeds", type=int, default=6)
-    parser.add_argument("--parallel", type=int, default=6, help="runs at a time; they mostly sleep")
+    parser.add_argument("--seeds", type=int, default=5)
+    parser.add_argument(
+        "--parallel", type=int, default=10, help="runs at a time; they mostly sleep"
+    )
     parser.add_argument("--out", type=Path, default=Path("results/headline"))
     args = parser.parse_args()
     with common.scratch() as folder, concurrent.futures.ThreadPoolExecutor(args.parallel) as pool:
         targets, size = find_targets(cache := folder / "cache", range(args.seeds))
         settings = {name: choose_settings(size, write) for name, (write, _) in SCENARIOS.items()}
         print(f"State: {size:,} bytes. Settings: {settings}\n", flush=True)
+        for bits in {each["Patches"]["bits"] for each in settings.values()} - {None}:
+            brief = {
+                "full_every": 9,
+                "patch_every": 1,
+                "bits": bits,
+            }  # To fill the compiler's cache.
+            race(Job(folder / f"warm{bits}", cache, "Patches", 0, math.inf, math.inf, brief), False)
         pending = {scenario: {name: [] for name in CONTENDERS} for scenario in SCENARIOS}
         cases = itertools.product(SCENARIOS.items(), enumerate(targets), CONTENDERS)
         for n, ((scenario, (write, kills)), (seed, target), name) in enumerate(cases):
-            if kills or seed < 3:  # Without kills, runs hardly differ.
+            if kills or seed < 2:  # Without kills, runs hardly differ.
                 chosen = settings[scenario][name]
                 job = Job(folder / str(n), cache, name, seed, target, size / write, chosen)
                 pending[scenario][name].append(pool.submit(race, job, kills))

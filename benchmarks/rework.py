@@ -141,6 +141,7 @@ def main():
     parser.add_argument("--model", choices=["transformer", "embedding"], default="transformer")
     parser.add_argument("--policy", choices=POLICIES, action="append")
     args = parser.parse_args()
+    jax.config.update("jax_platforms", "cpu")  # It needs eight devices to lose four.
     mesh, corpus = common.start(), Corpus.of(common.shakespeare())
     trainer, held_out = make_trainer(args.model, corpus), corpus.held_out()
     functions = (

@@ -2,8 +2,8 @@
 
     python benchmarks/run_all.py [--megabytes 256] [--only NAME ...] [--out results/benchmarks.md]
 
-Each runs in a process of its own. Those that start several hosts on this machine use its CPU.
-Those that train need PERTURBAX_DATA, and are skipped without it.
+Each runs in a process of its own. Those that need several hosts, and `headline` and `rework`,
+use the CPU. Those that train need PERTURBAX_DATA, and are skipped without it.
 """
 
 import argparse

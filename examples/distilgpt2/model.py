@@ -23,7 +23,7 @@ def load(name):
         if not key.endswith((".attn.bias", ".attn.masked_bias"))  # Causal masks, not weights.
     }
     config = json.loads(Path(file("config.json")).read_text())
-    return params, config["n_head"], Tokenizer.from_file(file("tokenizer.json"))
+    return params, config["n_head"], Tokenizer.from_file(file("tokenizer.json")).compile()
 
 
 def loss(params, tokens, num_heads):
