@@ -99,9 +99,9 @@ def _choose_plain(
     found = [each for each in catalog.plain() if str(each) not in skip]
     if step is not None:
         return None if option else next((each for each in found if each.step == step), None)
-    ours = [option.step] if option else [name.step for name in catalog.names()]
-    passed = [chain[0].record["plain_step"] for chain in history.chains]
-    return found[-1] if found and found[-1].step > max(ours + passed, default=-1) else None
+    ours = option.step if option else max((name.step for name in catalog.names()), default=-1)
+    passed = history.chains[0][0].record["plain_steps"] if history.chains else []
+    return max((x for x in found if x.step > ours and x.step not in passed), default=None)
 
 
 def _adopt(
@@ -130,9 +130,8 @@ def _explain_nothing(
             "from a backup, or use a new directory to start again."
         )
     if request.step is not None:
-        steps = (
-            ", ".join(map(str, sorted({x.step for x in (*options, *catalog.plain())}))) or "none"
-        )
+        known = sorted({each.step for each in (*options, *catalog.plain())})
+        steps = ", ".join(map(str, known)) or "none"
         raise InputError(
             f"Step {request.step} cannot be restored from {catalog.root}. Steps that can: {steps}."
             + ("" if request.approximate else " Patches count only with a policy and exact=False.")

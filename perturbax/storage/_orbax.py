@@ -163,7 +163,8 @@ def write_packed(folder: epath.Path, packed: np.ndarray) -> None:
         use_compression=False,
         multiprocessing_options=ocp.options.MultiprocessingOptions(rank, {rank}),
         type_handler_registry=handlers.create_type_handler_registry(
-            (np.ndarray, _AnyRankHandler())
+            (np.ndarray, _AnyRankHandler()),
+            (jax.Array, handlers.ArrayHandler()),  # Unused, but without it Orbax logs a warning.
         ),
     )
     folder.mkdir(parents=True, exist_ok=True)

@@ -69,7 +69,7 @@ class _FullRecord(_Record):
     names: list[str | None]
     digests: list[list[str]]
     hosts: list[str]
-    plain_step: int
+    plain_steps: list[int]
     index: _Index | None
 
 

@@ -86,7 +86,7 @@ class Writer:
                 "leaves": [StoredLeaf.of(leaf).to_json() for leaf in leaves],
                 "names": names,
                 "digests": digests,
-                "plain_step": max((each.step for each in self.catalog.plain()), default=-1),
+                "plain_steps": [each.step for each in self.catalog.plain()],
             }
 
         size = self._commit(target, list(zip(leaves, staged, strict=True)), write, finish, errors)

@@ -1,5 +1,6 @@
 import json
 
+import orbax.checkpoint as ocp
 import pytest
 from states import small
 from typer.testing import CliRunner
@@ -52,3 +53,9 @@ def test_damage_is_named_and_shortens_the_reach(run):
 def test_other_directories(tmp_path):
     assert "Nothing can be restored" in inspect(tmp_path).output
     assert "is not a directory" in str(inspect(tmp_path / "missing").exception)
+
+
+def test_a_run_of_plain_orbax(tmp_path):
+    ocp.PyTreeCheckpointer().save(tmp_path / "7", small(7))
+    result = inspect(tmp_path)
+    assert (result.exit_code, result.output) == (0, "Written by plain Orbax, not checked: 7.\n")

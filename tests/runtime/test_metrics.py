@@ -36,6 +36,7 @@ def test_metrics_and_log_records_tell_what_is_on_disk(tmp_path, caplog):
     assert metrics["snapshot/bytes"] == size(local)
     assert (metrics["restore/fresh"], metrics["restore/local"]) == (1, 1)
 
+    assert not [record for record in caplog.records if record.levelno >= logging.WARNING]
     records = [record for record in caplog.records if record.name == "perturbax"]
     for kind in *kinds, "save", "restore":
         seconds = [r.perturbax["seconds"] for r in records if r.perturbax["event"] == kind]

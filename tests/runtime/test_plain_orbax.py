@@ -49,6 +49,8 @@ def test_a_rollback_past_orbaxs_steps_abandons_them(tmp_path):
     orbax_saves(tmp_path, [10, 90], step_prefix="checkpoint")
     assert_same_bits(go_on(tmp_path, range(11, 36), start=10, offset=100)[0], small(10))
     assert_same_bits(go_on(tmp_path, [])[0], small(135))
+    orbax_saves(tmp_path / "full", [40])
+    assert_same_bits(go_on(tmp_path, [])[0], small(40))
 
 
 def test_every_kind_of_leaf_that_orbax_can_save_on_another_mesh(tmp_path):
