@@ -84,7 +84,7 @@ with (
     for died in notes("steps")[-1:]:
         note("lost", [died, died - report.step, died - (plain.latest_step() or 0)])
     for step in range(report.step + 1, args.steps + 1):
-        state = train_step(state, batch(step))
+        state = jax.block_until_ready(train_step(state, batch(step)))  # So that it counts as done.
         note("steps", step)
         if step % args.orbax_every == 0:
             plain.save(step, args=ocp.args.StandardSave(state))
