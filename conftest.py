@@ -21,7 +21,7 @@ hypothesis.settings.load_profile("seeded")
 @pytest.fixture(autouse=True)
 def optimisation(request):
     """Tests that are about files or logic, and not about arithmetic, compile a third faster."""
-    quick = request.path.parent.name in ("cli", "faults", "layout", "runtime", "storage")
+    quick = request.path.parent.name in ("cli", "faults", "layout", "runtime", "storage", "tests")
     jax.config.update("jax_disable_most_optimizations", quick)
 
 

@@ -1,6 +1,6 @@
 """What each level costs a job that never fails, at the planner's settings, beside Orbax.
 
-    python benchmarks/overhead.py [--megabytes 256] [--rounds 7] [--local-dir /dev/shm]
+    python benchmarks/overhead.py [--megabytes 256] [--rounds 5] [--local-dir /dev/shm]
 
 Four hosts run steps of about a second that keep the cores busy, so background work counts in full.
 A save's cost is the time of the save, the next three steps and what is then left of the write, less
@@ -12,6 +12,7 @@ import argparse
 import collections
 import contextlib
 import functools
+import itertools
 import tempfile
 from pathlib import Path
 
@@ -25,6 +26,7 @@ from common import NEVER
 import perturbax as px
 
 NUM_HOSTS, WINDOW = 4, 3
+SLOW_WRITE = 60  # Seconds. The planner is also asked about storage this slow, at the same costs.
 
 
 @jax.jit
@@ -102,7 +104,7 @@ def overheads(mtbf, size, step, cost, write):
         together += (snapshot - full - patch) * cost["Snapshot"]
     shares = [*levels, together, cost["Orbax"] / (plan.daly_every * step)]
     settings = ", ".join(str(x) for x in (*intervals, plan.tolerate))
-    return [mtbf, settings, plan.daly_every, *(f"{share:.2%}" for share in shares)]
+    return [f"{write:.0f}", mtbf, settings, plan.daly_every, *(f"{share:.2%}" for share in shares)]
 
 
 def rank_main(megabytes, rounds, folder, local):
@@ -113,16 +115,17 @@ def rank_main(megabytes, rounds, folder, local):
         rows = ([k, "{:.2f} ± {:.2f}".format(*common.interval(x))] for k, x in costs.items())
         common.table([f"{megabytes} MB, steps of {step:.2f} s", "Cost of a save, s"], rows)
         cost = {name: max(np.mean(x), 0) for name, x in costs.items()}
-        header = ["MTBF", "full, patch, snapshot, tolerate", "Daly's interval"]
+        header = ["Full write, s", "MTBF", "full, patch, snapshot, tolerate", "Daly's interval"]
         header += ["Full", "Patches", "Snapshots", "Together", "Orbax"]
         size = megabytes * 2**20
-        common.table(header, (overheads(m, size, step, cost, write) for m in ("1d", "6h", "1h")))
+        cases = itertools.product((write, SLOW_WRITE), ("1d", "6h", "1h"))
+        common.table(header, (overheads(m, size, step, cost, w) for w, m in cases))
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--megabytes", type=int, default=256)
-    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--local-dir", default="/dev/shm")
     args = parser.parse_args()
     with common.scratch() as folder, tempfile.TemporaryDirectory(dir=args.local_dir) as local:

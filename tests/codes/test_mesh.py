@@ -179,7 +179,7 @@ def test_bad_input_is_explained():
         (lambda: rotated.on_mesh([state, place(1, line(2))], "hosts"), r"state\[1\] is not on"),
         (lambda: rotated.on_mesh(state, "data"), r"some of the axes \('hosts',\)"),
         (lambda: codes.ring(3).on_mesh(state, "hosts"), "for 3 hosts, but the mesh has 4"),
-        (lambda: rotated.on_mesh(state, "hosts", chunk_bytes=0), "chunk_bytes must be"),
+        (lambda: rotated.on_mesh(state, "hosts", chunk_bytes=0), "`chunk_bytes` is 0"),
         (lambda: dedicated.on_mesh(state, "hosts"), "must list 1 different devices"),
         (lambda: dedicated.on_mesh(state, "hosts", holders=devices[:1]), "outside the state's"),
         (lambda: jax.jit(lambda s: rotated.on_mesh(s, "hosts"))(state), "outside `jit`"),

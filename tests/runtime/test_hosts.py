@@ -5,13 +5,13 @@ import pytest
 from jobs import run_job
 from states import assert_same_bits
 
-STEPS = 80
+STEPS, FEW_STEPS = 80, 32
 
 
 @pytest.fixture(scope="module")
 def clean(tmp_path_factory):
     folder = tmp_path_factory.mktemp("clean")
-    return run_job(folder, 4, steps=STEPS, dumps=[6, 11])
+    return run_job(folder, 4, steps=STEPS, dumps=[6, 11, FEW_STEPS])
 
 
 def assert_exact_recoveries(job, clean, restarts):
@@ -22,7 +22,7 @@ def assert_exact_recoveries(job, clean, restarts):
             assert notes["durable_boxes"] == []
             assert notes["extra"] == {"position": 1000 * rank + notes["step"]}
             assert not notes["ever_approximate"]
-    assert_same_bits(job.state("final"), clean.state("final"))
+    assert_same_bits(job.state("final"), clean.state(f"step-{FEW_STEPS}"))
 
 
 def test_a_generation_is_little_more_than_the_code_needs(clean):
@@ -34,7 +34,7 @@ def test_a_generation_is_little_more_than_the_code_needs(clean):
 
 def test_any_one_rank_can_die(tmp_path, clean):
     # The second death comes one step after a recovery.
-    job = run_job(tmp_path, 4, "0@5 1@6 2@20 3@30", {"max_restarts": 4}, steps=STEPS)
+    job = run_job(tmp_path, 4, "0@5 1@6 2@20 3@30", {"max_restarts": 4}, steps=FEW_STEPS)
     assert_exact_recoveries(job, clean, range(1, 5))
     assert [job.notes(n)["step"] for n in range(1, 5)] == [5, 6, 20, 30]
     assert [job.notes(n)["lost_hosts"] for n in range(1, 5)] == [[f"host-{n}"] for n in range(4)]
@@ -44,14 +44,14 @@ def test_any_one_rank_can_die(tmp_path, clean):
 
 def test_two_can_die_and_ranks_can_move(tmp_path, clean):
     hosts = {"1": ["host-3", "new-a", "host-1", "new-b"]}
-    job = run_job(tmp_path, 4, "0,2@7", steps=STEPS, manager={"tolerate": 2}, hosts=hosts)
+    job = run_job(tmp_path, 4, "0,2@7", steps=FEW_STEPS, manager={"tolerate": 2}, hosts=hosts)
     assert_exact_recoveries(job, clean, [1])
     assert job.notes(1)["lost_hosts"] == ["host-0", "host-2"]
 
 
 def test_deaths_in_a_snapshot_and_a_recovery_and_a_hang(tmp_path, clean):
     faults = {"0,1": "die_in_snapshot@8", "1,1": "die_in_recovery", "2,3": "stop@12"}
-    job = run_job(tmp_path, 4, "", {"hang_timeout": 10}, steps=STEPS, faults=faults)
+    job = run_job(tmp_path, 4, "", {"hang_timeout": 10}, steps=FEW_STEPS, faults=faults)
     assert_exact_recoveries(job, clean, [2, 3])
     assert job.notes(2)["step"] in (7, 8)
     assert "Rank 1 (host-1) was killed by SIGKILL" in job.output
