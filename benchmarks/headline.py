@@ -1,6 +1,6 @@
 """Wall time to a target loss under the same random kills, beside Orbax, with storage throttled.
 
-    python benchmarks/headline.py [--seeds 5] [--parallel 12] [--out results/headline]
+    python benchmarks/headline.py [--seeds 5] [--parallel 7] [--only SCENARIO] [--out DIR]
 
 A small transformer really trains on Tiny Shakespeare, saves, gets SIGKILL and restarts. Two things
 are staged, so that hours of a large job fit into minutes. Each step is padded to STEP seconds, as
@@ -215,13 +215,15 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seeds", type=int, default=5)
     parser.add_argument(
-        "--parallel", type=int, default=12, help="runs at a time; they mostly sleep"
+        "--parallel", type=int, default=7, help="runs at a time; they mostly sleep"
     )
     parser.add_argument("--out", type=Path, default=Path("results/headline"))
+    parser.add_argument("--only", choices=SCENARIOS, nargs="+", default=SCENARIOS)
     args = parser.parse_args()
+    chosen = {name: SCENARIOS[name] for name in args.only}
     with common.scratch() as folder, concurrent.futures.ThreadPoolExecutor(args.parallel) as pool:
         targets, size = find_targets(cache := folder / "cache", range(args.seeds))
-        settings = {name: choose_settings(size, write) for name, (write, _) in SCENARIOS.items()}
+        settings = {name: choose_settings(size, write) for name, (write, _) in chosen.items()}
         print(f"State: {size:,} bytes. Settings: {settings}\n", flush=True)
         for bits in {each["Patches"]["bits"] for each in settings.values()} - {None}:
             brief = {
@@ -230,15 +232,15 @@ def main():
                 "bits": bits,
             }  # To fill the compiler's cache.
             race(Job(folder / f"warm{bits}", cache, "Patches", 0, math.inf, math.inf, brief), False)
-        pending = {scenario: {name: [] for name in CONTENDERS} for scenario in SCENARIOS}
-        cases = itertools.product(SCENARIOS.items(), enumerate(targets), CONTENDERS)
+        pending = {scenario: {name: [] for name in CONTENDERS} for scenario in chosen}
+        cases = itertools.product(chosen.items(), enumerate(targets), CONTENDERS)
         for n, ((scenario, (write, kills)), (seed, target), name) in enumerate(cases):
             if kills or seed < 2:  # Without kills, runs hardly differ.
-                chosen = settings[scenario][name]
-                job = Job(folder / str(n), cache, name, seed, target, size / write, chosen)
+                own = settings[scenario][name]
+                job = Job(folder / str(n), cache, name, seed, target, size / write, own)
                 pending[scenario][name].append(pool.submit(race, job, kills))
         runs = jax.tree.map(lambda future: future.result(), pending)
-    runs = {scenario: {name: runs[scenario][name] for name in CONTENDERS} for scenario in SCENARIOS}
+    runs = {scenario: {name: runs[scenario][name] for name in CONTENDERS} for scenario in chosen}
     header = ["Scenario", "", "Seconds", "Against Daly's", "Kills", "Bytes, of Daly's"]
     common.table(header, rows(runs))
     write_results(args.out, "headline", {"state_bytes": size, "settings": settings, "runs": runs})
