@@ -57,7 +57,15 @@ def run_ranks(size, main, *arguments):
     with scratch() as folder:
         launch = forked(log := folder / "log", main, *arguments)
         status = Supervisor(launch, size, print, "abort", hang_timeout=600).run()
-        print(*(x for x in log.read_text().splitlines() if "peer ranks" not in x and "[Gloo]" not in x), sep="\n", flush=True)
+        print(
+            *(
+                x
+                for x in log.read_text().splitlines()
+                if "peer ranks" not in x and "[Gloo]" not in x
+            ),
+            sep="\n",
+            flush=True,
+        )
     if status:
         raise SystemExit(status)
 

@@ -181,12 +181,13 @@ def find_targets(cache, seeds):
 
 
 def draw(out, runs):
-    figure, panels = new_figure(1, len(runs), panel=(3.4, 2.6), sharex=True, sharey=True)
+    figure, panels = new_figure(1, len(runs), panel=(4.4, 2.6), sharex=True, sharey=True)
     for axes, (scenario, results) in zip(panels, runs.items(), strict=True):
         times = np.array([[run[0] for run in results[name]] for name in CONTENDERS])
-        bars = axes.barh(CONTENDERS, times.mean(1), color=["0.6", "0.6", "C0", "C0"])
+        axes.barh(CONTENDERS, times.mean(1), color=["0.6", "0.6", "C0", "C0"])
         axes.plot(times, np.arange(len(times))[:, None] + 0 * times, "k.", markersize=3)
-        axes.bar_label(bars, fmt="%.0f s", label_type="center", color="white")
+        for row, mean in enumerate(times.mean(1)):
+            axes.text(5, row, f"{mean:.0f} s", color="white", va="center")
         title = f"{scenario}: a full write in {SCENARIOS[scenario][0]:g} s"
         axes.set(xlabel="Seconds to the target loss")
         axes.set_title(title, fontsize=10)
@@ -214,9 +215,7 @@ def rows(runs):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seeds", type=int, default=5)
-    parser.add_argument(
-        "--parallel", type=int, default=7, help="runs at a time; they mostly sleep"
-    )
+    parser.add_argument("--parallel", type=int, default=7, help="runs at a time; they mostly sleep")
     parser.add_argument("--out", type=Path, default=Path("results/headline"))
     parser.add_argument("--only", choices=SCENARIOS, nargs="+", default=SCENARIOS)
     args = parser.parse_args()

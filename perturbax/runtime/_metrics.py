@@ -19,7 +19,7 @@ class Metrics:
         keys += ["restore/lost_hosts", "restore/damage"]
         keys += [f"restore/{source}" for source in typing.get_args(Source)]
         steps = [f"{kind}/step" for kind in (*_WRITES, "restore")]
-        self.values: dict[str, float] = dict.fromkeys(keys, 0) | dict.fromkeys(steps, -1)
+        self.values: dict[str, float] = {key: -1 if key in steps else 0 for key in keys + steps}
 
     def paused(self, step: int, seconds: float) -> None:
         self._add("save", count=1, seconds=seconds)
