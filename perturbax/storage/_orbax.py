@@ -60,7 +60,11 @@ class _ShardHandler(ocp.type_handlers.ArrayHandler):
         # Only the standard handler notes which arrays are keys, for a plain Orbax restore.
         standard = ocp.type_handlers.get_type_handler(jax.Array)
         futures = []
-        for keys, serialize in (False, super().serialize), (True, standard.serialize):
+        for keys, serialize in (True, standard.serialize), (False, super().serialize):
+            # Each call writes on a thread of its own, and Orbax's limit on bytes in flight is not
+            # safe to share between threads.
+            for future in futures:
+                future.result()
             items = zip(values, infos, args, strict=True)
             if part := [item for item in items if is_key(item[0].dtype) == keys]:
                 futures += await serialize(*map(list, zip(*part, strict=True)))
