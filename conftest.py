@@ -17,12 +17,21 @@ hypothesis.settings.register_profile(
 )
 hypothesis.settings.load_profile("seeded")
 
+# The search for doctests imports every module; these must be imported only by their own tests.
+collect_ignore = ["perturbax/models/nnx_transformer.py", "tests/runtime/worker.py"]
+
 
 @pytest.fixture(autouse=True)
 def optimisation(request):
     """Tests that are about files or logic, and not about arithmetic, compile a third faster."""
     quick = request.path.parent.name in ("cli", "faults", "layout", "runtime", "storage", "tests")
     jax.config.update("jax_disable_most_optimizations", quick)
+
+
+@pytest.fixture(scope="session")
+def nnx():
+    """Flax NNX. It uses private names of JAX, whose newest release can therefore break it."""
+    return pytest.importorskip("flax.nnx", exc_type=ImportError)
 
 
 @pytest.fixture(scope="session")

@@ -27,7 +27,7 @@ from jax.flatten_util import ravel_pytree
 
 import perturbax as px
 from perturbax.experiments._results import new_figure, save_figure, size_on_disk, write_results
-from perturbax.models.transformer import Corpus, Trainer, Transformer
+from perturbax.models.transformer import Corpus, Decoder, Trainer
 from perturbax.runtime._launch import forked, running
 from perturbax.storage import _orbax
 from perturbax.storage._inspect import inspect_directory
@@ -64,7 +64,7 @@ def make_model(cache):
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
     logging.disable(logging.WARNING)
     corpus = Corpus.of(common.shakespeare())
-    trainer = Trainer(lambda rngs: Transformer(corpus.num_symbols, rngs=rngs))
+    trainer = Trainer(Decoder(corpus.num_symbols))
     shapes = jax.eval_shape(trainer.init, 0)["params"]
     flat, unravel = ravel_pytree(jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), shapes))
     loss = lambda params, batch: trainer.loss(unravel(params), batch)  # noqa: E731

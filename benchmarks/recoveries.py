@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 import perturbax as px
-from perturbax.models.transformer import Corpus, Trainer, Transformer
+from perturbax.models.transformer import Corpus, Decoder, Trainer
 
 NUM_STEPS, NUM_RECOVERIES, CLEAN_SEEDS, FAULTY_SEEDS = 1100, 10, range(6), range(3)
 
@@ -18,7 +18,7 @@ NUM_STEPS, NUM_RECOVERIES, CLEAN_SEEDS, FAULTY_SEEDS = 1100, 10, range(6), range
 def main():
     common.start()
     corpus = Corpus.of(common.shakespeare())
-    trainer = Trainer(lambda rngs: Transformer(corpus.num_symbols, rngs=rngs))
+    trainer = Trainer(Decoder(corpus.num_symbols))
     init, step, loss = map(jax.jit, (trainer.init, trainer.step, trainer.loss))
     options = {"full_every": 392, "policy": px.checkpoint.delta(2), "patch_every": 8}
 

@@ -10,18 +10,18 @@ by the slope of the fault-free curve there. Orbax restores exactly, so it has no
 """
 
 import argparse
+import dataclasses
 
 import common
 import jax
 import jax.numpy as jnp
 import numpy as np
 import orbax.checkpoint as ocp
-from flax import nnx
 
 import perturbax as px
 from perturbax.checkpoint import apply, delta, partial_restore, priority, random, round_robin
 from perturbax.experiments._results import size_on_disk
-from perturbax.models.transformer import Corpus, Trainer, Transformer, shard
+from perturbax.models.transformer import Corpus, Decoder, Trainer, shard
 
 START, PATCH_EVERY, NUM_PATCHES = 200, 8, 48
 CHAIN = PATCH_EVERY * (NUM_PATCHES + 1)
@@ -41,26 +41,32 @@ POLICIES = {
 }
 
 
-class Ngrams(nnx.Module):
+@dataclasses.dataclass
+class Ngrams:
     """Embeddings of hashed 1- to 4-grams under a linear head: over 99% of it is the table."""
 
-    def __init__(self, num_symbols, rngs):
-        self.table = nnx.Embed(8192, 16, embedding_init=nnx.initializers.normal(0.02), rngs=rngs)
-        self.head = nnx.Linear(16, num_symbols, use_bias=False, rngs=rngs)
+    num_symbols: int
 
-    def __call__(self, tokens):
+    def init(self, key):
+        first, second = (jax.random.fold_in(key, n) for n in range(2))
+        return {
+            "table": 0.02 * jax.random.normal(first, (8192, 16)),
+            "head": jax.nn.initializers.lecun_normal()(second, (16, self.num_symbols)),
+        }
+
+    def apply(self, params, tokens):
         total, code = 0, jnp.zeros(tokens.shape, jnp.uint32)
         for back in range(4):
             earlier = jnp.pad(tokens + 1, ((0, 0), (back, 0)))[:, : tokens.shape[1]]
             code = (code + earlier.astype(jnp.uint32)) * jnp.uint32(2654435761)
-            total += self.table(code >> 19)
-        return self.head(total)
+            total += params["table"][code >> 19]
+        return total @ params["head"]
 
 
 def make_trainer(name, corpus):
     if name == "transformer":
-        return Trainer(lambda rngs: Transformer(corpus.num_symbols, rngs=rngs))
-    return Trainer(lambda rngs: Ngrams(corpus.num_symbols, rngs), 5e-3)
+        return Trainer(Decoder(corpus.num_symbols))
+    return Trainer(Ngrams(corpus.num_symbols), 5e-3)
 
 
 class Run:

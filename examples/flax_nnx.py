@@ -7,7 +7,8 @@ import optax
 from flax import nnx
 
 import perturbax as px
-from perturbax.models.transformer import Corpus, Transformer
+from perturbax.models.nnx_transformer import Transformer
+from perturbax.models.transformer import Corpus
 
 directory, num_steps = sys.argv[1], int(sys.argv[2]) if len(sys.argv) > 2 else 1000
 corpus = Corpus.of("\n".join(topics.values()))

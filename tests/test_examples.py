@@ -13,7 +13,10 @@ EXAMPLES = Path(__file__).parent.parent / "examples"
 
 
 @pytest.mark.parametrize("name", ["plain_jax", "flax_nnx", "flax_linen", "grain_input"])
-def test_an_example_resumes_to_the_same_loss(tmp_path, monkeypatch, capsys, name):
+def test_an_example_resumes_to_the_same_loss(tmp_path, monkeypatch, capsys, request, name):
+    if name == "flax_nnx":
+        request.getfixturevalue("nnx")
+
     def run(folder, steps):
         monkeypatch.setattr(sys, "argv", [name, str(tmp_path / folder), str(steps)])
         with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):

@@ -54,6 +54,7 @@ def test_every_link_leads_to_a_file_and_a_heading():
             assert anchor in slugs, (page.name, target, anchor)
 
 
+@pytest.mark.usefixtures("nnx")
 def test_the_api_reference_is_up_to_date_and_describes_everything():
     page = runpy.run_path(str(ROOT / "docs" / "make_api.py"))["render"]()
     assert page == PAGES[ROOT / "docs" / "api.md"], "Run `make api`."

@@ -14,7 +14,7 @@ from jax.flatten_util import ravel_pytree
 from jax.sharding import Mesh
 
 import perturbax as px
-from perturbax.models.transformer import Corpus, Trainer, Transformer, shard
+from perturbax.models.transformer import Corpus, Decoder, Trainer, shard
 
 PATCH_EVERY = 4
 FULL_EVERY = 49 * PATCH_EVERY
@@ -23,7 +23,7 @@ EVALUATE_EVERY = 4
 
 def load(out: Path) -> tuple[Corpus, Trainer]:
     corpus = Corpus.of((out / "text.txt").read_text("utf-8"))
-    return corpus, Trainer(lambda rngs: Transformer(corpus.num_symbols, rngs=rngs))
+    return corpus, Trainer(Decoder(corpus.num_symbols))
 
 
 def _flat_model(trainer: Trainer, mesh: Mesh) -> tuple[Callable[[], Any], Callable[..., Any]]:

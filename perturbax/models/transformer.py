@@ -1,65 +1,82 @@
-"""A small Flax NNX language model over characters, and its training step."""
+"""A small language model over characters, and its training step.
+
+It is plain JAX, so that the demo runs on a new JAX before Flax has caught up with it.
+`nnx_transformer` has the same model as an NNX module.
+"""
 
 import dataclasses
-from collections.abc import Callable
-from typing import Any
+import itertools
+from typing import Any, Protocol
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from flax import nnx
 from jax.sharding import Mesh, NamedSharding
 
 from perturbax._errors import InputError
 
-__all__ = ["Corpus", "Trainer", "Transformer", "shard"]
+__all__ = ["Corpus", "Decoder", "Trainer", "shard"]
 
 PyTree = Any
 _MOST_SYMBOLS = 256
 
 
-class _Layer(nnx.Module):
-    def __init__(self, width: int, num_heads: int, rngs: nnx.Rngs) -> None:
-        self.num_heads = num_heads
-        self.attention_norm = nnx.RMSNorm(width, rngs=rngs)
-        self.qkv = nnx.Linear(width, 3 * width, use_bias=False, rngs=rngs)
-        self.out = nnx.Linear(width, width, use_bias=False, rngs=rngs)
-        self.mlp_norm = nnx.RMSNorm(width, rngs=rngs)
-        self.up = nnx.Linear(width, 4 * width, use_bias=False, rngs=rngs)
-        self.down = nnx.Linear(4 * width, width, use_bias=False, rngs=rngs)
-
-    def __call__(self, x: jax.Array) -> jax.Array:
-        qkv = self.qkv(self.attention_norm(x)).reshape(*x.shape[:2], 3, self.num_heads, -1)
-        q, k, v = jnp.unstack(qkv, axis=2)
-        x += self.out(jax.nn.dot_product_attention(q, k, v, is_causal=True).reshape(x.shape))
-        return x + self.down(jax.nn.relu(self.up(self.mlp_norm(x))))
+class _Model(Protocol):
+    def init(self, key: jax.Array) -> PyTree: ...
+    def apply(self, params: PyTree, tokens: jax.Array) -> jax.Array: ...
 
 
-class Transformer(nnx.Module):
-    """A causal decoder: `[batch, length]` tokens to `[batch, length, num_symbols]` logits."""
+@dataclasses.dataclass(frozen=True)
+class Decoder:
+    """A causal transformer with RMS normalisation, learned positions and no biases."""
 
-    def __init__(
-        self,
-        num_symbols: int,
-        *,
-        context: int = 32,
-        width: int = 64,
-        num_layers: int = 2,
-        num_heads: int = 2,
-        rngs: nnx.Rngs,
-    ) -> None:
-        self.symbols = nnx.Embed(num_symbols, width, rngs=rngs)
-        self.positions = nnx.Embed(context, width, rngs=rngs)
-        self.layers = nnx.List([_Layer(width, num_heads, rngs) for _ in range(num_layers)])
-        self.norm = nnx.RMSNorm(width, rngs=rngs)
-        self.head = nnx.Linear(width, num_symbols, use_bias=False, rngs=rngs)
+    num_symbols: int
+    context: int = 32
+    width: int = 64
+    num_layers: int = 2
+    num_heads: int = 2
 
-    def __call__(self, tokens: jax.Array) -> jax.Array:
-        x = self.symbols(tokens) + self.positions(jnp.arange(tokens.shape[1])[None])
-        for layer in self.layers:
-            x = layer(x)
-        return self.head(self.norm(x))
+    def init(self, key: jax.Array) -> PyTree:
+        """Random parameters."""
+        keys = (jax.random.fold_in(key, n) for n in itertools.count())
+        initializers, width = jax.nn.initializers, self.width
+        table = initializers.variance_scaling(1.0, "fan_in", "normal", out_axis=0)
+        matrix = lambda *shape: initializers.lecun_normal()(next(keys), shape)  # noqa: E731
+        gains = lambda: initializers.ones(next(keys), (width,))  # noqa: E731
+        return {
+            "symbols": table(next(keys), (self.num_symbols, width)),
+            "positions": table(next(keys), (self.context, width)),
+            "layers": [
+                {
+                    "attention_norm": gains(),
+                    "qkv": matrix(width, 3 * width),
+                    "out": matrix(width, width),
+                    "mlp_norm": gains(),
+                    "up": matrix(width, 4 * width),
+                    "down": matrix(4 * width, width),
+                }
+                for _ in range(self.num_layers)
+            ],
+            "norm": gains(),
+            "head": matrix(width, self.num_symbols),
+        }
+
+    def apply(self, params: PyTree, tokens: jax.Array) -> jax.Array:
+        """`[batch, length]` tokens to `[batch, length, num_symbols]` logits."""
+        x = jnp.take(params["symbols"], tokens, axis=0)
+        x += params["positions"][None, : tokens.shape[1]]
+        for layer in params["layers"]:
+            qkv = _normalise(x, layer["attention_norm"]) @ layer["qkv"]
+            q, k, v = jnp.unstack(qkv.reshape(*x.shape[:2], 3, self.num_heads, -1), axis=2)
+            heads = jax.nn.dot_product_attention(q, k, v, is_causal=True)
+            x += heads.reshape(x.shape) @ layer["out"]
+            x += jax.nn.relu(_normalise(x, layer["mlp_norm"]) @ layer["up"]) @ layer["down"]
+        return _normalise(x, params["norm"]) @ params["head"]
+
+
+def _normalise(x: jax.Array, gains: jax.Array) -> jax.Array:
+    return x * (jax.lax.rsqrt(jnp.mean(x * x, axis=-1, keepdims=True) + 1e-6) * gains[None, None])
 
 
 @dataclasses.dataclass(frozen=True)
@@ -95,16 +112,15 @@ class Corpus:
 
 
 class Trainer:
-    """Pure functions that train any next-token NNX model with AdamW."""
+    """Pure functions that train a next-token model, such as a `Decoder`, with AdamW."""
 
-    def __init__(self, make_model: Callable[[nnx.Rngs], Any], learning_rate: float = 2e-3) -> None:
-        self._make_model = make_model
-        self._graph = nnx.graphdef(nnx.eval_shape(lambda: make_model(nnx.Rngs(0))))
+    def __init__(self, model: _Model, learning_rate: float = 2e-3) -> None:
+        self._model = model
         self._optimizer = optax.adamw(optax.warmup_constant_schedule(0.0, learning_rate, 20))
 
     def init(self, seed: int | jax.Array) -> PyTree:
         """The first state, with random parameters."""
-        return self.start(nnx.state(self._make_model(nnx.Rngs(jax.random.key(seed)))))
+        return self.start(self._model.init(jax.random.key(seed)))
 
     def start(self, params: PyTree) -> PyTree:
         """The first state, with these parameters."""
@@ -112,7 +128,7 @@ class Trainer:
 
     def loss(self, params: PyTree, batch: jax.Array) -> jax.Array:
         """The mean cross-entropy of each next token."""
-        logits = nnx.merge(self._graph, params)(batch[:, :-1])
+        logits = self._model.apply(params, batch[:, :-1])
         return optax.softmax_cross_entropy_with_integer_labels(logits, batch[:, 1:]).mean()
 
     def step(self, state: PyTree, batch: jax.Array) -> tuple[PyTree, jax.Array]:

@@ -8,7 +8,6 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from flax import nnx
 from flax.training.train_state import TrainState
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
@@ -84,7 +83,7 @@ def test_every_kind_of_leaf(make):
 
 
 @jax.numpy_dtype_promotion("standard")  # As Flax and Optax need.
-def test_containers_of_real_training_states():
+def test_containers_of_real_training_states(nnx):
     weights = {"w": np.ones((2, 2), np.float32), "frozen": np.ones(2, np.float32)}
     adam = optax.masked(optax.inject_hyperparams(optax.adam)(0.1), {"w": True, "frozen": False})
     state = [

@@ -2,7 +2,6 @@ import jax
 import numpy as np
 import optax
 import pytest
-from flax import nnx
 
 import perturbax as px
 from perturbax.layout._leaves import describe
@@ -36,7 +35,7 @@ def test_each_optimizer_leaf_follows_its_own_parameter(state, root, count):
         assert ("deep" in follower) == ("deep" in leader)
 
 
-def test_an_nnx_model_and_optimizer():
+def test_an_nnx_model_and_optimizer(nnx):
     model = nnx.Linear(4, 4, rngs=nnx.Rngs(0))
     found = ties(nnx.state((model, nnx.Optimizer(model, optax.adam(0.1), wrt=nnx.Param))))
     assert sorted(found.values()) == ["[0]['bias'].value"] * 2 + ["[0]['kernel'].value"] * 2

@@ -6,7 +6,6 @@ import optax
 import orbax.checkpoint as ocp
 import pytest
 from disks import read_tree
-from flax import nnx
 from flax.training.train_state import TrainState
 from states import assert_same_bits, assert_same_types, make_mesh, small, zoo
 
@@ -65,7 +64,7 @@ def test_every_kind_of_leaf_that_orbax_can_save_on_another_mesh(tmp_path):
     assert_same_types(restored, template)
 
 
-def test_flax_states(tmp_path):
+def test_flax_states(tmp_path, nnx):
     def states(seed):
         model = nnx.state(nnx.Linear(4, 4, rngs=nnx.Rngs(seed)))
         return model, TrainState.create(apply_fn=None, params=small(seed)["w"], tx=optimizer)

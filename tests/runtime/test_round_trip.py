@@ -8,7 +8,7 @@ import numpy as np
 import optax
 import orbax.checkpoint as ocp
 import pytest
-from flax import linen, nnx
+from flax import linen
 from flax.training.train_state import TrainState
 from states import assert_same_bits, assert_same_types, make_mesh, normal, put, small, zoo
 
@@ -152,7 +152,7 @@ def test_a_linen_run_goes_on_with_the_same_draws_and_no_retrace(tmp_path, optimi
     assert len(traces) == num_traces
 
 
-def test_an_nnx_state_is_saved_as_it_was_at_the_call(tmp_path):
+def test_an_nnx_state_is_saved_as_it_was_at_the_call(tmp_path, nnx):
     model = nnx.Linear(32, 32, rngs=nnx.Rngs(0))
     before = np.array(model.kernel[...])
     with px.Manager(tmp_path, full_every=5) as manager:

@@ -1,0 +1,28 @@
+"""The small transformer as a Flax NNX module."""
+
+import jax
+from flax import nnx
+
+from perturbax.models.transformer import Decoder
+
+__all__ = ["Transformer"]
+
+
+class Transformer(nnx.Module):
+    """A `Decoder` that owns its parameters. Call it on `[batch, length]` tokens for logits."""
+
+    def __init__(
+        self,
+        num_symbols: int,
+        *,
+        context: int = 32,
+        width: int = 64,
+        num_layers: int = 2,
+        num_heads: int = 2,
+        rngs: nnx.Rngs,
+    ) -> None:
+        self.decoder = Decoder(num_symbols, context, width, num_layers, num_heads)
+        self.params = nnx.data(jax.tree.map(nnx.Param, self.decoder.init(rngs.params())))
+
+    def __call__(self, tokens: jax.Array) -> jax.Array:
+        return self.decoder.apply(nnx.pure(self.params), tokens)
