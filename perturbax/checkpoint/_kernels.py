@@ -91,6 +91,37 @@ def zeros(cells: Cells, length: int, dtype: Any, outer: bool) -> jax.Array:
     return cells.map(lambda: jnp.zeros(length, dtype), (), specs(cells)[outer])()
 
 
+@functools.partial(jax.jit, static_argnums=0)
+def blank(codec: Codec) -> tuple[jax.Array, ...]:
+    """Room for a lane's chunk."""
+    cells, members = codec.blocks.cells, codec.blocks.members
+    body = lambda: tuple(jnp.zeros(m.shape, m.dtype) for m in members)  # noqa: E731
+    return cells.map(body, (), specs(cells)[0])()
+
+
+@functools.lru_cache(maxsize=1024)
+def filler(codec: Codec, size: int, whole: bool) -> Callable[..., Any]:
+    """`(leaves, rows, [start, offset]) -> rows`
+
+    Copies a group's blocks from `start` on into a lane's chunk of `size` rows, from `offset` on.
+    A `whole` span covers the group or the chunk: its length is static, and the copy is faster.
+    """
+    count, most = codec.blocks.count, min(codec.blocks.count, size)
+
+    def body(shards: Arrays, rows: Arrays, at: jax.Array) -> Arrays:
+        blocks = cut(codec, shards)
+        if whole:
+            new = (lax.dynamic_slice_in_dim(x, at[0], most) for x in blocks)
+            pairs = zip(rows, new, strict=True)
+            return tuple(lax.dynamic_update_slice_in_dim(*pair, at[1], 0) for pair in pairs)
+        ids = jnp.arange(most, dtype=jnp.int32)
+        new = [x.at[at[0] + ids].get(mode="clip") for x in blocks]
+        return put(rows, jnp.where(at[0] + ids < count, at[1] + ids, size), new)
+
+    each = specs(codec.blocks.cells)[0]
+    return jax.jit(on_shards(codec, body, [each, jax.P()], each), donate_argnums=1)
+
+
 @functools.lru_cache(maxsize=1024)
 def rememberer(chunk: Chunk) -> Callable[..., Any]:
     """`(leaves, start) -> reference`"""
@@ -127,6 +158,7 @@ def packer(chunk: Chunk, donate: bool) -> Callable[..., Any]:
     """`(leaves, reference, packed, used, chosen, [start, first]) -> (reference, packed, used)`
 
     Appends the rows of the chunk's chosen blocks to `packed`, of which `used` items are taken.
+    A lane's chunk has `[0, length]` as its last argument: the rows from `length` on are padding.
     """
     each, outer = specs(chunk.codec.blocks.cells)
     run = on_shards(chunk.codec, _pack(chunk), [each, each, each, outer, jax.P()], each)
@@ -157,9 +189,9 @@ def _pack(chunk: Chunk) -> Callable[..., Any]:
     size = chunk.codec.row_size
 
     def pack_all(shards: Arrays, reference: Any, packed: Any, used: Any, _: Any, at: Any) -> Any:
-        rows, reference = chunk.code(chunk.read(shards, at[0]), reference)
+        rows, reference = chunk.code(shards, reference)
         packed = lax.dynamic_update_slice(packed, rows.reshape(-1), used)
-        return reference, packed, used + chunk.count * size
+        return reference, packed, used + at[1] * size
 
     def pack(shards: Arrays, reference: Any, packed: Any, used: Any, chosen: Any, at: Any) -> Any:
         blocks = cut(chunk.codec, shards)

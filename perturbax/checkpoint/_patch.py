@@ -27,7 +27,7 @@ class Patch:
     # `chosen`, `packed` and `used` have an item for each pool.
     plan: Plan = dataclasses.field(metadata={"static": True}, repr=False)
     chosen: tuple[jax.Array | None, ...]  # None when every block is.
-    packed: tuple[jax.Array, ...]  # The chosen blocks' rows, in order, then zeros.
+    packed: tuple[jax.Array, ...]  # The chosen blocks' rows, in order, then padding.
     used: tuple[jax.Array, ...]  # How much of each cell's part of `packed` holds rows.
     exact: tuple[Any, ...]  # The leaves that `plan.exact` lists.
 

@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Iterator
 from typing import Any, Literal
@@ -10,7 +11,8 @@ import jax
 import jax.numpy as jnp
 
 from perturbax._errors import InputError
-from perturbax.checkpoint._codec import Codec
+from perturbax.checkpoint._codec import Codec, unit
+from perturbax.checkpoint._lanes import Lane, even_size, kind
 from perturbax.checkpoint._quantise import can_quantise
 from perturbax.layout._blocks import BlockKind, Blocks, Cells, cut_blocks
 from perturbax.layout._leaves import Leaf, PyTree, describe
@@ -21,7 +23,7 @@ Distance = Callable[[str, jax.Array, jax.Array], jax.Array]
 # A chunk is this share of a device's values, within these bounds: small enough for temporaries to
 # be a few percent of the state, and large enough to repay a dispatch.
 _CHUNKS_PER_DEVICE = 64
-_CHUNK_VALUES = (2**17, 2**24)
+LEAST_CHUNK, _MOST_CHUNK = 2**17, 2**24
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,6 +68,7 @@ class Pool:
     cells: Cells
     groups: tuple[Group, ...]
     quota: int  # The most blocks that a cell can put in a patch.
+    lanes: tuple[Lane, ...]  # The groups again, in order, if every patch has every block.
 
     @property
     def count(self) -> int:
@@ -85,7 +88,8 @@ class Pool:
         for group in sorted(self.groups, key=lambda group: -group.codec.row_size):
             taken = min(left, group.blocks.count)
             total, left = total + taken * group.codec.row_size, left - taken
-        return total + max(group.batch * group.codec.row_size for group in self.groups)
+        batches = [group.batch * group.codec.row_size for group in self.groups]
+        return total + max(batches + [lane.size * lane.codec.row_size for lane in self.lanes])
 
 
 @dataclasses.dataclass(frozen=True)
@@ -97,6 +101,13 @@ class Plan:
     exact: tuple[int, ...]  # The leaves that go whole into every patch.
     bits: int | None
     everything: bool  # Whether every patch has every block.
+
+    @functools.cached_property
+    def patch_share(self) -> float:
+        """The most bytes that a patch takes in memory, over those of the state."""
+        sizes = [leaf.data.size * leaf.data.dtype.itemsize for leaf in self.leaves]
+        packed = sum(pool.capacity() * pool.cells.count for pool in self.pools)
+        return (packed * unit(self.bits).itemsize + sum(sizes[i] for i in self.exact)) / sum(sizes)
 
 
 def share(fraction: float, count: int) -> int:
@@ -123,10 +134,9 @@ def make_plan(settings: Settings, state: PyTree, shardings: PyTree = None) -> Pl
             continue
         if leaf.shape and math.prod(leaf.shape) >= settings.exact_below:
             members = (i, *followers[i])
-            kind = settings.blocks
-            kind = kind(leaf.path, leaf) if callable(kind) else kind
+            by = settings.blocks(leaf.path, leaf) if callable(settings.blocks) else settings.blocks
             squares = tuple(_find_squares(j, members, leaves, ties) for j in members)
-            cut[members] = cut_blocks([leaves[j] for j in members], kind, squares)
+            cut[members] = cut_blocks([leaves[j] for j in members], by, squares)
 
     blocked = {i for members in cut for i in members}
     exact = tuple(i for i in range(len(leaves)) if i not in blocked)
@@ -134,22 +144,29 @@ def make_plan(settings: Settings, state: PyTree, shardings: PyTree = None) -> Pl
 
 
 def _pool(settings: Settings, cut: dict[tuple[int, ...], Blocks]) -> tuple[Pool, ...]:
-    widths = {members: sum(m.width for m in blocks.members) for members, blocks in cut.items()}
-    values = sum(widths[members] * blocks.count for members, blocks in cut.items())
-    chunk_values = min(max(values // _CHUNKS_PER_DEVICE, _CHUNK_VALUES[0]), _CHUNK_VALUES[1])
-    groups = collections.defaultdict(list)
+    values = sum(blocks.width * blocks.count for blocks in cut.values())
+    chunk_values = min(max(values // _CHUNKS_PER_DEVICE, LEAST_CHUNK), _MOST_CHUNK)
+    everything = settings.order == "all"
+    most = lambda blocks: max(chunk_values // blocks.width, 1)  # noqa: E731
+    runs = collections.defaultdict(lambda: collections.defaultdict(list))
     for members, blocks in cut.items():
-        num_chunks = -(-blocks.count * widths[members] // chunk_values)
-        chunk = -(-blocks.count // num_chunks)
-        batch = chunk if settings.order == "all" else share(settings.fraction / 2, chunk)
-        groups[blocks.cells].append(Group(members, Codec(blocks, settings.bits), chunk, batch))
+        codec, chunk = Codec(blocks, settings.bits), even_size(blocks.count, most(blocks))
+        batch = chunk if everything else share(settings.fraction / 2, chunk)
+        run = runs[blocks.cells][kind(codec) if everything else None]
+        run.append(Group(members, codec, chunk, batch))
 
     everywhere = sum(blocks.count * blocks.cells.num_outer for blocks in cut.values())
     pools = []
-    for cells, members in groups.items():
-        count = sum(group.blocks.count for group in members)
+    for cells, kinds in runs.items():
+        groups = tuple(group for run in kinds.values() for group in run)
+        lanes = tuple(
+            Lane.of([group.codec for group in run], most(run[0].blocks))
+            for run in kinds.values()
+            if everything
+        )
+        count = sum(group.blocks.count for group in groups)
         quota = share(settings.fraction, everywhere if settings.scope == "global" else count)
-        pools.append(Pool(cells, tuple(members), min(quota, count)))
+        pools.append(Pool(cells, groups, min(quota, count), lanes))
         if pools[-1].capacity() >= 2**31:
             raise InputError(
                 "One device's part of a patch could exceed 2^31 items, the limit. Save a smaller "

@@ -1,6 +1,7 @@
 """A policy: the loop over chunks that turns a state into a patch."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -11,10 +12,11 @@ from jax.core import Tracer
 from perturbax.checkpoint import _choose, _kernels
 from perturbax.checkpoint._codec import unit
 from perturbax.checkpoint._patch import Patch, fetch
-from perturbax.checkpoint._plan import Group, Plan, Pool, Settings, check_state, make_plan, share
+from perturbax.checkpoint._plan import Plan, Pool, Settings, check_state, make_plan, share
 from perturbax.layout._leaves import PyTree, copy, move
 
 _Reference = tuple[jax.Array, ...]
+_Work = tuple[_kernels.Chunk, Sequence[jax.Array], np.ndarray]  # A chunk, its leaves, its place.
 
 
 @jax.tree_util.register_dataclass
@@ -44,7 +46,7 @@ class Policy:
         references = tuple(
             tuple(
                 self._park(_kernels.rememberer(chunk)(arrays, at[0]))
-                for _, chunk, arrays, at in self._chunks(plan, pool, values)
+                for chunk, arrays, at in self._chunks(plan, pool, values)
             )
             for pool in plan.pools
         )
@@ -61,24 +63,51 @@ class Policy:
         plan = carry.plan
         values = check_state(plan, state)
         choices, cursors = self._choose(carry, values)
-        references, packs, uses = [], [], []
-        for pool, chosen, olds in zip(plan.pools, choices, carry.references, strict=True):
-            packed = _kernels.zeros(pool.cells, pool.capacity(), unit(plan.bits), False)
-            used = _kernels.zeros(pool.cells, 1, np.int32, False)
-            news = []
-            chunks = self._chunks(plan, pool, values)
-            for (_, chunk, arrays, at), old in zip(chunks, olds, strict=True):
-                run = _kernels.packer(chunk, donate)
-                new, packed, used = run(arrays, self._unpark(old), packed, used, chosen, at)
-                news.append(self._park(new))
-                if donate and self._settings.offload:
-                    jax.tree.map(_delete, old)
-            references.append(tuple(news))
-            packs.append(packed)
-            uses.append(used)
+        done = [
+            self._pack(plan, pool, values, chosen, olds, donate)
+            for pool, chosen, olds in zip(plan.pools, choices, carry.references, strict=True)
+        ]
+        references, packs, uses = (tuple(each[n] for each in done) for n in range(3))
         exact = tuple(copy(values[i]) for i in plan.exact)
-        patch = Patch(plan, tuple(choices), tuple(packs), tuple(uses), exact)
-        return PolicyState(plan, tuple(references), tuple(cursors)), patch
+        patch = Patch(plan, tuple(choices), packs, uses, exact)
+        return PolicyState(plan, references, tuple(cursors)), patch
+
+    def _pack(
+        self,
+        plan: Plan,
+        pool: Pool,
+        values: list[Any],
+        chosen: jax.Array | None,
+        olds: Sequence[_Reference],
+        donate: bool,
+    ) -> tuple[Any, ...]:
+        """A pool's next references, its packed rows, and how much of those is used."""
+        packed = _kernels.zeros(pool.cells, pool.capacity(), unit(plan.bits), False)
+        used = _kernels.zeros(pool.cells, 1, np.int32, False)
+
+        def code(old: _Reference, chunk: _kernels.Chunk, arrays: Any, at: Any) -> _Reference:
+            nonlocal packed, used
+            run = _kernels.packer(chunk, donate)
+            new, packed, used = run(arrays, old, packed, used, chosen, at)
+            return new
+
+        news = self._renew(olds, self._chunks(plan, pool, values), code, donate)
+        return news, packed, used
+
+    def _renew(
+        self,
+        olds: Sequence[_Reference],
+        chunks: Iterator[_Work],
+        code: Callable[..., _Reference],
+        donate: bool,
+    ) -> tuple[_Reference, ...]:
+        """Each chunk's next reference. If they are offloaded, one at a time is on the device."""
+        news = []
+        for old, work in zip(olds, chunks, strict=True):
+            news.append(self._park(code(self._unpark(old), *work)))
+            if donate and self._settings.offload:
+                jax.tree.map(_delete, old)
+        return tuple(news)
 
     def _choose(self, carry: PolicyState, values: list[Any]) -> tuple[Any, Any]:
         settings, pools = self._settings, carry.plan.pools
@@ -109,7 +138,8 @@ class Policy:
         distance = self._settings.distance
         scores = _kernels.zeros(pool.cells, pool.count, np.float32, True)
         chunks = self._chunks(plan, pool, values)
-        for (group, chunk, arrays, at), old in zip(chunks, references, strict=True):
+        groups = (group for group in pool.groups for _ in group.chunks())
+        for group, (chunk, arrays, at), old in zip(groups, chunks, references, strict=True):
             path = plan.leaves[group.leaves[0]].path if distance else ""
             run = _kernels.scorer(chunk, distance, path)
             scores = run(arrays[:1], self._unpark(old[:1])[0], scores, at)
@@ -117,16 +147,17 @@ class Policy:
                 jax.block_until_ready(scores)
         return scores
 
-    def _chunks(
-        self, plan: Plan, pool: Pool, values: list[Any]
-    ) -> Iterator[tuple[Group, _kernels.Chunk, list[jax.Array], np.ndarray]]:
+    def _chunks(self, plan: Plan, pool: Pool, values: list[Any]) -> Iterator[_Work]:
         """Each chunk, its group's leaves, and its first block's number in the group and pool."""
         order, seed = self._settings.order, self._settings.seed
+        if pool.lanes:
+            yield from _lane_chunks(plan, pool, values)
+            return
         for group, first in pool.walk():
             arrays = fetch(plan, group, values)
             for start, count in group.chunks():
                 chunk = _kernels.Chunk(group.codec, order, seed, count, min(group.batch, count))
-                yield group, chunk, arrays, np.array([start, first + start], np.int32)
+                yield chunk, arrays, np.array([start, first + start], np.int32)
 
     def _park(self, reference: _Reference) -> _Reference:
         if not self._settings.offload:
@@ -138,6 +169,22 @@ class Policy:
         if not self._settings.offload:
             return reference
         return tuple(move(x, to_host=False) for x in reference)
+
+
+def _lane_chunks(plan: Plan, pool: Pool, values: list[Any]) -> Iterator[_Work]:
+    """Each chunk of a pool's lanes, copied into arrays that the next one reuses, and its length."""
+    groups = iter(pool.groups)
+    for lane in pool.lanes:
+        chunk = _kernels.Chunk(lane.codec, "all", 0, lane.size, lane.size)
+        rows, own, arrays = _kernels.blank(lane.codec), [next(groups) for _ in lane.counts], []
+        for spans in lane.chunks():
+            for n, start, offset, length in spans:
+                arrays = arrays if start else fetch(plan, own[n], values)
+                fill = _kernels.filler(
+                    own[n].codec, lane.size, length in (lane.size, lane.counts[n])
+                )
+                rows = fill(arrays, rows, np.array([start, offset], np.int32))
+            yield chunk, rows, np.array([0, sum(span.length for span in spans)], np.int32)
 
 
 def stream(
@@ -153,20 +200,16 @@ def stream(
     plan = carry.plan
     values = check_state(plan, state)
     choices, cursors = policy._choose(carry, values)
-    references = []
-    for p, (pool, olds) in enumerate(zip(plan.pools, carry.references, strict=True)):
-        news = []
-        for (_, chunk, arrays, at), old in zip(
-            policy._chunks(plan, pool, values), olds, strict=True
-        ):
-            new, pieces, used = _kernels.streamer(chunk)(
-                arrays, policy._unpark(old), choices[p], at
-            )
-            news.append(policy._park(new))
-            jax.tree.map(_delete, old)
-            take(p, pieces, used)
-            del new, pieces
-        references.append(tuple(news))
+
+    def code(p: int, old: _Reference, chunk: _kernels.Chunk, arrays: Any, at: Any) -> _Reference:
+        new, pieces, used = _kernels.streamer(chunk)(arrays, old, choices[p], at)
+        take(p, pieces, used)
+        return new
+
+    references = [
+        policy._renew(olds, policy._chunks(plan, pool, values), functools.partial(code, p), True)
+        for p, (pool, olds) in enumerate(zip(plan.pools, carry.references, strict=True))
+    ]
     return PolicyState(plan, tuple(references), tuple(cursors)), choices
 
 

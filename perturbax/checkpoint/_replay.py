@@ -1,7 +1,9 @@
-"""Replay a run of stored patches on one cell of one group, wherever it was written."""
+"""Replay a run of stored patches on cells of groups, wherever they were written."""
 
+import collections
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -9,67 +11,92 @@ import numpy as np
 from jax import lax
 
 from perturbax.checkpoint._codec import Arrays, Codec
+from perturbax.checkpoint._lanes import Lane, Span, kind
+from perturbax.checkpoint._plan import LEAST_CHUNK
 
 _Rows = tuple[np.ndarray | None, np.ndarray]  # Which blocks (None is all), and a row for each.
+_DEPTH = 24  # The most patches in one call. It is fixed, so chains of any length share a program.
 
 
-def replay(
-    codec: Codec, chunk: int, blocks: Sequence[np.ndarray], patches: Sequence[_Rows]
-) -> None:
-    """Update `blocks`, `[count, width]` for each member, in place with `patches`, oldest first."""
-    if codec.bits is None:
-        _copy_rows(codec, blocks, patches)
-        return
-    count = codec.blocks.count
-    for start in range(0, count, chunk):
-        stop = min(start + chunk, count)
-        chosen = None
-        if patches[0][0] is None:
-            stack = np.stack([rows[start:stop] for _, rows in patches])
+class Part(NamedTuple):
+    """One cell of one group."""
+
+    codec: Codec
+    chunk: int  # Blocks that the writer worked on at a time.
+    blocks: Sequence[np.ndarray]  # `[count, width]` for each member.
+    patches: Sequence[_Rows]  # Oldest first.
+
+
+def replay_jobs(parts: Sequence[Part]) -> Iterator[Callable[[], None]]:
+    """Jobs that update each part's `blocks` in place. They may run at the same time."""
+    alike = collections.defaultdict(list)
+    for part in parts:
+        if part.codec.bits is None:
+            yield functools.partial(_copy_rows, part)
         else:
-            stack = np.zeros((len(patches), stop - start, codec.row_size), np.uint8)
-            chosen = np.zeros(stack.shape[:2], bool)
-            for n, (ids, rows) in enumerate(patches):
-                assert ids is not None
-                part = slice(*np.searchsorted(ids, [start, stop]))
-                stack[n, ids[part] - start], chosen[n, ids[part] - start] = rows[part], True
-        # NumPy's 64-bit leaves are never in blocks, so whatever is 64-bit here was so in JAX.
-        with jax.enable_x64(any(x.dtype.itemsize == 8 for x in blocks)):
-            results = _add_changes(codec, [x[start:stop] for x in blocks], stack, chosen)
-        for x, result in zip(blocks, results, strict=True):
-            x[start:stop] = result
+            alike[kind(part.codec)].append(part)
+    for codec, some in alike.items():
+        most = max(LEAST_CHUNK // codec.blocks.width, *(part.chunk for part in some))
+        lane = Lane.of([part.codec for part in some], most)
+        for spans in lane.chunks():
+            yield functools.partial(_decode_chunk, lane.codec, [(some[s.group], s) for s in spans])
 
 
-def _copy_rows(codec: Codec, blocks: Sequence[np.ndarray], patches: Sequence[_Rows]) -> None:
+def _copy_rows(part: Part) -> None:
     """An exact row is its blocks' bytes, and only the last one of each block matters."""
-    done = np.zeros(codec.blocks.count, bool)
-    for ids, rows in reversed(patches):
+    done = np.zeros(part.codec.blocks.count, bool)
+    for ids, rows in reversed(part.patches):
         assert ids is not None
         new = ~done[ids]
         if new.any():
             done[ids] = True
             data, offset = rows[new].view(np.uint8), 0
-            for x in blocks:
+            for x in part.blocks:
                 size = x[0].nbytes
                 x.view(np.uint8)[ids[new]] = data[:, offset : offset + size]
                 offset += size + -size % 4
 
 
+def _decode_chunk(codec: Codec, spans: Sequence[tuple[Part, Span]]) -> None:
+    patches = spans[0][0].patches
+    blocks = [np.zeros(member.shape, member.dtype) for member in codec.blocks.members]
+    for part, (_, start, offset, length) in spans:
+        for x, source in zip(blocks, part.blocks, strict=True):
+            x[offset : offset + length] = source[start : start + length]
+    # NumPy's 64-bit leaves are never in blocks, so whatever is 64-bit here was so in JAX.
+    with jax.enable_x64(any(x.dtype.itemsize == 8 for x in blocks)):
+        for first in range(0, len(patches), _DEPTH):
+            stack = np.zeros((_DEPTH, codec.blocks.count, codec.row_size), np.uint8)
+            chosen = None if patches[0][0] is None else np.zeros(stack.shape[:2], bool)
+            for part, (_, start, offset, length) in spans:
+                for n, (ids, rows) in enumerate(part.patches[first : first + _DEPTH]):
+                    if ids is None or chosen is None:
+                        stack[n, offset : offset + length] = rows[start : start + length]
+                    else:
+                        some = slice(*np.searchsorted(ids, [start, start + length]))
+                        places = ids[some] - start + offset
+                        stack[n, places], chosen[n, places] = rows[some], True
+            depth = np.int32(min(_DEPTH, len(patches) - first))
+            blocks = _add_changes(codec, blocks, stack, chosen, depth)
+    for m, x in enumerate(map(np.asarray, blocks)):
+        for part, (_, start, offset, length) in spans:
+            part.blocks[m][start : start + length] = x[offset : offset + length]
+
+
 @functools.partial(jax.jit, static_argnums=0)
 def _add_changes(
-    codec: Codec, blocks: Arrays, stack: jax.Array, chosen: jax.Array | None
+    codec: Codec, blocks: Arrays, stack: jax.Array, chosen: jax.Array | None, depth: jax.Array
 ) -> Arrays:
-    """All the patches in one program, so that the blocks stay in cache from one to the next."""
+    """Many patches in one program, so that the blocks stay in cache from one to the next."""
 
-    def step(old: Arrays, patch: tuple[jax.Array, jax.Array | None]) -> tuple[Arrays, None]:
-        rows, mask = patch
-        new = codec.decode(rows, old)
-        if mask is not None:
-            masks = (jnp.repeat(mask, len(x) // len(mask)) for x in old)
-            new = [
-                jnp.where(lax.expand_dims(m, range(1, a.ndim)), a, b)
-                for m, a, b in zip(masks, new, old, strict=True)
-            ]
-        return new, None
+    def step(n: jax.Array, old: Arrays) -> Arrays:
+        new = codec.decode(lax.dynamic_index_in_dim(stack, n, keepdims=False), old)
+        if chosen is None:
+            return new
+        masks = (jnp.repeat(chosen[n], len(x) // chosen.shape[1]) for x in old)
+        return [
+            jnp.where(lax.expand_dims(m, range(1, a.ndim)), a, b)
+            for m, a, b in zip(masks, new, old, strict=True)
+        ]
 
-    return codec.unfold(lax.scan(step, codec.fold(blocks), (stack, chosen))[0])
+    return codec.unfold(lax.fori_loop(np.int32(0), depth, step, codec.fold(blocks)))

@@ -100,6 +100,11 @@ class Blocks:
     count: int  # Blocks in a cell.
     squares: tuple[int | None, ...]  # For Adam's first moment, which member is its second.
 
+    @property
+    def width(self) -> int:
+        """Values in a block of every member."""
+        return sum(member.width for member in self.members)
+
     def place(self, arrays: Sequence[jax.Array]) -> tuple[jax.Array, ...]:
         """Shard the members alike, so that each block is whole in its cells. Call it under jit."""
         mesh = self.cells.mesh

@@ -1,4 +1,4 @@
-"""One background thread, with a queue that cannot grow."""
+"""One background thread, with a bounded queue."""
 
 import time
 from collections.abc import Callable
@@ -10,23 +10,31 @@ _Job = Callable[[], int | None]  # Returns the bytes written, or None if it had 
 
 
 class Background:
-    """Runs jobs in order, holds at most one of each kind, and keeps the first error."""
+    """Runs jobs in order, and keeps the first error. Callers wait for room before they submit."""
 
     def __init__(self, name: str, metrics: Metrics) -> None:
         self._metrics = metrics
         self._thread = ThreadPoolExecutor(1, thread_name_prefix=f"perturbax-{name}")
-        self._jobs: dict[str, Future[None]] = {}
+        self._jobs: list[tuple[str, Future[None]]] = []
         self.error: Exception | None = None
 
     def submit(self, kind: str, step: int, job: _Job) -> None:
-        self.wait(kind)
-        self._jobs[kind] = self._thread.submit(self._run, kind, step, job)
+        self._jobs = [*self._unfinished(), (kind, self._thread.submit(self._run, kind, step, job))]
 
-    def wait(self, kind: str | None = None) -> None:
-        """Wait for the job of this kind, or for all."""
-        for key, future in self._jobs.items():
-            if kind in (None, key):
-                future.result()
+    def wait(self) -> None:
+        """Wait for all jobs."""
+        for _, future in self._jobs:
+            future.result()
+
+    def wait_for_room(self, kind: str, most: int) -> None:
+        """Wait for the oldest job of this kind, so that one more does not lengthen the queue.
+
+        Behind a job of another kind, the queue may grow to `most`.
+        """
+        jobs = self._unfinished()
+        own = [future for key, future in jobs if key == kind]
+        if own and (jobs[0][0] == kind or len(own) >= most):
+            own[0].result()
 
     def take_error(self) -> Exception | None:
         """Wait for all jobs, and hand over the first error since the last call."""
@@ -36,6 +44,9 @@ class Background:
 
     def close(self) -> None:
         self._thread.shutdown()
+
+    def _unfinished(self) -> list[tuple[str, Future[None]]]:
+        return [(kind, future) for kind, future in self._jobs if not future.done()]
 
     def _run(self, kind: str, step: int, job: _Job) -> None:
         start = time.perf_counter()

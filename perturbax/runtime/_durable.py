@@ -6,7 +6,7 @@ from typing import Any
 import jax
 
 from perturbax._errors import InputError, StorageError
-from perturbax.checkpoint._policy import Policy, PolicyState, with_default_offload
+from perturbax.checkpoint._policy import Policy, PolicyState, offloads, with_default_offload
 from perturbax.layout._leaves import Leaf, PyTree
 from perturbax.runtime._background import Background
 from perturbax.storage._catalog import Catalog
@@ -40,6 +40,17 @@ class Durable:
 
     def can_patch(self, leaves: tuple[Leaf, ...]) -> bool:
         return self._leaves == leaves
+
+    def wait_for_patch(self) -> None:
+        """Wait until there is room for a patch.
+
+        So that a slow full checkpoint does not stop the loop, half a state's worth may wait behind
+        it, unless they would wait on an accelerator.
+        """
+        assert self._policy is not None and self._carry is not None
+        in_host_memory = offloads(self._policy) or jax.default_backend() == "cpu"
+        most = int(0.5 / self._carry.plan.patch_share) if in_host_memory else 1
+        self.background.wait_for_room("patch", most)
 
     def end_chain(self) -> None:
         self._carry = self._leaves = None

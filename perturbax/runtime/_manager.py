@@ -260,8 +260,10 @@ class Manager:
         values = jax.tree.leaves(state)
         check_alive(leaves, values)
         full = full or (patch and not durable.can_patch(leaves))
-        if full or patch:  # Waiting before the copy is what bounds the memory.
-            durable.background.wait(None if full else "patch")
+        if full:  # Waiting before the copy is what bounds the memory.
+            durable.background.wait()
+        elif patch:
+            durable.wait_for_patch()
         counters = []
         if snapshots:
             snapshots.background.wait()

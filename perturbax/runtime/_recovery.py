@@ -73,7 +73,7 @@ def recover(
                 damage += [str(error)] if isinstance(error, DamageError) else []
                 continue
         if option is None:
-            _explain_nothing(catalog, request, options, found)
+            _explain_nothing(catalog, request, [*options, *history.plain], found)
             return None
         stored = _stored_leaves(catalog, option, request.leaves)
         pieces, problems = _load(catalog, peers, option, request.leaves)
@@ -96,7 +96,7 @@ def _choose_plain(
     catalog: Catalog, history: History, option: Option | None, step: int | None, skip: set[str]
 ) -> Plain | None:
     """A checkpoint of plain Orbax's, if it was asked for or the run has gone on without us."""
-    found = [each for each in catalog.plain() if str(each) not in skip]
+    found = [each for each in history.plain if str(each) not in skip]
     if step is not None:
         return None if option else next((each for each in found if each.step == step), None)
     ours = option.step if option else max((name.step for name in catalog.names()), default=-1)
@@ -113,8 +113,7 @@ def _adopt(
         parts = read_plain(plain, request.leaves, leaf_names(request.template), wanted)
     except DamageError as error:  # Unlike a wrong template, one rank alone may meet it.
         problem = str(error)
-    if problems := [text for text in peers.gather(problem, "read its shards") if text]:
-        raise DamageError(problems[0])
+    peers.raise_any(DamageError, problem, "read its shards")
     ever = any(chain[0].record["ever_approximate"] for chain in history.chains)
     return Recovered(
         request.build(*parts), Report(plain.step, "full", ever_approximate=ever), damage
@@ -122,7 +121,7 @@ def _adopt(
 
 
 def _explain_nothing(
-    catalog: Catalog, request: Request, options: list[Option], damage: list[str]
+    catalog: Catalog, request: Request, options: list[Option | Plain], damage: list[str]
 ) -> None:
     if damage and not (options and request.step is not None):
         raise DamageError(
@@ -130,7 +129,7 @@ def _explain_nothing(
             "from a backup, or use a new directory to start again."
         )
     if request.step is not None:
-        known = sorted({each.step for each in (*options, *catalog.plain())})
+        known = sorted({each.step for each in options})
         steps = ", ".join(map(str, known)) or "none"
         raise InputError(
             f"Step {request.step} cannot be restored from {catalog.root}. Steps that can: {steps}."

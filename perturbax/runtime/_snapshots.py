@@ -103,7 +103,7 @@ class Snapshots:
         self.take(values, generation, header | {"counters": [c for some in counters for c in some]})
         self._inherited.add(generation)
         error = self.background.take_error()
-        self._raise_any(error and str(error), "snapshot again")
+        self._peers.raise_any(StorageError, error and str(error), "snapshot again")
 
     def _check_room(self, placement: Placement) -> None:
         host = self._hosts[self._peers.rank]
@@ -118,8 +118,4 @@ class Snapshots:
                 )
         except OSError as error:
             problem = f"Cannot use {self._folder.path} on host {host}: {error}. Check `local_dir`."
-        self._raise_any(problem, "check its room for snapshots")
-
-    def _raise_any(self, problem: str | None, purpose: str) -> None:
-        if problems := [text for text in self._peers.gather(problem, purpose) if text]:
-            raise StorageError(problems[0])
+        self._peers.raise_any(StorageError, problem, "check its room for snapshots")

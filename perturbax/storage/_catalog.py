@@ -53,6 +53,7 @@ Chain = list[Commit]  # A full checkpoint, then its patches.
 @dataclasses.dataclass(frozen=True)
 class History:
     chains: list[Chain]  # Newest first, without abandoned futures.
+    plain: list[Plain]
     damage: list[str]
 
 
@@ -103,11 +104,12 @@ class Catalog:
 
     def plain(self) -> list[Plain]:
         """What plain Orbax wrote here before the run adopted perturbax, or after it left."""
-        return sorted(list_plain(self.root) + self._plain_among(self._strays()))
+        return self._plain(self._strays())
 
-    def _plain_among(self, strays: list[tuple[epath.Path, Name | None]]) -> list[Plain]:
+    def _plain(self, strays: list[tuple[epath.Path, Name | None]]) -> list[Plain]:
         foreign = {folder for folder, name in strays if name is None}
-        return [x for x in list_plain(self.root / "full") if x.folder in foreign] if foreign else []
+        among = list_plain(self.root / "full") if foreign else []
+        return sorted(list_plain(self.root) + [each for each in among if each.folder in foreign])
 
     def history(self, skip: Collection[str] = ()) -> History:
         """What can be restored if the checkpoints named in `skip` cannot. It changes nothing."""
@@ -121,11 +123,11 @@ class Catalog:
                 if name not in pending and self.file(name).exists():
                     damage.append(str(error))
         strays = self._strays()
-        plain = {each.folder for each in self._plain_among(strays)}
+        plain = self._plain(strays)
         for folder, name in strays:
             if name:
                 damage.append(f"{self.file(name)} is missing")
-            elif folder not in plain:
+            elif all(folder != each.folder for each in plain):
                 damage.append(f"{folder} holds part of a checkpoint that has no record")
         known = {(name.epoch, name.serial) for name in names}
         live, limit = [], float("inf")
@@ -137,7 +139,7 @@ class Catalog:
                 damage.append(f"the record before {self.file(name)} is missing")
             if str(name) not in skip:
                 live.append(commit)
-        return History(_link(live[::-1])[::-1], damage)
+        return History(_link(live[::-1])[::-1], plain, damage)
 
     def _strays(self) -> list[tuple[epath.Path, Name | None]]:
         """Checkpoints that have no record, each with its name if we wrote it."""

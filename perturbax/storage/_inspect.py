@@ -42,7 +42,7 @@ def inspect_directory(directory: epath.PathLike, *, quick: bool = False) -> Dire
     chains = [_inspect_chain(catalog, chain, quick, damage) for chain in history.chains]
     best = next((chain for chain in chains if chain.intact), None)
     further = best.reaches if best and best.reaches != best.step else None
-    plain = [each.step for each in catalog.plain()]
+    plain = [each.step for each in history.plain]
     return DirectoryInfo(chains, best.step if best else None, further, damage, plain)
 
 

@@ -20,7 +20,7 @@ from perturbax._errors import StorageError
 from perturbax.layout._boxes import Box
 from perturbax.layout._leaves import PyTree
 from perturbax.layout._words import is_key
-from perturbax.storage._seal import list_files, list_names
+from perturbax.storage._seal import list_files, list_names, stays_inside
 
 ITEM = "default"  # Where a `CheckpointManager` looks for a lone item.
 PATCH_FILE = "packed/0"  # One uncompressed Zarr chunk: the packed bytes as they are.
@@ -43,7 +43,7 @@ def arrange(treedef: Any, values: Sequence[Any]) -> tuple[PyTree, list[str | Non
     """
     names = leaf_names(treedef.unflatten(values))
     values = [None if 0 in np.shape(x) else x for x in values]
-    if len(set(names)) < len(values) or any({"", ".", ".."} & {*n.split("/")} for n in names):
+    if len(set(names)) < len(values) or not all(map(stays_inside, names)):
         tree, names = values, [str(i) for i in range(len(values))]
     else:
         tree = treedef.unflatten(values)

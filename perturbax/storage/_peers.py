@@ -64,6 +64,11 @@ class Peers:
             rows = _all_gather(data, _round_up(max(ends)))
         return [json.loads(row[8:end].tobytes()) for row, end in zip(rows, ends, strict=True)]
 
+    def raise_any(self, kind: type[Exception], problem: str | None, purpose: str) -> None:
+        """If any rank has a problem, all raise the first. Only for the caller's thread."""
+        if first := next(filter(None, self.gather(problem, purpose)), None):
+            raise kind(first)
+
     def exchange(
         self, messages: Sequence[tuple[int, int, int]], content: Callable[[int], np.ndarray]
     ) -> dict[int, np.ndarray]:

@@ -2,13 +2,14 @@
 
 import collections
 import contextlib
+import operator
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
 from perturbax._errors import DamageError, StorageError
-from perturbax.checkpoint._replay import replay
+from perturbax.checkpoint._replay import Part, replay_jobs
 from perturbax.layout._boxes import Box, assemble, touching
 from perturbax.storage import _orbax
 from perturbax.storage._catalog import Catalog, Chain, Commit, Name
@@ -114,13 +115,12 @@ def read(catalog: Catalog, chain: Chain, wanted: Sequence[Sequence[Box]]) -> lis
         limit = (2 if index.bits else 1) * sum(x.nbytes for xs in blocks for x in xs)
         for batch in _batches(chain[1:], ranks, limit):
             patches = list(threads.map(load, batch))
-
-            def run(item: tuple, arrays: list[np.ndarray], patches: list = patches) -> None:
-                p, cell, g, group = item
-                replay(group.codec, group.chunk, arrays, [rows[p, cell][g] for rows in patches])
-
-            collections.deque(threads.map(run, work, blocks), maxlen=0)
-            del patches, run
+            parts = [
+                Part(group.codec, group.chunk, arrays, [rows[p, cell][g] for rows in patches])
+                for (p, cell, g, group), arrays in zip(work, blocks, strict=True)
+            ]
+            collections.deque(threads.map(operator.call, replay_jobs(parts)), maxlen=0)
+            del patches, parts
 
     for (_, cell, _, group), arrays in zip(work, blocks, strict=True):
         members = zip(group.leaves, group.codec.blocks.members, _boxes(group, cell), strict=True)

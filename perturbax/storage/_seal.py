@@ -120,6 +120,11 @@ def absolute(path: epath.PathLike) -> epath.Path:
     return epath.Path(os.path.abspath(os.path.expanduser(text)) if is_local(text) else text)
 
 
+def stays_inside(name: str) -> bool:
+    """Whether a folder joined with `name` is a path within that folder."""
+    return "\0" not in name and not {"", ".", ".."} & {*name.split("/")}
+
+
 def list_names(folder: epath.Path) -> list[str]:
     try:
         return sorted(path.name for path in folder.iterdir())

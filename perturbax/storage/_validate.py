@@ -16,6 +16,7 @@ import msgspec
 from perturbax._errors import DamageError
 from perturbax.storage._placement import Placement
 from perturbax.storage._schema import StoredLeaf
+from perturbax.storage._seal import stays_inside
 
 _Count = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
 _Positive = Annotated[int, msgspec.Meta(ge=1, le=2**63 - 1)]
@@ -94,13 +95,13 @@ def check_record(record: dict[str, Any], is_patch: bool, step: int, source: obje
     with _refusing(source):
         msgspec.convert(record, _PatchRecord if is_patch else _FullRecord)
         _require(record["follows"] < record["step"] == step, "its step is not that of its name")
-        _require(all(map(_stays_inside, record["files"])), "it names a file outside its folder")
+        _require(all(map(stays_inside, record["files"])), "it names a file outside its folder")
         if is_patch:
             return
         leaves = [_check_leaf(fields) for fields in record["leaves"]]
         for leaf, name, digests in zip(leaves, record["names"], record["digests"], strict=True):
             _require(len(digests) == leaf.num_shards, "a leaf's shards and digests differ")
-            _require(_stays_inside(name or "") or not digests, "it names an array outside it")
+            _require(stays_inside(name or "") or not digests, "it names an array outside it")
         if record["index"]:
             _check_index(record["index"], leaves, num_ranks=len(record["extras"]))
 
@@ -186,10 +187,6 @@ def _check_group(group: _Group, sizes: dict[str, int], leaves: list[StoredLeaf])
             and (j is None or (members[j][0] == shape and group["squares"][j] is None)),
             "its blocks do not fit their leaf",
         )
-
-
-def _stays_inside(name: str) -> bool:
-    return "\0" not in name and not {"", ".", ".."} & {*name.split("/")}
 
 
 def _require(holds: bool, problem: str) -> None:

@@ -168,10 +168,11 @@ class Writer:
         errors: list[Exception],
     ) -> int:
         catalog, peers = self.catalog, self.peers
-        receipts, record = [], b""
+        receipts, size = [], 0
         if not errors:
             with _collecting(errors):
                 receipts.append(write() | {"copies": _copy_digests(values)})
+                size = _size(receipts[0]["files"])
                 if peers.rank:
                     catalog.file(name, f"rank{peers.rank}").write_bytes(seal(receipts[0]))
         peers.barrier("write its shards")
@@ -181,8 +182,8 @@ class Writer:
                 _check_copies(receipts)
                 files = {k: v for receipt in receipts for k, v in receipt["files"].items()}
                 body = finish(receipts, files)
-                receipts[0]["files"] |= {k: v for k, v in body["files"].items() if k not in files}
                 record = seal(body)
+                size += len(record) + _size(body["files"]) - _size(files)
                 catalog.check_writer(self.epoch)
                 write_file(catalog.file(name), record)
                 catalog.file(name, "pending").unlink(missing_ok=True)
@@ -198,7 +199,7 @@ class Writer:
                 "checkpoints are intact. Once the cause is gone, the next save starts a new chain."
             ) from errors[0]
         self.last = name.serial
-        return len(record) + sum(size for size, _ in receipts[0]["files"].values())
+        return size
 
     def _take_receipt(self, name: Name, rank: int) -> Record:
         path = self.catalog.file(name, f"rank{rank}")
@@ -252,6 +253,10 @@ def _collecting(errors: list[Exception]) -> Iterator[None]:
 
 def _digests(folder: epath.Path, files: list[epath.Path]) -> Record:
     return {_relative(file, folder): file_digest(file) for file in files}
+
+
+def _size(files: Record) -> int:
+    return sum(size for size, _ in files.values())
 
 
 def _relative(file: epath.Path, folder: epath.Path) -> str:

@@ -192,6 +192,20 @@ def test_slow_storage_holds_up_the_loop_instead_of_filling_memory(tmp_path, monk
             assert len(written) >= n - 1
 
 
+def test_patches_wait_behind_a_slow_full_checkpoint_up_to_half_a_state(tmp_path, monkeypatch):
+    go, write, policy = threading.Event(), _orbax.write_state, px.checkpoint.delta(2)
+    monkeypatch.setattr(_orbax, "write_state", lambda *args: (go.wait(60), write(*args)))
+    with px.Manager(tmp_path, full_every=100, policy=policy, patch_every=1) as manager:
+        # One chunk of 72 bytes for each 1,024, and as much room again: 3 patches are under half.
+        for step in range(4):
+            manager.save(step, small(step))
+        assert manager.metrics["full/count"] == 0
+        threading.Timer(0.2, go.set).start()
+        manager.save(4, small(4))
+        assert manager.metrics["patch/count"] >= 1
+        assert manager.restore(small(0))[1].step == 4
+
+
 def test_nan_is_refused_unless_allowed(tmp_path):
     bad = small(2) | {"w": small(2)["w"].at[3, 4].set(np.nan)}
     opposite = small(1) | {"w": small(1)["w"].at[0, :2].set(np.array([np.inf, -np.inf], "f4"))}
