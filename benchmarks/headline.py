@@ -1,6 +1,6 @@
 """Wall time to a target loss under the same random kills, beside Orbax, with storage throttled.
 
-    python benchmarks/headline.py [--seeds 5] [--parallel 7] [--only SCENARIO] [--out DIR]
+    python benchmarks/headline.py [--seeds 10] [--parallel 7] [--only SCENARIO] [--out DIR]
 
 A small transformer really trains on Tiny Shakespeare, saves, gets SIGKILL and restarts. Two things
 are staged, so that hours of a large job fit into minutes. Each step is padded to STEP seconds, as
@@ -214,7 +214,7 @@ def rows(runs):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seeds", type=int, default=5)
+    parser.add_argument("--seeds", type=int, default=10)
     parser.add_argument("--parallel", type=int, default=7, help="runs at a time; they mostly sleep")
     parser.add_argument("--out", type=Path, default=Path("results/headline"))
     parser.add_argument("--only", choices=SCENARIOS, nargs="+", default=SCENARIOS)

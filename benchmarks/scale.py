@@ -9,11 +9,13 @@ process's peak resident size while saving, less that before the first save, in s
 
 import argparse
 import contextlib
+import functools
 import io
 from pathlib import Path
 
 import common
 import jax
+import numpy as np
 import orbax.checkpoint as ocp
 
 import perturbax as px
@@ -78,6 +80,16 @@ def orbax(megabytes, num_leaves):
     show("Orbax", state, [first, later, None, None, None, back], memory, again)
 
 
+def plain_file(megabytes, num_leaves):
+    """The least that a snapshot could do: write the state's bytes from memory to a new file."""
+    state = prepare(megabytes, num_leaves)
+    data = np.concatenate([np.ravel(x) for x in jax.tree.leaves(state)])
+    with common.scratch() as folder:
+        writes = [functools.partial((folder / str(n)).write_bytes, data.data) for n in range(3)]
+        times = list(map(common.seconds, writes))
+    show("A plain file", state, [None] * 4 + [min(times[1:]), None], "", "")
+
+
 def ours(megabytes, num_leaves, name):
     watch = Watch(state := prepare(megabytes, num_leaves))
     policy = {"delta(2)": px.checkpoint.delta(2), "priority(1/8)": px.checkpoint.priority(1 / 8)}
@@ -111,6 +123,7 @@ def main():
     print(f"| {' | '.join(header)} |\n|{'---|' * len(header)}")
     for case in parser.parse_args().case or CASES:
         common.run_ranks(1, orbax, *case)
+        common.run_ranks(1, plain_file, *case)
         for name in "delta(2)", "priority(1/8)":
             common.run_ranks(1, ours, *case, name)
 
