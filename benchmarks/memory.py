@@ -75,7 +75,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--megabytes", type=int, default=256)
     megabytes, mesh = parser.parse_args().megabytes, common.start()
-    for name in "rememberer", "scorer", "packer", "streamer":
+    for name in "filler", "rememberer", "scorer", "packer", "streamer":
         make = getattr(_kernels, name)
         setattr(_kernels, name, lambda *args, make=make: watched(make(*args)))
     _choose.highest, _finite._has_nan = watched(_choose.highest), watched(_finite._has_nan)

@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -15,7 +16,9 @@ from perturbax.checkpoint._lanes import Lane, Span, kind
 from perturbax.checkpoint._plan import LEAST_CHUNK
 
 _Rows = tuple[np.ndarray | None, np.ndarray]  # Which blocks (None is all), and a row for each.
-_DEPTH = 24  # The most patches in one call. It is fixed, so chains of any length share a program.
+# A call has room for this many patches, within this many bytes, however many it is given. So
+# chains of any length share a program.
+_MOST_PATCHES, _MOST_BYTES = 24, 2**27
 
 
 class Part(NamedTuple):
@@ -58,25 +61,26 @@ def _copy_rows(part: Part) -> None:
 
 
 def _decode_chunk(codec: Codec, spans: Sequence[tuple[Part, Span]]) -> None:
-    patches = spans[0][0].patches
+    patches, shape = spans[0][0].patches, (codec.blocks.count, codec.row_size)
+    room = min(max(_MOST_BYTES // math.prod(shape), 1), _MOST_PATCHES)
     blocks = [np.zeros(member.shape, member.dtype) for member in codec.blocks.members]
     for part, (_, start, offset, length) in spans:
         for x, source in zip(blocks, part.blocks, strict=True):
             x[offset : offset + length] = source[start : start + length]
     # NumPy's 64-bit leaves are never in blocks, so whatever is 64-bit here was so in JAX.
     with jax.enable_x64(any(x.dtype.itemsize == 8 for x in blocks)):
-        for first in range(0, len(patches), _DEPTH):
-            stack = np.zeros((_DEPTH, codec.blocks.count, codec.row_size), np.uint8)
+        for first in range(0, len(patches), room):
+            stack = np.zeros((room, *shape), np.uint8)
             chosen = None if patches[0][0] is None else np.zeros(stack.shape[:2], bool)
             for part, (_, start, offset, length) in spans:
-                for n, (ids, rows) in enumerate(part.patches[first : first + _DEPTH]):
+                for n, (ids, rows) in enumerate(part.patches[first : first + room]):
                     if ids is None or chosen is None:
                         stack[n, offset : offset + length] = rows[start : start + length]
                     else:
                         some = slice(*np.searchsorted(ids, [start, start + length]))
                         places = ids[some] - start + offset
                         stack[n, places], chosen[n, places] = rows[some], True
-            depth = np.int32(min(_DEPTH, len(patches) - first))
+            depth = np.int32(min(room, len(patches) - first))
             blocks = _add_changes(codec, blocks, stack, chosen, depth)
     for m, x in enumerate(map(np.asarray, blocks)):
         for part, (_, start, offset, length) in spans:
