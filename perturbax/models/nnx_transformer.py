@@ -25,4 +25,4 @@ class Transformer(nnx.Module):
         self.params = nnx.data(jax.tree.map(nnx.Param, self.decoder.init(rngs.params())))
 
     def __call__(self, tokens: jax.Array) -> jax.Array:
-        return self.decoder.apply(nnx.pure(self.params), tokens)
+        return self.decoder.apply(nnx.as_pure(self.params), tokens)
