@@ -1,4 +1,4 @@
-"""The check of every argument that counts something."""
+"""Whole numbers: checking those that users pass, and cutting a total into parts."""
 
 import operator
 from typing import Any
@@ -14,3 +14,8 @@ def whole_number(name: str, value: Any, least: int = 1) -> int:
     except TypeError:
         pass
     raise InputError(f"`{name}` is {value!r}. Pass a whole number, at least {least}.")
+
+
+def even_size(total: int, most: int) -> int:
+    """The size of the fewest equal parts, of at most `most`, that hold `total`."""
+    return -(-total // -(-total // most))

@@ -8,6 +8,7 @@ import dataclasses
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from perturbax._counts import even_size
 from perturbax.checkpoint._codec import Codec
 
 
@@ -57,11 +58,6 @@ class Lane:
 def kind(codec: Codec) -> Codec:
     """What the groups of one lane have in common."""
     return _in_rows(codec, 1)
-
-
-def even_size(total: int, most: int) -> int:
-    """The size of the fewest equal parts, of at most `most`, that hold `total`."""
-    return -(-total // -(-total // most))
 
 
 def _in_rows(codec: Codec, count: int) -> Codec:

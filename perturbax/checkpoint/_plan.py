@@ -10,9 +10,10 @@ from typing import Any, Literal
 import jax
 import jax.numpy as jnp
 
+from perturbax._counts import even_size
 from perturbax._errors import InputError
 from perturbax.checkpoint._codec import Codec, unit
-from perturbax.checkpoint._lanes import Lane, even_size, kind
+from perturbax.checkpoint._lanes import Lane, kind
 from perturbax.checkpoint._quantise import can_quantise
 from perturbax.layout._blocks import BlockKind, Blocks, Cells, cut_blocks
 from perturbax.layout._leaves import Leaf, PyTree, describe

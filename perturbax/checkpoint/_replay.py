@@ -61,7 +61,7 @@ def _copy_rows(part: Part) -> None:
 
 
 def _decode_chunk(codec: Codec, spans: Sequence[tuple[Part, Span]]) -> None:
-    patches, shape = spans[0][0].patches, (codec.blocks.count, codec.row_size)
+    num_patches, shape = len(spans[0][0].patches), (codec.blocks.count, codec.row_size)
     room = min(max(_MOST_BYTES // math.prod(shape), 1), _MOST_PATCHES)
     blocks = [np.zeros(member.shape, member.dtype) for member in codec.blocks.members]
     for part, (_, start, offset, length) in spans:
@@ -69,22 +69,30 @@ def _decode_chunk(codec: Codec, spans: Sequence[tuple[Part, Span]]) -> None:
             x[offset : offset + length] = source[start : start + length]
     # NumPy's 64-bit leaves are never in blocks, so whatever is 64-bit here was so in JAX.
     with jax.enable_x64(any(x.dtype.itemsize == 8 for x in blocks)):
-        for first in range(0, len(patches), room):
-            stack = np.zeros((room, *shape), np.uint8)
-            chosen = None if patches[0][0] is None else np.zeros(stack.shape[:2], bool)
-            for part, (_, start, offset, length) in spans:
-                for n, (ids, rows) in enumerate(part.patches[first : first + room]):
-                    if ids is None or chosen is None:
-                        stack[n, offset : offset + length] = rows[start : start + length]
-                    else:
-                        some = slice(*np.searchsorted(ids, [start, start + length]))
-                        places = ids[some] - start + offset
-                        stack[n, places], chosen[n, places] = rows[some], True
-            depth = np.int32(min(room, len(patches) - first))
+        for first in range(0, num_patches, room):
+            stack, chosen = _stack_rows(spans, first, (room, *shape))
+            depth = np.int32(min(room, num_patches - first))
             blocks = _add_changes(codec, blocks, stack, chosen, depth)
     for m, x in enumerate(map(np.asarray, blocks)):
         for part, (_, start, offset, length) in spans:
             part.blocks[m][start : start + length] = x[offset : offset + length]
+
+
+def _stack_rows(
+    spans: Sequence[tuple[Part, Span]], first: int, shape: tuple[int, int, int]
+) -> tuple[np.ndarray, np.ndarray | None]:
+    """A chunk's rows in each patch from `first` on, and which were chosen (None is all)."""
+    stack = np.zeros(shape, np.uint8)
+    chosen = None if spans[0][0].patches[0][0] is None else np.zeros(shape[:2], bool)
+    for part, (_, start, offset, length) in spans:
+        for n, (ids, rows) in enumerate(part.patches[first : first + len(stack)]):
+            if ids is None or chosen is None:
+                stack[n, offset : offset + length] = rows[start : start + length]
+            else:
+                some = slice(*np.searchsorted(ids, [start, start + length]))
+                places = ids[some] - start + offset
+                stack[n, places], chosen[n, places] = rows[some], True
+    return stack, chosen
 
 
 @functools.partial(jax.jit, static_argnums=0)

@@ -15,10 +15,10 @@ class Transformer(nnx.Module):
         self,
         num_symbols: int,
         *,
-        context: int = 32,
-        width: int = 64,
-        num_layers: int = 2,
-        num_heads: int = 2,
+        context: int = Decoder.context,
+        width: int = Decoder.width,
+        num_layers: int = Decoder.num_layers,
+        num_heads: int = Decoder.num_heads,
         rngs: nnx.Rngs,
     ) -> None:
         self.decoder = Decoder(num_symbols, context, width, num_layers, num_heads)

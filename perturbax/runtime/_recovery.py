@@ -73,7 +73,7 @@ def recover(
                 damage += [str(error)] if isinstance(error, DamageError) else []
                 continue
         if option is None:
-            _explain_nothing(catalog, request, [*options, *history.plain], found)
+            _explain_nothing(catalog, request, options, history.plain, found)
             return None
         stored = _stored_leaves(catalog, option, request.leaves)
         pieces, problems = _load(catalog, peers, option, request.leaves)
@@ -121,7 +121,7 @@ def _adopt(
 
 
 def _explain_nothing(
-    catalog: Catalog, request: Request, options: list[Option | Plain], damage: list[str]
+    catalog: Catalog, request: Request, options: list[Option], plain: list[Plain], damage: list[str]
 ) -> None:
     if damage and not (options and request.step is not None):
         raise DamageError(
@@ -129,7 +129,7 @@ def _explain_nothing(
             "from a backup, or use a new directory to start again."
         )
     if request.step is not None:
-        known = sorted({each.step for each in options})
+        known = sorted({each.step for each in (*options, *plain)})
         steps = ", ".join(map(str, known)) or "none"
         raise InputError(
             f"Step {request.step} cannot be restored from {catalog.root}. Steps that can: {steps}."

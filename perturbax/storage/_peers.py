@@ -12,6 +12,7 @@ import numpy as np
 import orbax.checkpoint as ocp
 from jax.sharding import Mesh, NamedSharding
 
+from perturbax._counts import even_size
 from perturbax._errors import PeerError
 
 _SHORT_MESSAGE = 2**10  # Most messages fit, and take one round.
@@ -92,7 +93,7 @@ class Peers:
             data = parts[0] if len(parts) == 1 else np.concatenate(parts)
             buffer = np.empty(sum(messages[index][2] for index in into), np.uint8)
             longest = max(1, *(sizes[pair] for pair in pairs))
-            length = _round_up(-(-longest // -(-longest // _LARGEST_TRANSFER)))
+            length = _round_up(even_size(longest, _LARGEST_TRANSFER))
             for start in range(0, longest, length):
                 place = buffer[start : start + length]
                 row = _local(_permute(_spread(data[start : start + length], length), pairs))[0]
