@@ -26,7 +26,7 @@ import orbax.checkpoint as ocp
 from jax.flatten_util import ravel_pytree
 
 import perturbax as px
-from perturbax.experiments._results import new_figure, save_figure, size_on_disk, write_results
+from perturbax.experiments.results import new_figure, save_figure, size_on_disk, write_results
 from perturbax.models.transformer import Corpus, Decoder, Trainer
 from perturbax.runtime._launch import forked, running
 from perturbax.storage import _orbax

@@ -19,7 +19,7 @@ import numpy as np
 import orbax.checkpoint as ocp
 
 import perturbax as px
-from perturbax.experiments._results import size_on_disk
+from perturbax.experiments.results import size_on_disk
 
 NUM_HOSTS, NUM_LEAVES, NUM_ROUNDS = 4, 64, 5
 

@@ -18,7 +18,7 @@ from jax.sharding import Mesh
 
 from perturbax import codes
 from perturbax.checkpoint import apply, delta, priority
-from perturbax.layout._leaves import describe
+from perturbax.layout.leaves import describe
 from perturbax.runtime._finite import find_nan
 from perturbax.storage._staging import stage, stage_patch
 

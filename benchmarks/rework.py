@@ -20,7 +20,7 @@ import orbax.checkpoint as ocp
 
 import perturbax as px
 from perturbax.checkpoint import apply, delta, partial_restore, priority, random, round_robin
-from perturbax.experiments._results import size_on_disk
+from perturbax.experiments.results import size_on_disk
 from perturbax.models.transformer import Corpus, Decoder, Trainer, shard
 
 START, PATCH_EVERY, NUM_PATCHES = 200, 8, 48

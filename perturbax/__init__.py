@@ -1,7 +1,7 @@
 """Make failures in JAX training cheap."""
 
 from perturbax import bounds, checkpoint, codes, faults, layout
-from perturbax._errors import (
+from perturbax.errors import (
     DamageError,
     DamageWarning,
     InputError,

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from perturbax._errors import InputError
+from perturbax.errors import InputError
 
 
 def number(name: str, value: Any, *, zero: bool = False) -> float:

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from perturbax._errors import InputError
 from perturbax.bounds._checks import contraction, log, number, sizes
+from perturbax.errors import InputError
 
 
 def log_discounted_size(rate: float, perturbation_norms: ArrayLike) -> Any:

@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from perturbax._counts import whole_number
-from perturbax._errors import InputError
 from perturbax.bounds._checks import number
 from perturbax.bounds._daly import daly_interval, daly_run_time
 from perturbax.bounds._forecast import ROUNDING_COST, Job, forecast
 from perturbax.bounds._quantities import seconds, show_time, size
+from perturbax.counts import whole_number
+from perturbax.errors import InputError
 
 _LATENCY = 0.1  # Seconds that any save takes, however small.
 _MAX_TOLERATE = 4

@@ -2,8 +2,8 @@
 
 import re
 
-from perturbax._errors import InputError
 from perturbax.bounds._checks import number
+from perturbax.errors import InputError
 
 _NUMBER = r"(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?"
 _SECONDS = {

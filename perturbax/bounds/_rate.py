@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.typing import ArrayLike
 
-from perturbax._errors import InputError
 from perturbax.bounds._checks import number, sizes
+from perturbax.errors import InputError
 
 
 def estimate_rate(errors: ArrayLike, *, worst: bool = False) -> float:

@@ -14,8 +14,8 @@ import math
 import numpy as np
 from numpy.typing import ArrayLike
 
-from perturbax._errors import InputError
 from perturbax.bounds._checks import number, sizes
+from perturbax.errors import InputError
 
 
 def sgd_error_envelope(

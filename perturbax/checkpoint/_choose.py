@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from perturbax._errors import InputError
-from perturbax.layout._blocks import Cells
+from perturbax.errors import InputError
+from perturbax.layout.blocks import Cells
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from perturbax.layout._blocks import TILE
+from perturbax.layout.blocks import TILE
 
 NUM_PROJECTIONS = 4  # For each 256 values: 1.6% of a float32 leaf.
 

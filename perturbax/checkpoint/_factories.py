@@ -4,11 +4,11 @@ import numbers
 from collections.abc import Callable
 from typing import Any, Literal, TypedDict, Unpack
 
-from perturbax._errors import InputError
-from perturbax.checkpoint._plan import Distance, Settings
 from perturbax.checkpoint._policy import Policy
-from perturbax.layout._blocks import BlockKind
-from perturbax.layout._ties import Ties
+from perturbax.checkpoint.block_map import Distance, Settings
+from perturbax.errors import InputError
+from perturbax.layout.blocks import BlockKind
+from perturbax.layout.ties import Ties
 
 Scope = Literal["device", "global"]
 

@@ -14,11 +14,11 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from perturbax.checkpoint._codec import Arrays, Codec, unit
 from perturbax.checkpoint._distance import project, squared_distance
-from perturbax.checkpoint._plan import Distance
-from perturbax.layout._blocks import Cells
-from perturbax.layout._leaves import key_data
+from perturbax.checkpoint.block_map import Distance
+from perturbax.checkpoint.codec import Arrays, Codec, unit
+from perturbax.layout.blocks import Cells
+from perturbax.layout.leaves import key_data
 
 _NUM_PIECES = 8
 

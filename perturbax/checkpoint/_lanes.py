@@ -8,8 +8,8 @@ import dataclasses
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from perturbax._counts import even_size
-from perturbax.checkpoint._codec import Codec
+from perturbax.checkpoint.codec import Codec
+from perturbax.counts import even_size
 
 
 class Span(NamedTuple):

@@ -13,10 +13,10 @@ from jax.core import Tracer
 from jax.sharding import NamedSharding
 
 from perturbax.checkpoint import _kernels
-from perturbax.checkpoint._codec import Arrays, Codec
-from perturbax.checkpoint._plan import Group, Plan, check_state
-from perturbax.layout._leaves import Leaf, PyTree, copy, like_keys, move, weaken
-from perturbax.layout._lost import select
+from perturbax.checkpoint.block_map import BlockMap, Group, check_state
+from perturbax.checkpoint.codec import Arrays, Codec
+from perturbax.layout.leaves import Leaf, PyTree, copy, like_keys, move, weaken
+from perturbax.layout.lost import select
 
 
 @jax.tree_util.register_dataclass
@@ -25,11 +25,11 @@ class Patch:
     """What a policy saves of a state. Its fields are private."""
 
     # `chosen`, `packed` and `used` have an item for each pool.
-    plan: Plan = dataclasses.field(metadata={"static": True}, repr=False)
+    block_map: BlockMap = dataclasses.field(metadata={"static": True}, repr=False)
     chosen: tuple[jax.Array | None, ...]  # None when every block is.
     packed: tuple[jax.Array, ...]  # The chosen blocks' rows, in order, then padding.
     used: tuple[jax.Array, ...]  # How much of each cell's part of `packed` holds rows.
-    exact: tuple[Any, ...]  # The leaves that `plan.exact` lists.
+    whole: tuple[Any, ...]  # The leaves that `block_map.whole` lists.
 
 
 def apply(saved: PyTree, patch: Patch) -> PyTree:
@@ -37,18 +37,20 @@ def apply(saved: PyTree, patch: Patch) -> PyTree:
 
     Apply every patch of a chain, in order, starting from the state that `policy.init` was given.
     """
-    plan = patch.plan
-    values = check_state(plan, saved)
-    for i, x in zip(plan.exact, patch.exact, strict=True):
+    block_map = patch.block_map
+    values = check_state(block_map, saved)
+    for i, x in zip(block_map.whole, patch.whole, strict=True):
         values[i] = copy(x)
-    for pool, chosen, packed in zip(plan.pools, patch.chosen, patch.packed, strict=True):
+    for pool, chosen, packed in zip(block_map.pools, patch.chosen, patch.packed, strict=True):
         used = _kernels.zeros(pool.cells, 1, np.int32, False)
         for group, first in pool.walk():
-            leaves = [plan.leaves[i] for i in group.leaves]
+            leaves = [block_map.leaves[i] for i in group.leaves]
             # Without their paths, like groups share a program.
             kinds = tuple(dataclasses.replace(leaf, path="") for leaf in leaves)
             run = _applier(group.codec, group.batch, kinds, isinstance(packed, Tracer))
-            arrays, used = run(fetch(plan, group, values), packed, used, chosen, np.int32(first))
+            arrays, used = run(
+                fetch(block_map, group, values), packed, used, chosen, np.int32(first)
+            )
             for i, leaf, x in zip(group.leaves, leaves, arrays, strict=True):
                 if isinstance(values[i], np.ndarray) and not isinstance(x, Tracer):
                     x = np.array(x)
@@ -70,10 +72,10 @@ def partial_restore(state: PyTree, saved: PyTree, lost: PyTree) -> PyTree:
     return select(lost, saved, state)
 
 
-def fetch(plan: Plan, group: Group, values: list[Any]) -> list[jax.Array]:
+def fetch(block_map: BlockMap, group: Group, values: list[Any]) -> list[jax.Array]:
     """The leaves of a group, in device memory."""
     return [
-        move(values[i], to_host=False) if plan.leaves[i].offloaded else values[i]
+        move(values[i], to_host=False) if block_map.leaves[i].offloaded else values[i]
         for i in group.leaves
     ]
 

@@ -10,10 +10,10 @@ import numpy as np
 from jax.core import Tracer
 
 from perturbax.checkpoint import _choose, _kernels
-from perturbax.checkpoint._codec import unit
 from perturbax.checkpoint._patch import Patch, fetch
-from perturbax.checkpoint._plan import Plan, Pool, Settings, check_state, make_plan, share
-from perturbax.layout._leaves import PyTree, copy, move
+from perturbax.checkpoint.block_map import BlockMap, Pool, Settings, check_state, map_blocks, share
+from perturbax.checkpoint.codec import unit
+from perturbax.layout.leaves import PyTree, copy, move
 
 _Reference = tuple[jax.Array, ...]
 _Work = tuple[_kernels.Chunk, Sequence[jax.Array], np.ndarray]  # A chunk, its leaves, its place.
@@ -24,7 +24,7 @@ _Work = tuple[_kernels.Chunk, Sequence[jax.Array], np.ndarray]  # A chunk, its l
 class PolicyState:
     """What a policy remembers between patches. Its fields are private."""
 
-    plan: Plan = dataclasses.field(metadata={"static": True}, repr=False)
+    block_map: BlockMap = dataclasses.field(metadata={"static": True}, repr=False)
     references: tuple[tuple[_Reference, ...], ...]  # For each pool, for each chunk.
     cursors: tuple[jax.Array, ...]  # For each pool: the turn of round robin, the draw of random.
 
@@ -41,17 +41,17 @@ class Policy:
         `shardings`, a prefix of the state's tree, is needed only under `jit` on a mesh with auto
         axes, where the state's own cannot be seen.
         """
-        plan = make_plan(self._settings, state, shardings)
+        block_map = map_blocks(self._settings, state, shardings)
         values = jax.tree.leaves(state)
         references = tuple(
             tuple(
                 self._park(_kernels.rememberer(chunk)(arrays, at[0]))
-                for chunk, arrays, at in self._chunks(plan, pool, values)
+                for chunk, arrays, at in self._chunks(block_map, pool, values)
             )
-            for pool in plan.pools
+            for pool in block_map.pools
         )
-        cursors = tuple(_kernels.zeros(pool.cells, 1, np.int32, True) for pool in plan.pools)
-        return PolicyState(plan, references, cursors)
+        cursors = tuple(_kernels.zeros(pool.cells, 1, np.int32, True) for pool in block_map.pools)
+        return PolicyState(block_map, references, cursors)
 
     def update(
         self, carry: PolicyState, state: PyTree, *, donate: bool = False
@@ -60,21 +60,21 @@ class Policy:
 
         With `donate`, an eager call reuses the memory of `carry`, which must not be used again.
         """
-        plan = carry.plan
-        values = check_state(plan, state)
+        block_map = carry.block_map
+        values = check_state(block_map, state)
         choices, cursors = self._choose(carry, values)
         done = [
-            self._pack(plan, pool, values, chosen, olds, donate)
-            for pool, chosen, olds in zip(plan.pools, choices, carry.references, strict=True)
+            self._pack(block_map, pool, values, chosen, olds, donate)
+            for pool, chosen, olds in zip(block_map.pools, choices, carry.references, strict=True)
         ]
         references, packs, uses = (tuple(each[n] for each in done) for n in range(3))
-        exact = tuple(copy(values[i]) for i in plan.exact)
-        patch = Patch(plan, tuple(choices), packs, uses, exact)
-        return PolicyState(plan, references, tuple(cursors)), patch
+        whole = tuple(copy(values[i]) for i in block_map.whole)
+        patch = Patch(block_map, tuple(choices), packs, uses, whole)
+        return PolicyState(block_map, references, tuple(cursors)), patch
 
     def _pack(
         self,
-        plan: Plan,
+        block_map: BlockMap,
         pool: Pool,
         values: list[Any],
         chosen: jax.Array | None,
@@ -82,7 +82,7 @@ class Policy:
         donate: bool,
     ) -> tuple[Any, ...]:
         """A pool's next references, its packed rows, and how much of those is used."""
-        packed = _kernels.zeros(pool.cells, pool.capacity(), unit(plan.bits), False)
+        packed = _kernels.zeros(pool.cells, pool.capacity(), unit(block_map.bits), False)
         used = _kernels.zeros(pool.cells, 1, np.int32, False)
 
         def code(old: _Reference, chunk: _kernels.Chunk, arrays: Any, at: Any) -> _Reference:
@@ -91,7 +91,7 @@ class Policy:
             new, packed, used = run(arrays, old, packed, used, chosen, at)
             return new
 
-        news = self._renew(olds, self._chunks(plan, pool, values), code, donate)
+        news = self._renew(olds, self._chunks(block_map, pool, values), code, donate)
         return news, packed, used
 
     def _renew(
@@ -110,7 +110,7 @@ class Policy:
         return tuple(news)
 
     def _choose(self, carry: PolicyState, values: list[Any]) -> tuple[Any, Any]:
-        settings, pools = self._settings, carry.plan.pools
+        settings, pools = self._settings, carry.block_map.pools
         if settings.order == "all" or not pools:
             return [None] * len(pools), carry.cursors
         if settings.order in ("round_robin", "random"):
@@ -122,7 +122,7 @@ class Policy:
             ]
             return [chosen for chosen, _ in picks], [cursor for _, cursor in picks]
         scores = [
-            self._score(carry.plan, pool, references, values)
+            self._score(carry.block_map, pool, references, values)
             for pool, references in zip(pools, carry.references, strict=True)
         ]
         if settings.scope == "global":
@@ -133,28 +133,28 @@ class Policy:
         return [_choose.highest(pool.cells, pool.quota, x) for pool, x in pairs], carry.cursors
 
     def _score(
-        self, plan: Plan, pool: Pool, references: tuple[_Reference, ...], values: list[Any]
+        self, block_map: BlockMap, pool: Pool, references: tuple[_Reference, ...], values: list[Any]
     ) -> jax.Array:
         distance = self._settings.distance
         scores = _kernels.zeros(pool.cells, pool.count, np.float32, True)
-        chunks = self._chunks(plan, pool, values)
+        chunks = self._chunks(block_map, pool, values)
         groups = (group for group in pool.groups for _ in group.chunks())
         for group, (chunk, arrays, at), old in zip(groups, chunks, references, strict=True):
-            path = plan.leaves[group.leaves[0]].path if distance else ""
+            path = block_map.leaves[group.leaves[0]].path if distance else ""
             run = _kernels.scorer(chunk, distance, path)
             scores = run(arrays[:1], self._unpark(old[:1])[0], scores, at)
             if self._settings.offload:  # As in `_park`.
                 jax.block_until_ready(scores)
         return scores
 
-    def _chunks(self, plan: Plan, pool: Pool, values: list[Any]) -> Iterator[_Work]:
+    def _chunks(self, block_map: BlockMap, pool: Pool, values: list[Any]) -> Iterator[_Work]:
         """Each chunk, its group's leaves, and its first block's number in the group and pool."""
         order, seed = self._settings.order, self._settings.seed
         if pool.lanes:
-            yield from _lane_chunks(plan, pool, values)
+            yield from _lane_chunks(block_map, pool, values)
             return
         for group, first in pool.walk():
-            arrays = fetch(plan, group, values)
+            arrays = fetch(block_map, group, values)
             for start, count in group.chunks():
                 chunk = _kernels.Chunk(group.codec, order, seed, count, min(group.batch, count))
                 yield chunk, arrays, np.array([start, first + start], np.int32)
@@ -171,7 +171,7 @@ class Policy:
         return tuple(move(x, to_host=False) for x in reference)
 
 
-def _lane_chunks(plan: Plan, pool: Pool, values: list[Any]) -> Iterator[_Work]:
+def _lane_chunks(block_map: BlockMap, pool: Pool, values: list[Any]) -> Iterator[_Work]:
     """Each chunk of a pool's lanes, copied into arrays that the next one reuses, and its length."""
     groups = iter(pool.groups)
     for lane in pool.lanes:
@@ -179,7 +179,7 @@ def _lane_chunks(plan: Plan, pool: Pool, values: list[Any]) -> Iterator[_Work]:
         rows, own, arrays = _kernels.blank(lane.codec), [next(groups) for _ in lane.counts], []
         for spans in lane.chunks():
             for n, start, offset, length in spans:
-                arrays = arrays if start else fetch(plan, own[n], values)
+                arrays = arrays if start else fetch(block_map, own[n], values)
                 fill = _kernels.filler(
                     own[n].codec, lane.size, length in (lane.size, lane.counts[n])
                 )
@@ -197,8 +197,8 @@ def stream(
 
     It passes them to `take(pool, pieces, used)`, and returns the next carry and the choices.
     """
-    plan = carry.plan
-    values = check_state(plan, state)
+    block_map = carry.block_map
+    values = check_state(block_map, state)
     choices, cursors = policy._choose(carry, values)
 
     def code(p: int, old: _Reference, chunk: _kernels.Chunk, arrays: Any, at: Any) -> _Reference:
@@ -207,10 +207,12 @@ def stream(
         return new
 
     references = [
-        policy._renew(olds, policy._chunks(plan, pool, values), functools.partial(code, p), True)
-        for p, (pool, olds) in enumerate(zip(plan.pools, carry.references, strict=True))
+        policy._renew(
+            olds, policy._chunks(block_map, pool, values), functools.partial(code, p), True
+        )
+        for p, (pool, olds) in enumerate(zip(block_map.pools, carry.references, strict=True))
     ]
-    return PolicyState(plan, tuple(references), tuple(cursors)), choices
+    return PolicyState(block_map, tuple(references), tuple(cursors)), choices
 
 
 def offloads(policy: Policy) -> bool:

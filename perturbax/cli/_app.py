@@ -4,8 +4,8 @@ import sys
 
 import typer
 
-from perturbax._errors import PerturbaxError
 from perturbax.cli import _demo, _inspect, _plan, _reproduce_codes, _reproduce_faults, _run, _soak
+from perturbax.errors import PerturbaxError
 
 app = typer.Typer(
     help="Make failures in JAX training cheap.",

@@ -9,7 +9,7 @@ from rich.filesize import decimal
 from rich.progress import MofNCompleteColumn, Progress, TimeElapsedColumn
 from rich.table import Table
 
-from perturbax._errors import InputError
+from perturbax.errors import InputError
 
 app = typer.Typer()
 
@@ -36,18 +36,18 @@ def demo(
     ] = None,
 ) -> None:
     """Train a transformer, really kill its processes, and compare with plain Orbax."""
-    from perturbax.experiments import _demo
+    from perturbax.experiments import demo as experiment
 
     if hosts not in (None, 1, 4):
         raise InputError(f"--hosts is {hosts}. The demo runs with 1 or 4.")
-    corpus = _demo.read_text(text)
-    hosts = hosts or (1 if _demo.has_accelerator() else 4)
+    corpus = experiment.read_text(text)
+    hosts = hosts or (1 if experiment.has_accelerator() else 4)
     console = Console(markup=False, highlight=False)
     console.print(f"Training on {len(corpus):,} characters. Processes, each a host: {hosts}.")
     columns = *Progress.get_default_columns()[:2], MofNCompleteColumn(), TimeElapsedColumn()
     with Progress(*columns, console=console) as bar:
         task = bar.add_task("Training", total=steps)
-        results = _demo.run_demo(
+        results = experiment.run_demo(
             corpus, out, steps, hosts, console.print, lambda step: bar.update(task, completed=step)
         )
     console.print(_table(results))

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from perturbax._errors import InputError
+from perturbax.errors import InputError
 
 if TYPE_CHECKING:
     from perturbax.bounds import Plan

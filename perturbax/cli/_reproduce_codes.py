@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from perturbax._errors import InputError
+from perturbax.errors import InputError
 
 app = typer.Typer()
 
@@ -34,13 +34,13 @@ def pcg(
     """Conjugate gradient through simultaneous failures: overheads and residuals of both codes."""
     import jax
 
-    from perturbax.experiments import _pcg
+    from perturbax.experiments import pcg as experiment
 
-    settings = _pcg.Settings(shards, failures, iterations, interval, trials, seed)
+    settings = experiment.Settings(shards, failures, iterations, interval, trials, seed)
     matrix = _find_matrix(model, data)
     with contextlib.suppress(RuntimeError):  # JAX has started; the experiment counts its devices.
         jax.config.update("jax_num_cpu_devices", shards + failures)
-    _pcg.reproduce(matrix, out.expanduser(), settings, typer.echo)
+    experiment.reproduce(matrix, out.expanduser(), settings, typer.echo)
     typer.echo(f"Wrote results.json and pcg.png to {out}")
 
 
@@ -52,9 +52,9 @@ def conditioning(
     seed: Seed = 0,
 ) -> None:
     """Conditioning of Gaussian, Vandermonde and Cauchy weights, and each scheme's survival."""
-    from perturbax.experiments import _conditioning
+    from perturbax.experiments import conditioning as experiment
 
-    _conditioning.reproduce(out.expanduser(), trials, seed, typer.echo)
+    experiment.reproduce(out.expanduser(), trials, seed, typer.echo)
     typer.echo(f"Wrote results.json and conditioning.png to {out}")
 
 

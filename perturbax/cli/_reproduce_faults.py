@@ -9,7 +9,7 @@ import rich.progress
 import rich.table
 import typer
 
-from perturbax._errors import InputError
+from perturbax.errors import InputError
 
 app = typer.Typer()
 
@@ -65,10 +65,10 @@ def bounds(
     seed: Seed = 0,
 ) -> None:
     """The measured cost of faults beside its bound."""
-    from perturbax.experiments import _bounds
+    from perturbax.experiments import bounds as experiment
 
-    names = _choose(model or ["quadratic"], _bounds.MODELS)
-    results = _bounds.reproduce(
+    names = _choose(model or ["quadratic"], experiment.MODELS)
+    results = experiment.reproduce(
         names,
         data and data.expanduser(),
         out.expanduser(),
@@ -116,10 +116,10 @@ def priority(
 def _rework(
     experiment: str, data: Path | None, out: Path, model: list[str] | None, **settings: Any
 ) -> None:
-    from perturbax.experiments import _pairs, _rework
+    from perturbax.experiments import pairs, rework
 
-    names = _choose(model or list(_pairs.PAIRS), list(_pairs.PAIRS))
-    results = _rework.reproduce(
+    names = _choose(model or list(pairs.PAIRS), list(pairs.PAIRS))
+    results = rework.reproduce(
         experiment, names, data and data.expanduser(), out.expanduser(), track=_track, **settings
     )
     for name, result in results.items():

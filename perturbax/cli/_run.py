@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from perturbax._errors import InputError
+from perturbax.errors import InputError
 from perturbax.runtime import _launch
 from perturbax.runtime._launch import Kill
 from perturbax.runtime._supervisor import Supervisor

@@ -32,18 +32,20 @@ def soak(
     ] = None,
 ) -> None:
     """SIGKILL a job at random moments, and check every state that it comes back with."""
-    from perturbax.experiments import _soak
+    from perturbax.experiments import soak as experiment
 
     folder = Path(tempfile.mkdtemp(prefix="perturbax-soak-", dir=parent)).resolve()
     columns = *Progress.get_default_columns()[:2], MofNCompleteColumn(), TimeElapsedColumn()
     try:
         with Progress(*columns, console=Console()) as bar:
             task = bar.add_task("Kills", total=kills)
-            results = _soak.run_soak(
+            results = experiment.run_soak(
                 folder, kills, hosts, seed, patience, lambda n: bar.update(task, completed=n)
             )
-    except _soak.SoakError as error:
-        raise _soak.SoakError(f"{error}. The files and the ranks' log stay in {folder}.") from None
+    except experiment.SoakError as error:
+        raise experiment.SoakError(
+            f"{error}. The files and the ranks' log stay in {folder}."
+        ) from None
     except KeyboardInterrupt:
         shutil.rmtree(folder)
         raise
@@ -56,5 +58,5 @@ def soak(
     early, late = results.sizes[: (kills + 1) // 2], results.sizes[kills // 2 :]
     for n, label in enumerate(("Durable storage", "Snapshots")):
         first, second = (decimal(max(sizes[n] for sizes in half)) for half in (early, late))
-        limit = decimal(_soak.disk_limits(hosts)[n])
+        limit = decimal(experiment.disk_limits(hosts)[n])
         print(f"{label}: at most {first} in the first half, {second} in the second; bound {limit}.")

@@ -7,12 +7,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from perturbax._errors import InputError
 from perturbax.codes import _leaves
 from perturbax.codes._placement import is_traced, run
 from perturbax.codes._plan import Plan, Solver, make_plan
 from perturbax.codes._symbols import Symbols, lift, matmul, namespace, value_dtype
 from perturbax.codes._trees import stacked_leaves, stored_symbols
+from perturbax.errors import InputError
 
 if TYPE_CHECKING:
     from perturbax.codes._code import Code

@@ -8,8 +8,6 @@ from typing import Any
 import jax
 import numpy as np
 
-from perturbax._counts import whole_number
-from perturbax._errors import InputError
 from perturbax.codes import _audit, _leaves, _update
 from perturbax.codes._matrices import MAX_PIECES, binary_matrix, real_matrix
 from perturbax.codes._placement import place_like, run
@@ -23,6 +21,8 @@ from perturbax.codes._plan import (
     split_losses,
 )
 from perturbax.codes._trees import as_entry, require_digits, stacked_leaves, stored_symbols
+from perturbax.counts import whole_number
+from perturbax.errors import InputError
 
 PyTree = Any
 

@@ -13,7 +13,7 @@ import numpy as np
 from jax import lax
 
 from perturbax.codes._plan import direct_matrix
-from perturbax.codes._stripes import Piece, Stripe, Stripes
+from perturbax.codes.stripes import Piece, Stripe, Stripes
 
 
 class Route(NamedTuple):

@@ -13,12 +13,12 @@ from jax import lax
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from perturbax._errors import InputError
 from perturbax.codes import _collectives
 from perturbax.codes._mesh_layout import Buffers, MeshLayout
 from perturbax.codes._placement import describe, is_traced
-from perturbax.codes._stripes import Stripes
 from perturbax.codes._trees import require_digits
+from perturbax.codes.stripes import Stripes
+from perturbax.errors import InputError
 
 PyTree = Any
 

@@ -11,12 +11,12 @@ import numpy as np
 from jax import lax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from perturbax._errors import InputError
 from perturbax.codes import _placement
 from perturbax.codes._packing import pack, share_counts, take_share, unpack
-from perturbax.codes._stripes import Stripes
 from perturbax.codes._symbols import Symbols, lift, lower, value_dtype
 from perturbax.codes._trees import word_parts
+from perturbax.codes.stripes import Stripes
+from perturbax.errors import InputError
 from perturbax.layout import to_words
 
 Buffers = dict[str, jax.Array]  # By dtype: "uint32", and those of the weighted leaves.

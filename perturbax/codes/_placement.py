@@ -10,9 +10,9 @@ import numpy as np
 from jax.core import Tracer
 from jax.sharding import PartitionSpec
 
-from perturbax._errors import InputError
+from perturbax.errors import InputError
 from perturbax.layout import from_words
-from perturbax.layout._leaves import key_data, move, weaken
+from perturbax.layout.leaves import key_data, move, weaken
 
 
 class Form(NamedTuple):

@@ -14,8 +14,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import jax
 import numpy as np
 
-from perturbax._errors import InputError
 from perturbax.codes._matrices import invert_words
+from perturbax.errors import InputError
 
 if TYPE_CHECKING:
     from perturbax.codes._code import Code

@@ -11,13 +11,13 @@ from typing import Any
 
 import numpy as np
 
-from perturbax._counts import whole_number
-from perturbax._errors import InputError
 from perturbax.codes import _hosts
 from perturbax.codes._code import Code, exact, vandermonde
 from perturbax.codes._mesh import MeshCoder
 from perturbax.codes._plan import TooManyLossesError, as_indices
-from perturbax.codes._stripes import Stripes
+from perturbax.codes.stripes import Stripes
+from perturbax.counts import whole_number
+from perturbax.errors import InputError
 
 PyTree = Any
 MakeCode = Callable[[int, int], Code]

@@ -4,10 +4,10 @@ from typing import TYPE_CHECKING, Any
 
 import jax
 
-from perturbax._errors import InputError
 from perturbax.codes._placement import as_array, describe
 from perturbax.codes._plan import Plan
 from perturbax.codes._symbols import Symbols, symbol_counts, value_dtype
+from perturbax.errors import InputError
 
 if TYPE_CHECKING:
     from perturbax.codes._code import Code

@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from perturbax._errors import InputError
+from perturbax.errors import InputError
 
 FORMAT_VERSION = 1
 

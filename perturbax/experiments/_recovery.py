@@ -10,11 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from perturbax import checkpoint, faults
-from perturbax._errors import InputError
-from perturbax.experiments._pairs import Pair
-from perturbax.faults._base import PyTree, euclidean
-from perturbax.faults._cost import shortfall
-from perturbax.faults._units import groups
+from perturbax.errors import InputError
+from perturbax.experiments.pairs import Pair
+from perturbax.faults.base import PyTree, euclidean
+from perturbax.faults.cost import shortfall
+from perturbax.faults.units import groups
 
 INTERVAL = 8  # Iterations between full checkpoints.
 MEAN_FAILURE = 20

@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from perturbax.experiments import _recovery
-from perturbax.experiments._results import new_figure, save_figure
+from perturbax.experiments.results import new_figure, save_figure
 
 
 def draw(out: Path, experiment: str, results: dict[str, Any]) -> None:

@@ -5,8 +5,6 @@ dtypes and shardings. The model is that of Qiao et al., "Fault Tolerance in Iter
 Machine Learning".
 """
 
-from perturbax.faults._base import Fault, chain, on
-from perturbax.faults._cost import Cost
 from perturbax.faults._inject import Injector, crash, inject, staleness
 from perturbax.faults._loss import (
     lose_blocks,
@@ -21,6 +19,8 @@ from perturbax.faults._optax import wrap_optimizer
 from perturbax.faults._perturb import adversarial, flip_bits, random, reduce_precision
 from perturbax.faults._schedules import Schedule, at_step, geometric, with_probability
 from perturbax.faults._trials import Trials, run_trials
+from perturbax.faults.base import Fault, chain, on
+from perturbax.faults.cost import Cost
 
 __all__ = [
     "Cost",

@@ -9,9 +9,11 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from perturbax import checkpoint
-from perturbax._counts import whole_number
-from perturbax._errors import InputError
-from perturbax.faults._base import (
+from perturbax.counts import whole_number
+from perturbax.errors import InputError
+from perturbax.faults._loss import rollback, stale
+from perturbax.faults._schedules import Schedule
+from perturbax.faults.base import (
     Fault,
     PyTree,
     difference,
@@ -19,10 +21,8 @@ from perturbax.faults._base import (
     widen,
     with_floats,
 )
-from perturbax.faults._loss import rollback, stale
-from perturbax.faults._schedules import Schedule
-from perturbax.layout._leaves import copy
-from perturbax.layout._ties import Ties
+from perturbax.layout.leaves import copy
+from perturbax.layout.ties import Ties
 
 
 class Injector(NamedTuple):

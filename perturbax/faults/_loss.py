@@ -14,12 +14,12 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from perturbax import checkpoint, layout
-from perturbax._counts import whole_number
-from perturbax._errors import InputError
-from perturbax.faults import _units
-from perturbax.faults._base import Fault, PyTree, check_like, check_range, is_float
-from perturbax.layout._ties import Ties
-from perturbax.layout._words import is_key
+from perturbax.counts import whole_number
+from perturbax.errors import InputError
+from perturbax.faults import units
+from perturbax.faults.base import Fault, PyTree, check_like, check_range, is_float
+from perturbax.layout.ties import Ties
+from perturbax.layout.words import is_key
 
 
 def rollback(saved: PyTree) -> Fault:
@@ -33,7 +33,7 @@ def reset(initial: PyTree, fraction: ArrayLike, *, ties: Ties | None = None) -> 
     _require("initial", initial)
     check_range("fraction", fraction, 0, 1)
     return _lose(
-        lambda key, state: _units.draw_values(key, state, fraction, ties), initial, name="initial"
+        lambda key, state: units.draw_values(key, state, fraction, ties), initial, name="initial"
     )
 
 
@@ -55,7 +55,7 @@ def lose_blocks(
     6.0
     """
     check_range("fraction", fraction, 0, 1)
-    return _lose(lambda key, state: _units.draw_rows(key, state, fraction, ties), saved, fill)
+    return _lose(lambda key, state: units.draw_rows(key, state, fraction, ties), saved, fill)
 
 
 def lose_layers(
@@ -73,7 +73,7 @@ def lose_layers(
     """
     check_range("fraction", fraction, 0, 1)
     return _lose(
-        lambda key, state: _units.draw_layers(key, state, fraction, ties, layer), saved, fill
+        lambda key, state: units.draw_layers(key, state, fraction, ties, layer), saved, fill
     )
 
 
@@ -85,7 +85,7 @@ def lose_devices(
     `template` tells where the state lives, which jit hides: pass the state from outside jit, or
     `ShapeDtypeStruct`s with shardings.
     """
-    machines = {device.id: [device] for device in _units.devices_of(template)}
+    machines = {device.id: [device] for device in units.devices_of(template)}
     return _lose_machines(template, machines, devices, "device", saved, fill)
 
 
@@ -106,7 +106,7 @@ def lose_hosts(
     if devices_per_host is not None:
         whole_number("devices_per_host", devices_per_host, 1)
     machines = collections.defaultdict(list)
-    for i, device in enumerate(_units.devices_of(template)):
+    for i, device in enumerate(units.devices_of(template)):
         machines[i // devices_per_host if devices_per_host else device.process_index].append(device)
     return _lose_machines(template, dict(machines), hosts, "host", saved, fill)
 
@@ -119,12 +119,12 @@ def stale(history: PyTree, *, ties: Ties | None = None) -> Fault:
 
     def fault(key: jax.Array, state: PyTree) -> PyTree:
         check_like("history", history, state, stacked=True)
-        members = _units.groups(state, ties)
+        members = units.groups(state, ties)
         depth = len(jax.tree.leaves(history)[0])
         ages = jax.random.randint(key, (len(members),), 0, depth + 1)
         for i in range(depth):
             old = jax.tree.map(lambda x, i=i: x[i], history)
-            state = layout.select(_units.spread(state, members, list(ages == i)), old, state)
+            state = layout.select(units.spread(state, members, list(ages == i)), old, state)
         return state
 
     return fault
@@ -143,7 +143,7 @@ def _lose_machines(
     saved: PyTree,
     fill: float,
 ) -> Fault:
-    draw = _units.machine_drawer(template, machines, lost, noun)
+    draw = units.machine_drawer(template, machines, lost, noun)
     # Only shapes are kept: the template's buffers may be donated later.
     shapes = jax.eval_shape(lambda x: x, template)
 

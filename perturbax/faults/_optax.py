@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from perturbax._errors import InputError
-from perturbax.faults._base import PyTree, cast_like, is_float, widen
+from perturbax.errors import InputError
 from perturbax.faults._inject import Injector, check_injector
+from perturbax.faults.base import PyTree, cast_like, is_float, widen
 
 if TYPE_CHECKING:
     import optax

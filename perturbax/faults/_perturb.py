@@ -8,9 +8,9 @@ import numpy as np
 from jax import lax
 from jax.typing import ArrayLike
 
-from perturbax._counts import whole_number
-from perturbax._errors import InputError
-from perturbax.faults._base import (
+from perturbax.counts import whole_number
+from perturbax.errors import InputError
+from perturbax.faults.base import (
     Fault,
     PyTree,
     check_like,

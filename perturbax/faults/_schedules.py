@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from perturbax._counts import whole_number
-from perturbax.faults._base import check_range
+from perturbax.counts import whole_number
+from perturbax.faults.base import check_range
 
 
 class Schedule(Protocol):

@@ -10,11 +10,11 @@ import numpy as np
 from jax import lax
 from jax.typing import ArrayLike
 
-from perturbax._counts import whole_number
-from perturbax._errors import InputError
-from perturbax.faults._base import PyTree, check_like, euclidean
-from perturbax.faults._cost import Cost, shortfall, summarize
+from perturbax.counts import whole_number
+from perturbax.errors import InputError
 from perturbax.faults._inject import Injector, check_injector
+from perturbax.faults.base import PyTree, check_like, euclidean
+from perturbax.faults.cost import Cost, shortfall, summarize
 
 _BATCH_BYTES = 2**26
 

@@ -1,6 +1,6 @@
 """Leaves, shards and blocks: where each value of a sharded pytree lives."""
 
-from perturbax.layout._lost import lost_devices, lost_hosts, select
-from perturbax.layout._words import from_words, num_words, to_words
+from perturbax.layout.lost import lost_devices, lost_hosts, select
+from perturbax.layout.words import from_words, num_words, to_words
 
 __all__ = ["from_words", "lost_devices", "lost_hosts", "num_words", "select", "to_words"]

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from perturbax._errors import InputError
+from perturbax.errors import InputError
 
 
 def check_indices(name: str, values: np.ndarray, count: float = math.inf) -> None:

@@ -10,7 +10,7 @@ import numpy as np
 import optax
 from jax import lax
 
-from perturbax._errors import InputError
+from perturbax.errors import InputError
 from perturbax.models._checks import check_indices, check_positive
 
 __all__ = ["Cnn"]

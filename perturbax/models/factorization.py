@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from perturbax._errors import InputError
+from perturbax.errors import InputError
 from perturbax.models._checks import check_indices, check_positive
 
 __all__ = ["Factorization"]

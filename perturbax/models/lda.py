@@ -11,7 +11,7 @@ import numpy as np
 from jax import lax
 from jax.scipy.special import gammaln
 
-from perturbax._errors import InputError
+from perturbax.errors import InputError
 from perturbax.models._checks import check_indices, check_positive
 
 __all__ = ["Lda", "distance", "ties"]

@@ -14,7 +14,7 @@ import numpy as np
 import optax
 from jax.sharding import Mesh, NamedSharding
 
-from perturbax._errors import InputError
+from perturbax.errors import InputError
 
 __all__ = ["Corpus", "Decoder", "Trainer", "shard"]
 

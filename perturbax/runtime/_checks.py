@@ -9,8 +9,8 @@ from typing import Any
 import jax
 from jax.core import Tracer
 
-from perturbax._errors import InputError
-from perturbax.layout._leaves import Leaf, PyTree, describe
+from perturbax.errors import InputError
+from perturbax.layout.leaves import Leaf, PyTree, describe
 from perturbax.runtime._finite import find_nan
 
 _LARGEST_EXTRA = 2**20

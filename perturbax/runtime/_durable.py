@@ -5,9 +5,9 @@ from typing import Any
 
 import jax
 
-from perturbax._errors import InputError, StorageError
 from perturbax.checkpoint._policy import Policy, PolicyState, offloads, with_default_offload
-from perturbax.layout._leaves import Leaf, PyTree
+from perturbax.errors import InputError, StorageError
+from perturbax.layout.leaves import Leaf, PyTree
 from perturbax.runtime._background import Background
 from perturbax.storage._catalog import Catalog
 from perturbax.storage._packing import index_json
@@ -49,7 +49,7 @@ class Durable:
         """
         assert self._policy is not None and self._carry is not None
         in_host_memory = offloads(self._policy) or jax.default_backend() == "cpu"
-        most = int(0.5 / self._carry.plan.patch_share) if in_host_memory else 1
+        most = int(0.5 / self._carry.block_map.patch_share) if in_host_memory else 1
         self.background.wait_for_room("patch", most)
 
     def end_chain(self) -> None:
@@ -91,7 +91,7 @@ class Durable:
         if self._policy is not None:
             policy = with_default_offload(self._policy, jax.default_backend() != "cpu")
             self._policy, self._carry = policy, policy.init(state)
-        record = record | {"index": index_json(self._carry.plan) if self._carry else None}
+        record = record | {"index": index_json(self._carry.block_map) if self._carry else None}
         values, treedef = jax.tree.flatten(state)
         staged = stage(leaves, values)
         write = functools.partial(self._writer.write_full, serial, record, leaves, treedef, staged)

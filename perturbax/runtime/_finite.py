@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from perturbax.layout._leaves import Leaf, move
+from perturbax.layout.leaves import Leaf, move
 
 _BATCH = 32  # Leaves in one program: few dispatches, and programs that like layers share.
 _PIECE, _MOST_PIECES = 2**18, 64  # A larger shard is searched in pieces, to bound temporaries.

@@ -17,7 +17,7 @@ from typing import Any, Protocol
 
 import jax
 
-from perturbax._errors import InputError
+from perturbax.errors import InputError
 from perturbax.runtime._worker import HOST, JOB, RESTART
 
 

@@ -11,10 +11,10 @@ from typing import Any, Self
 import jax
 from etils import epath
 
-from perturbax._counts import whole_number
-from perturbax._errors import DamageWarning, InputError, PeerError, SupersededError
 from perturbax.checkpoint import Policy
-from perturbax.layout._leaves import Leaf, PyTree, describe
+from perturbax.counts import whole_number
+from perturbax.errors import DamageWarning, InputError, PeerError, SupersededError
+from perturbax.layout.leaves import Leaf, PyTree, describe
 from perturbax.runtime import _worker
 from perturbax.runtime._background import Background
 from perturbax.runtime._checks import (

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 import jax
 
-from perturbax._errors import DamageError, InputError, StorageError
-from perturbax.layout._leaves import Leaf, PyTree
+from perturbax.errors import DamageError, InputError, StorageError
+from perturbax.layout.leaves import Leaf, PyTree
 from perturbax.runtime._choice import Option, choose, list_options
 from perturbax.runtime._report import Report
 from perturbax.storage import _read

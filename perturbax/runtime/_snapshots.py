@@ -7,9 +7,9 @@ from typing import Any
 
 import jax
 
-from perturbax._errors import StorageError
-from perturbax.layout._leaves import Leaf, PyTree
-from perturbax.layout._ties import find_ties
+from perturbax.errors import StorageError
+from perturbax.layout.leaves import Leaf, PyTree
+from perturbax.layout.ties import find_ties
 from perturbax.runtime._background import Background
 from perturbax.storage._local import Folder, Generation
 from perturbax.storage._peers import Peers

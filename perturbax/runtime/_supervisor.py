@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Literal
 
-from perturbax._errors import InputError
+from perturbax.errors import InputError
 from perturbax.runtime._launch import Kill, Launcher, Rank, running, send
 from perturbax.runtime._worker import status_file
 

@@ -6,8 +6,8 @@ import jax
 import numpy as np
 from jax.sharding import NamedSharding
 
-from perturbax.layout._boxes import Box, assemble, box_of, whole
-from perturbax.layout._leaves import Leaf, like_keys, move, weaken
+from perturbax.layout.boxes import Box, assemble, box_of, whole
+from perturbax.layout.leaves import Leaf, like_keys, move, weaken
 from perturbax.storage._schema import Pieces, StoredLeaf, ranks_holding
 
 

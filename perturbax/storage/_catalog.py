@@ -13,7 +13,7 @@ from typing import Any
 
 from etils import epath
 
-from perturbax._errors import DamageError, SupersededError
+from perturbax.errors import DamageError, SupersededError
 from perturbax.storage import _orbax
 from perturbax.storage._plain import Plain, list_plain
 from perturbax.storage._seal import is_local, list_names, read_sealed, write_file

@@ -4,7 +4,7 @@ import dataclasses
 
 from etils import epath
 
-from perturbax._errors import InputError
+from perturbax.errors import InputError
 from perturbax.storage._catalog import Catalog, Chain
 from perturbax.storage._read import find_damage, stored_leaves
 from perturbax.storage._seal import absolute

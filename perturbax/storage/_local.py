@@ -17,7 +17,7 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from perturbax._errors import DamageError
+from perturbax.errors import DamageError
 from perturbax.storage._catalog import EPOCH
 from perturbax.storage._seal import digest, seal, unseal
 from perturbax.storage._validate import check_header

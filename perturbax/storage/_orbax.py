@@ -16,10 +16,10 @@ import orbax.checkpoint as ocp
 import tensorstore as ts
 from etils import epath
 
-from perturbax._errors import StorageError
-from perturbax.layout._boxes import Box
-from perturbax.layout._leaves import PyTree
-from perturbax.layout._words import is_key
+from perturbax.errors import StorageError
+from perturbax.layout.boxes import Box
+from perturbax.layout.leaves import PyTree
+from perturbax.layout.words import is_key
 from perturbax.storage._seal import list_files, list_names, stays_inside
 
 ITEM = "default"  # Where a `CheckpointManager` looks for a lone item.

@@ -14,11 +14,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding
 
-from perturbax._errors import DamageError
-from perturbax.checkpoint._codec import Codec, unit
-from perturbax.checkpoint._plan import Plan
-from perturbax.layout._blocks import Blocks, Cells, Member
-from perturbax.layout._boxes import Box, holders
+from perturbax.checkpoint.block_map import BlockMap
+from perturbax.checkpoint.codec import Codec, unit
+from perturbax.errors import DamageError
+from perturbax.layout.blocks import Blocks, Cells, Member
+from perturbax.layout.boxes import Box, holders
 from perturbax.storage._schema import StoredLeaf, local_shards, ranks_holding
 from perturbax.storage._seal import as_bytes
 from perturbax.storage._staging import StagedPatch, part
@@ -44,7 +44,7 @@ Rows = list[tuple[np.ndarray | None, np.ndarray]]  # For each group: chosen bloc
 
 @dataclasses.dataclass(frozen=True)
 class Index:
-    """A `Plan` without its devices: enough to replay its patches anywhere."""
+    """A `BlockMap` without its devices: enough to replay its patches anywhere."""
 
     bits: int | None
     everything: bool
@@ -111,7 +111,7 @@ class Index:
         return cells, shards
 
 
-def index_json(plan: Plan) -> dict[str, Any]:
+def index_json(block_map: BlockMap) -> dict[str, Any]:
     pools = [
         {
             "outer": pool.cells.outer,
@@ -131,24 +131,31 @@ def index_json(plan: Plan) -> dict[str, Any]:
                 for group in pool.groups
             ],
         }
-        for pool in plan.pools
+        for pool in block_map.pools
     ]
-    exact = [[i, [r[0] for r in ranks_holding(plan.leaves[i]).values()]] for i in plan.exact]
-    return {"bits": plan.bits, "everything": plan.everything, "pools": pools, "exact": exact}
+    exact = [
+        [i, [r[0] for r in ranks_holding(block_map.leaves[i]).values()]] for i in block_map.whole
+    ]
+    return {
+        "bits": block_map.bits,
+        "everything": block_map.everything,
+        "pools": pools,
+        "exact": exact,
+    }
 
 
 def pack(patch: StagedPatch, rank: int) -> np.ndarray:
     """This rank's array."""
-    plan, parts = patch.plan, []
-    for p, (pool, chosen) in enumerate(zip(plan.pools, patch.chosen, strict=True)):
+    block_map, parts = patch.block_map, []
+    for p, (pool, chosen) in enumerate(zip(block_map.pools, patch.chosen, strict=True)):
         count, num_outer = pool.cells.count, pool.cells.num_outer
         for cell in _owned(_owners(pool.cells), rank):
             if chosen is not None:
                 parts.append([np.packbits(part(chosen, cell * num_outer // count, num_outer))])
             parts.append(patch.rows(p, cell))
-    for i, x in zip(plan.exact, patch.exact, strict=True):
-        shards = local_shards(plan.leaves[i], x)
-        ranks = ranks_holding(plan.leaves[i])
+    for i, x in zip(block_map.whole, patch.whole, strict=True):
+        shards = local_shards(block_map.leaves[i], x)
+        ranks = ranks_holding(block_map.leaves[i])
         parts += [[np.asarray(shards[box])] for box in ranks if ranks[box][0] == rank]
     flat = [np.zeros(0, np.uint8)]
     for pieces in parts:

@@ -12,8 +12,8 @@ import numpy as np
 import orbax.checkpoint as ocp
 from jax.sharding import Mesh, NamedSharding
 
-from perturbax._counts import even_size
-from perturbax._errors import PeerError
+from perturbax.counts import even_size
+from perturbax.errors import PeerError
 
 _SHORT_MESSAGE = 2**10  # Most messages fit, and take one round.
 _LARGEST_TRANSFER = 2**24  # The device memory that an exchange takes is twice this.

@@ -15,8 +15,8 @@ from typing import Any
 import jax.numpy as jnp
 
 from perturbax import codes
-from perturbax.layout._boxes import Box
-from perturbax.layout._leaves import Leaf
+from perturbax.layout.boxes import Box
+from perturbax.layout.leaves import Leaf
 from perturbax.storage._schema import StoredLeaf, ranks_holding
 
 ALIGNMENT = 16

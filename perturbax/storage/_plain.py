@@ -10,10 +10,10 @@ import numpy as np
 import orbax.checkpoint as ocp
 from etils import epath
 
-from perturbax._errors import DamageError
-from perturbax.layout._boxes import Box
-from perturbax.layout._leaves import Leaf
-from perturbax.layout._words import is_key
+from perturbax.errors import DamageError
+from perturbax.layout.boxes import Box
+from perturbax.layout.leaves import Leaf
+from perturbax.layout.words import is_key
 from perturbax.storage import _orbax
 from perturbax.storage._schema import Pieces, StoredLeaf, check_template
 from perturbax.storage._seal import is_local, list_names

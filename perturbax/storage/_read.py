@@ -8,9 +8,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
-from perturbax._errors import DamageError, StorageError
-from perturbax.checkpoint._replay import Part, replay_jobs
-from perturbax.layout._boxes import Box, assemble, touching
+from perturbax.checkpoint.replay import Part, replay_jobs
+from perturbax.errors import DamageError, StorageError
+from perturbax.layout.boxes import Box, assemble, touching
 from perturbax.storage import _orbax
 from perturbax.storage._catalog import Catalog, Chain, Commit, Name
 from perturbax.storage._packing import Index, StoredGroup

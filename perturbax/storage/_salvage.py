@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from perturbax._errors import DamageError
-from perturbax.layout._boxes import Box, touching
+from perturbax.errors import DamageError
+from perturbax.layout.boxes import Box, touching
 from perturbax.storage._local import Folder, Generation, Snapshot
 from perturbax.storage._peers import Peers
 from perturbax.storage._placement import Placement, Shard, Stripe

@@ -10,9 +10,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from perturbax._errors import InputError
-from perturbax.layout._boxes import Box, box_of, box_shape, holders, whole
-from perturbax.layout._leaves import Leaf, key_data
+from perturbax.errors import InputError
+from perturbax.layout.boxes import Box, box_of, box_shape, holders, whole
+from perturbax.layout.leaves import Leaf, key_data
 
 Pieces = dict[Box, np.ndarray]
 

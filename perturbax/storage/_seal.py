@@ -8,7 +8,7 @@ import numpy as np
 import xxhash
 from etils import epath
 
-from perturbax._errors import DamageError, StorageError
+from perturbax.errors import DamageError, StorageError
 
 FORMAT = 1
 _DIGEST_LENGTH = 16

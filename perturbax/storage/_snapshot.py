@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from perturbax.layout._leaves import Leaf
+from perturbax.layout.leaves import Leaf
 from perturbax.storage._local import Folder, Generation
 from perturbax.storage._peers import Peers
 from perturbax.storage._placement import Placement, Stripe

@@ -8,9 +8,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from perturbax.checkpoint._plan import Plan
 from perturbax.checkpoint._policy import Policy, PolicyState, offloads, stream
-from perturbax.layout._leaves import HOST_MEMORY, Leaf, PyTree, key_data, like_keys
+from perturbax.checkpoint.block_map import BlockMap
+from perturbax.layout.leaves import HOST_MEMORY, Leaf, PyTree, key_data, like_keys
 from perturbax.storage._schema import is_host_local
 
 
@@ -18,7 +18,7 @@ from perturbax.storage._schema import is_host_local
 class StagedPatch:
     """A patch that can be read without starting a device program, and so on any thread."""
 
-    plan: Plan
+    block_map: BlockMap
     chosen: Sequence[jax.Array | None]
     rows: Callable[[int, int], list[np.ndarray]]  # Of a pool's cell that this process owns.
     exact: Sequence[Any]
@@ -34,15 +34,15 @@ def stage_patch(
     policy: Policy, carry: PolicyState, state: PyTree
 ) -> tuple[PolicyState, StagedPatch]:
     """The next carry and patch. If the policy offloads, the patch leaves a chunk at a time."""
-    plan = carry.plan
+    block_map = carry.block_map
     if not offloads(policy):
         carry, patch = policy.update(carry, state, donate=True)
 
         def rows(p: int, cell: int) -> list[np.ndarray]:
-            count = plan.pools[p].cells.count
+            count = block_map.pools[p].cells.count
             return [part(patch.packed[p], cell, count)[: part(patch.used[p], cell, count)[0]]]
 
-        return carry, StagedPatch(plan, patch.chosen, rows, patch.exact)
+        return carry, StagedPatch(block_map, patch.chosen, rows, patch.whole)
 
     taken = collections.defaultdict(list)
 
@@ -56,8 +56,10 @@ def stage_patch(
 
     carry, chosen = stream(policy, carry, state, take)
     values = jax.tree.leaves(state)
-    exact = stage([plan.leaves[i] for i in plan.exact], [values[i] for i in plan.exact])
-    return carry, StagedPatch(plan, chosen, lambda p, cell: taken[p, cell], exact)
+    exact = stage(
+        [block_map.leaves[i] for i in block_map.whole], [values[i] for i in block_map.whole]
+    )
+    return carry, StagedPatch(block_map, chosen, lambda p, cell: taken[p, cell], exact)
 
 
 def part(x: jax.Array, n: int, count: int) -> np.ndarray:

@@ -13,7 +13,7 @@ from typing import Annotated, Any, Literal, TypedDict
 import jax.numpy as jnp
 import msgspec
 
-from perturbax._errors import DamageError
+from perturbax.errors import DamageError
 from perturbax.storage._placement import Placement
 from perturbax.storage._schema import StoredLeaf
 from perturbax.storage._seal import stays_inside

@@ -15,8 +15,8 @@ import jax
 import numpy as np
 from etils import epath
 
-from perturbax._errors import InputError, PeerError, PerturbaxError, StorageError
-from perturbax.layout._leaves import Leaf
+from perturbax.errors import InputError, PeerError, PerturbaxError, StorageError
+from perturbax.layout.leaves import Leaf
 from perturbax.storage import _orbax, _packing
 from perturbax.storage._catalog import Catalog, Name
 from perturbax.storage._peers import Peers
@@ -127,7 +127,8 @@ class Writer:
             return record | {"previous": previous, "files": files}
 
         exact = [
-            (patch.plan.leaves[i], x) for i, x in zip(patch.plan.exact, patch.exact, strict=True)
+            (patch.block_map.leaves[i], x)
+            for i, x in zip(patch.block_map.whole, patch.whole, strict=True)
         ]
         return self._commit(name, exact, write, finish, [])
 

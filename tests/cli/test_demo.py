@@ -6,7 +6,7 @@ from jobs import PERTURBAX
 from typer.testing import CliRunner
 
 from perturbax.cli._app import app
-from perturbax.experiments._demo import read_text
+from perturbax.experiments.demo import read_text
 
 
 def test_the_whole_story(tmp_path):

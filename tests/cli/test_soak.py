@@ -10,8 +10,8 @@ from typer.testing import CliRunner
 
 import perturbax as px
 from perturbax.cli._app import app
-from perturbax.experiments._soak import Promises, SoakError
 from perturbax.experiments._soak_worker import _state, find_wrong
+from perturbax.experiments.soak import Promises, SoakError
 
 
 def test_a_few_kills(tmp_path):

@@ -7,7 +7,7 @@ from typer.testing import CliRunner
 
 from perturbax import InputError, faults
 from perturbax.cli._reproduce_faults import app
-from perturbax.experiments import _pairs, _recovery, _rework
+from perturbax.experiments import _recovery, pairs, rework
 from perturbax.experiments._journal import Journal
 
 
@@ -83,9 +83,9 @@ def test_priority_runs_every_policy(data, tmp_path):
 
 
 def test_a_trial_agrees_with_run_trials_and_with_the_cost_of_a_full_rollback(data):
-    model = _pairs.load("mlr-covertype", data, None)
+    model = pairs.load("mlr-covertype", data, None)
     everything = _recovery.Condition("full", 8, 1.0)
-    experiment = _recovery.Experiment(_pairs.PAIRS["mlr-covertype"], model, 0)
+    experiment = _recovery.Experiment(pairs.PAIRS["mlr-covertype"], model, 0)
     records = (experiment.trial(number, [everything]) for number in range(9))
     record = next(record for record in records if record["full_recovery"])
     cost = record["runs"][everything.name]["end"] - record["fault_free"]
@@ -106,7 +106,7 @@ def test_the_summary_keeps_runs_that_never_converged():
         shared | {"full_norm": 2, "runs": {condition.name: {"end": end, "norm": 1}}}
         for end in (60.5, 60.5, None, 61)
     ]
-    found = _rework.summarize(records, [condition])["conditions"][condition.name]
+    found = rework.summarize(records, [condition])["conditions"][condition.name]
     assert (found["rework"]["mean"], found["reduction"]["mean"], found["unconverged"]) == (
         3,
         0.25,
@@ -119,7 +119,7 @@ def test_the_summary_keeps_runs_that_never_converged():
     "name", ["mlr-mnist", "mlr-covertype", "mf-movielens", "mf-jester", "lda-20news"]
 )
 def test_a_pair_learns_its_published_data(data_dir, name):
-    model = _pairs.load(name, data_dir, {"mf-movielens": 2, "mf-jester": 20}.get(name, 128))
+    model = pairs.load(name, data_dir, {"mf-movielens": 2, "mf-jester": 20}.get(name, 128))
     key = jax.random.key(0)
     state, before = _recovery.advance(model, key, 1, jax.jit(model.init)(key))
     for done in 2, 3, 4:
@@ -128,9 +128,9 @@ def test_a_pair_learns_its_published_data(data_dir, name):
 
 
 def test_the_cnn_of_both_pairs_learns_mnist_to_its_target(data_dir):
-    assert _pairs.PAIRS["cnn-layer"].build is _pairs.PAIRS["cnn-shard"].build
+    assert pairs.PAIRS["cnn-layer"].build is pairs.PAIRS["cnn-shard"].build
     # Loading trains to the target, to choose an iteration's length, and raises if it cannot.
-    assert 1 <= _pairs.load("cnn-layer", data_dir, 64).steps_per_iteration < 10
+    assert 1 <= pairs.load("cnn-layer", data_dir, 64).steps_per_iteration < 10
 
 
 def test_errors(tmp_path):

@@ -4,7 +4,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from perturbax.experiments._results import new_figure, save_figure, write_results
+from perturbax.experiments.results import new_figure, save_figure, write_results
 
 
 def test_results_are_versioned_strict_json(tmp_path):

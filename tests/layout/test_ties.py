@@ -4,8 +4,8 @@ import optax
 import pytest
 
 import perturbax as px
-from perturbax.layout._leaves import describe
-from perturbax.layout._ties import find_ties
+from perturbax.layout.leaves import describe
+from perturbax.layout.ties import find_ties
 
 W = np.zeros((32, 32), np.float32)
 PARAMS = {"a": {"kernel": W}, "v": {"kernel": W}, "deep": {"a": {"kernel": W}}}

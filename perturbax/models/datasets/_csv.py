@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from perturbax._errors import InputError
+from perturbax.errors import InputError
 from perturbax.models.datasets._files import read_bytes
 
 _SEPARATORS = "\t;|,"  # The comma is last because it may be a decimal mark.

@@ -6,7 +6,7 @@ import os
 import zlib
 from pathlib import Path
 
-from perturbax._errors import InputError
+from perturbax.errors import InputError
 
 PathLike = str | os.PathLike[str]
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from perturbax._errors import InputError
+from perturbax.errors import InputError
 from perturbax.models.datasets._files import PathLike, find, read_bytes
 
 _SOURCE = "Get it from http://yann.lecun.com/exdb/mnist/ or a mirror of it."

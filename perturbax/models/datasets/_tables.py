@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from perturbax._errors import InputError
+from perturbax.errors import InputError
 from perturbax.models.datasets._csv import read_table
 from perturbax.models.datasets._files import PathLike, find
 

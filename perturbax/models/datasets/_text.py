@@ -11,7 +11,7 @@ from pathlib import Path, PurePosixPath
 
 import numpy as np
 
-from perturbax._errors import InputError
+from perturbax.errors import InputError
 from perturbax.models.datasets._files import PathLike, find, matches, read_bytes
 
 

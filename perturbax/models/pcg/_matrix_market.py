@@ -11,7 +11,7 @@ from pathlib import Path
 import scipy.io
 import scipy.sparse
 
-from perturbax._errors import InputError
+from perturbax.errors import InputError
 from perturbax.models.pcg._system import MAX_ENTRIES, as_solvable
 
 _OPENERS = {".gz": gzip.open, ".bz2": bz2.open}

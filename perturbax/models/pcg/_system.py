@@ -12,7 +12,7 @@ import scipy.sparse
 from jax import lax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from perturbax._errors import InputError
+from perturbax.errors import InputError
 
 MAX_ENTRIES = 2**31 - 1
 # Rows are stored as runs of this many entries. Summing a run is vectorised, and only the sums are

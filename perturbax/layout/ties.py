@@ -9,8 +9,8 @@ from collections.abc import Callable, Mapping, Sequence
 
 import jax
 
-from perturbax._errors import InputError
-from perturbax.layout._leaves import Leaf, PyTree
+from perturbax.errors import InputError
+from perturbax.layout.leaves import Leaf, PyTree
 
 Ties = Mapping[str, str | None] | Callable[[str], str | None]
 _Keys = tuple[str, ...]

@@ -10,8 +10,8 @@ import numpy as np
 from jax import lax
 
 from perturbax.checkpoint import _quantise
-from perturbax.layout._blocks import Blocks, Member
-from perturbax.layout._words import from_words, num_words, to_words
+from perturbax.layout.blocks import Blocks, Member
+from perturbax.layout.words import from_words, num_words, to_words
 
 Arrays = Sequence[jax.Array]
 

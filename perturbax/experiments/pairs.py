@@ -8,7 +8,7 @@ from typing import Any, Literal
 import jax
 import numpy as np
 
-from perturbax._errors import InputError
+from perturbax.errors import InputError
 from perturbax.models import cnn, datasets, factorization, lda, logistic
 
 _COVERTYPE_ROWS = 581_012

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from perturbax.experiments import _pairs, _recovery, _rework_figures
+from perturbax.experiments import _recovery, _rework_figures, pairs
 from perturbax.experiments._journal import Journal, fingerprint
-from perturbax.experiments._results import write_results
-from perturbax.faults._cost import half_width
+from perturbax.experiments.results import write_results
+from perturbax.faults.cost import half_width
 
 Track = Callable[[Sequence[Any], str], Iterable[Any]]
 
@@ -28,10 +28,10 @@ def reproduce(
 ) -> dict[str, Any]:
     """Run whichever trials `out` does not hold yet, and write the results and the figure."""
     # All data are read first, so that a missing file does not stop the run an hour in.
-    models = {name: _pairs.load(name, data, examples) for name in names}
+    models = {name: pairs.load(name, data, examples) for name in names}
     results = {}
     for name, model in models.items():
-        pair = _pairs.PAIRS[name]
+        pair = pairs.PAIRS[name]
         settings = {"seed": seed, "examples": pair.examples if examples is None else examples}
         journal = Journal(out / "trials" / f"{name}.jsonl", settings | {"data": fingerprint(model)})
         wanted = _recovery.conditions(experiment, pair)

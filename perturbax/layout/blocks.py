@@ -10,9 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import AbstractMesh, Mesh, NamedSharding
 
-from perturbax._errors import InputError
-from perturbax.layout._boxes import Box
-from perturbax.layout._leaves import Axes, Leaf
+from perturbax.errors import InputError
+from perturbax.layout.boxes import Box
+from perturbax.layout.leaves import Axes, Leaf
 
 BlockKind = Literal["tile", "row", "leaf"]
 TILE = 256

@@ -11,9 +11,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from perturbax.checkpoint._codec import Arrays, Codec
 from perturbax.checkpoint._lanes import Lane, Span, kind
-from perturbax.checkpoint._plan import LEAST_CHUNK
+from perturbax.checkpoint.block_map import LEAST_CHUNK
+from perturbax.checkpoint.codec import Arrays, Codec
 
 _Rows = tuple[np.ndarray | None, np.ndarray]  # Which blocks (None is all), and a row for each.
 # A call has room for this many patches, within this many bytes, however many it is given. So

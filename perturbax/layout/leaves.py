@@ -9,8 +9,8 @@ import numpy as np
 from jax.core import Tracer
 from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, Sharding
 
-from perturbax._errors import InputError
-from perturbax.layout._words import is_key
+from perturbax.errors import InputError
+from perturbax.layout.words import is_key
 
 PyTree = Any
 Axes = tuple[str, ...]  # Names of mesh axes.

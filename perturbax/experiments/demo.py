@@ -12,10 +12,10 @@ from typing import Any
 
 import jax
 
-from perturbax._errors import InputError, PerturbaxError
+from perturbax.errors import InputError, PerturbaxError
 from perturbax.experiments import _demo_worker
 from perturbax.experiments._demo_worker import EVALUATE_EVERY, FULL_EVERY, PATCH_EVERY
-from perturbax.experiments._results import new_figure, save_figure, size_on_disk, write_results
+from perturbax.experiments.results import new_figure, save_figure, size_on_disk, write_results
 from perturbax.models.transformer import Corpus
 from perturbax.runtime._launch import Kill, forked
 from perturbax.runtime._supervisor import Supervisor

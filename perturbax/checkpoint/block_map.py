@@ -10,14 +10,14 @@ from typing import Any, Literal
 import jax
 import jax.numpy as jnp
 
-from perturbax._counts import even_size
-from perturbax._errors import InputError
-from perturbax.checkpoint._codec import Codec, unit
 from perturbax.checkpoint._lanes import Lane, kind
 from perturbax.checkpoint._quantise import can_quantise
-from perturbax.layout._blocks import BlockKind, Blocks, Cells, cut_blocks
-from perturbax.layout._leaves import Leaf, PyTree, describe
-from perturbax.layout._ties import TieInfo, Ties, find_ties
+from perturbax.checkpoint.codec import Codec, unit
+from perturbax.counts import even_size
+from perturbax.errors import InputError
+from perturbax.layout.blocks import BlockKind, Blocks, Cells, cut_blocks
+from perturbax.layout.leaves import Leaf, PyTree, describe
+from perturbax.layout.ties import TieInfo, Ties, find_ties
 
 Distance = Callable[[str, jax.Array, jax.Array], jax.Array]
 
@@ -94,12 +94,12 @@ class Pool:
 
 
 @dataclasses.dataclass(frozen=True)
-class Plan:
+class BlockMap:
     """The static part of a carry and of a patch."""
 
     leaves: tuple[Leaf, ...]
     pools: tuple[Pool, ...]
-    exact: tuple[int, ...]  # The leaves that go whole into every patch.
+    whole: tuple[int, ...]  # The leaves that go whole into every patch.
     bits: int | None
     everything: bool  # Whether every patch has every block.
 
@@ -108,7 +108,7 @@ class Plan:
         """The most bytes that a patch takes in memory, over those of the state."""
         sizes = [leaf.data.size * leaf.data.dtype.itemsize for leaf in self.leaves]
         packed = sum(pool.capacity() * pool.cells.count for pool in self.pools)
-        return (packed * unit(self.bits).itemsize + sum(sizes[i] for i in self.exact)) / sum(sizes)
+        return (packed * unit(self.bits).itemsize + sum(sizes[i] for i in self.whole)) / sum(sizes)
 
 
 def share(fraction: float, count: int) -> int:
@@ -116,7 +116,7 @@ def share(fraction: float, count: int) -> int:
     return math.ceil(fraction * count * (1 - 1e-12))
 
 
-def make_plan(settings: Settings, state: PyTree, shardings: PyTree = None) -> Plan:
+def map_blocks(settings: Settings, state: PyTree, shardings: PyTree = None) -> BlockMap:
     leaves = describe(state, shardings)
     ties = find_ties(state, leaves, settings.ties)
     followers = collections.defaultdict(list)
@@ -140,8 +140,8 @@ def make_plan(settings: Settings, state: PyTree, shardings: PyTree = None) -> Pl
             cut[members] = cut_blocks([leaves[j] for j in members], by, squares)
 
     blocked = {i for members in cut for i in members}
-    exact = tuple(i for i in range(len(leaves)) if i not in blocked)
-    return Plan(leaves, _pool(settings, cut), exact, settings.bits, settings.order == "all")
+    whole = tuple(i for i in range(len(leaves)) if i not in blocked)
+    return BlockMap(leaves, _pool(settings, cut), whole, settings.bits, settings.order == "all")
 
 
 def _pool(settings: Settings, cut: dict[tuple[int, ...], Blocks]) -> tuple[Pool, ...]:
@@ -199,17 +199,17 @@ def _find_squares(
     return members.index(j) if (a.itemsize == 8) == (b.itemsize == 8) else None
 
 
-def check_state(plan: Plan, state: PyTree) -> list[Any]:
-    """The leaves of `state`, which must be like the one that `plan` was made for."""
+def check_state(block_map: BlockMap, state: PyTree) -> list[Any]:
+    """The leaves of `state`, which must be like the one that `block_map` was made for."""
     values = jax.tree.leaves(state)
-    if len(values) != len(plan.leaves):
+    if len(values) != len(block_map.leaves):
         raise InputError(
             f"The state has {len(values)} leaves, but the policy was initialised with "
-            f"{len(plan.leaves)}. Call `init` again."
+            f"{len(block_map.leaves)}. Call `init` again."
         )
-    exact = set(plan.exact)
-    for i, (leaf, x) in enumerate(zip(plan.leaves, values, strict=True)):
-        if jnp.shape(x) != leaf.shape or (i not in exact and x.dtype != leaf.dtype):
+    whole = set(block_map.whole)
+    for i, (leaf, x) in enumerate(zip(block_map.leaves, values, strict=True)):
+        if jnp.shape(x) != leaf.shape or (i not in whole and x.dtype != leaf.dtype):
             raise InputError(
                 f"state{leaf.path} is {jnp.result_type(x)}{list(jnp.shape(x))}, but the policy was "
                 f"initialised with {leaf.dtype}{list(leaf.shape)}. Call `init` again."

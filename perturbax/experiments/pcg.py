@@ -18,8 +18,8 @@ import scipy.sparse
 from jax.sharding import Mesh
 
 from perturbax import codes
-from perturbax._errors import InputError
-from perturbax.experiments._results import new_figure, save_figure, write_results
+from perturbax.errors import InputError
+from perturbax.experiments.results import new_figure, save_figure, write_results
 from perturbax.models import pcg
 
 CODES = {"exact": codes.exact, "gaussian": codes.gaussian}

@@ -8,10 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax.core import Tracer
 
-from perturbax._errors import InputError
-from perturbax.layout._boxes import box_shape, holders
-from perturbax.layout._leaves import Leaf, PyTree, describe, key_data, like_keys, move
-from perturbax.layout._ties import find_ties
+from perturbax.errors import InputError
+from perturbax.layout.boxes import box_shape, holders
+from perturbax.layout.leaves import Leaf, PyTree, describe, key_data, like_keys, move
+from perturbax.layout.ties import find_ties
 
 
 def lost_devices(state: PyTree, devices: Iterable[Any]) -> PyTree:

@@ -10,10 +10,10 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from perturbax import layout
-from perturbax._errors import InputError
-from perturbax.faults._base import PyTree, floats, is_float
-from perturbax.layout._leaves import Leaf
-from perturbax.layout._ties import Ties, find_ties
+from perturbax.errors import InputError
+from perturbax.faults.base import PyTree, floats, is_float
+from perturbax.layout.leaves import Leaf
+from perturbax.layout.ties import Ties, find_ties
 
 
 def groups(state: PyTree, ties: Ties | None) -> list[list[int]]:

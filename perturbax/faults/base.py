@@ -10,7 +10,7 @@ import jax.core
 import jax.numpy as jnp
 import numpy as np
 
-from perturbax._errors import InputError
+from perturbax.errors import InputError
 
 PyTree = Any
 

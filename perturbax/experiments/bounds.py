@@ -10,11 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from perturbax import bounds, faults
-from perturbax.experiments import _pairs
+from perturbax.experiments import pairs
 from perturbax.experiments._journal import Journal, fingerprint
 from perturbax.experiments._recovery import advance
-from perturbax.experiments._results import new_figure, save_figure, write_results
-from perturbax.experiments._rework import Track
+from perturbax.experiments.results import new_figure, save_figure, write_results
+from perturbax.experiments.rework import Track
 from perturbax.models import lda
 from perturbax.models.quadratic import Quadratic
 
@@ -50,7 +50,7 @@ def reproduce(
     track: Track,
 ) -> dict[str, Any]:
     """Run whichever trials `out` does not hold yet, and write the results and the figures."""
-    models = {name: _pairs.load(name, data, examples) for name in names if name != "quadratic"}
+    models = {name: pairs.load(name, data, examples) for name in names if name != "quadratic"}
     results = {}
     for name in names:
         model = models.get(name)
@@ -86,7 +86,7 @@ def _quadratic(key: jax.Array) -> _Study:
 def _trained(key: jax.Array, name: str, model: Any) -> _Study:
     """One fault half way to the target. The end of a much longer run stands for the optimum."""
     is_lda = isinstance(model, lda.Lda)
-    iterations, total = (_pairs.PAIRS[name].iterations, 150) if is_lda else (100, 1000)
+    iterations, total = (pairs.PAIRS[name].iterations, 150) if is_lda else (100, 1000)
     start, run = jax.random.split(key)
     states, losses = [model.init(start)], [np.inf]
     for done in range(1, total + 1):

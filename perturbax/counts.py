@@ -3,7 +3,7 @@
 import operator
 from typing import Any
 
-from perturbax._errors import InputError
+from perturbax.errors import InputError
 
 
 def whole_number(name: str, value: Any, least: int = 1) -> int:

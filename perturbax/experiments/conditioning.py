@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from perturbax import codes
-from perturbax.experiments._results import new_figure, save_figure, write_results
+from perturbax.experiments.results import new_figure, save_figure, write_results
 
 NUM_DATA, MAX_LOST = 64, 8
 NUM_HOSTS, GROUP_SIZE, MAX_FAILURES = 120, 15, 30
