@@ -3,7 +3,6 @@
 from perturbax.codes._audit import RepairInfo, Status
 from perturbax.codes._code import Code, cauchy, exact, gaussian, vandermonde
 from perturbax.codes._mesh import MeshCoder
-from perturbax.codes._plan import Plan, TooManyLossesError
 from perturbax.codes._schemes import (
     Scheme,
     checksum,
@@ -14,6 +13,7 @@ from perturbax.codes._schemes import (
     ring,
     weighted_checksum,
 )
+from perturbax.codes._solvers import Plan, TooManyLossesError
 
 __all__ = [
     "Code",

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from perturbax.codes import _leaves
-from perturbax.codes._placement import is_traced, run
-from perturbax.codes._plan import Plan, Solver, make_plan
+from perturbax.codes._forms import is_traced, run
+from perturbax.codes._solvers import Plan, Solver, make_plan
 from perturbax.codes._symbols import Symbols, lift, matmul, namespace, value_dtype
 from perturbax.codes._trees import stacked_leaves, stored_symbols
 from perturbax.errors import InputError

@@ -9,9 +9,9 @@ import jax
 import numpy as np
 
 from perturbax.codes import _audit, _leaves, _update
+from perturbax.codes._forms import place_like, run
 from perturbax.codes._matrices import MAX_PIECES, binary_matrix, real_matrix
-from perturbax.codes._placement import place_like, run
-from perturbax.codes._plan import (
+from perturbax.codes._solvers import (
     Plan,
     TooManyLossesError,
     as_indices,

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from perturbax.codes._plan import direct_matrix
+from perturbax.codes._solvers import direct_matrix
 from perturbax.codes.stripes import Piece, Stripe, Stripes
 
 

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from perturbax.codes._forms import Form, describe, form_of, from_host, is_traced, to_host
 from perturbax.codes._leaves import decode_values, decode_words, encode_words
 from perturbax.codes._packing import pack, share_counts, take_share, unpack
-from perturbax.codes._placement import Form, describe, form_of, from_host, is_traced, to_host
 from perturbax.codes._symbols import Symbols, lift, lower, matmul, value_dtype
 from perturbax.codes._trees import require_digits, word_parts
 from perturbax.codes.stripes import Stripe, Stripes

@@ -4,9 +4,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from perturbax.codes import _device_kernels, _host_kernels, _value_kernels
-from perturbax.codes._placement import keep_weak_type
-from perturbax.codes._plan import Plan
+from perturbax.codes import _numpy_kernels, _value_kernels, _xla_kernels
+from perturbax.codes._forms import keep_weak_type
+from perturbax.codes._solvers import Plan
 from perturbax.codes._symbols import Symbols, lift, lower, matmul, namespace
 
 if TYPE_CHECKING:
@@ -73,7 +73,7 @@ def estimate_values(code: "Code", values: Any, stored: Any, plan: Plan) -> tuple
 
 
 def _kernels(words: Any) -> Any:
-    return _host_kernels if isinstance(words, np.ndarray) else _device_kernels
+    return _numpy_kernels if isinstance(words, np.ndarray) else _xla_kernels
 
 
 def _is_words(code: "Code", leaf: Any) -> bool:

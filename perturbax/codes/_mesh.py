@@ -14,8 +14,8 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from perturbax.codes import _collectives
+from perturbax.codes._forms import describe, is_traced
 from perturbax.codes._mesh_layout import Buffers, MeshLayout
-from perturbax.codes._placement import describe, is_traced
 from perturbax.codes._trees import require_digits
 from perturbax.codes.stripes import Stripes
 from perturbax.errors import InputError
@@ -43,11 +43,11 @@ class MeshCoder:
         self._stripes, self._survivable, self._chunk_bytes = stripes, survivable, chunk_bytes
         self._layout = layout = MeshLayout(stripes, template)
         self._axis = (axis,) if isinstance(axis, str) else tuple(axis)
-        lanes = tuple(name for name in layout.mesh.axis_names if name not in self._axis)
-        hosts = _host_devices(layout.mesh, self._axis, lanes, stripes.num_hosts)
+        inner = tuple(name for name in layout.mesh.axis_names if name not in self._axis)
+        hosts = _host_devices(layout.mesh, self._axis, inner, stripes.num_hosts)
         spare = _holder_devices(hosts, holders, stripes.num_holders)
-        # Buffers are `[hosts, lanes, slots, n]`, so that each device has one `[slots, n]`.
-        self._compute = self._everyone = NamedSharding(layout.mesh, P(self._axis, lanes or None))
+        # Buffers are `[hosts, devices of a host, slots, n]`: each device has one `[slots, n]`.
+        self._compute = self._everyone = NamedSharding(layout.mesh, P(self._axis, inner or None))
         if stripes.num_holders:
             self._holders, self._everyone = _by_host(spare), _by_host(np.vstack([hosts, spare]))
         self._wide_axis = ("hosts",) if stripes.num_holders else self._axis
@@ -169,13 +169,13 @@ def _per_device(function: Callable[..., Any], mesh: Any, in_specs: Any, out_spec
 _NO_MESH = jax.sharding.AbstractMesh((), ())
 
 
-def _host_devices(mesh: Mesh, axis: tuple[str, ...], lanes: tuple[str, ...], count: int) -> Any:
+def _host_devices(mesh: Mesh, axis: tuple[str, ...], inner: tuple[str, ...], count: int) -> Any:
     """The mesh's devices with a row per host."""
-    if len(axis) + len(lanes) != len(mesh.axis_names):
+    if len(axis) + len(inner) != len(mesh.axis_names):
         raise InputError(f"axis is {axis}, but must name some of the axes {mesh.axis_names}, once.")
     if (found := math.prod(mesh.shape[name] for name in axis)) != count:
         raise InputError(f"The scheme is for {count} hosts, but the mesh has {found} along {axis}.")
-    order = [mesh.axis_names.index(name) for name in axis + lanes]
+    order = [mesh.axis_names.index(name) for name in axis + inner]
     return mesh.devices.transpose(order).reshape(count, -1)
 
 
@@ -193,17 +193,17 @@ def _holder_devices(hosts: np.ndarray, holders: Any, count: int) -> np.ndarray:
 
 
 def _by_host(devices: np.ndarray) -> NamedSharding:
-    return NamedSharding(Mesh(devices, ("hosts", "lanes")), P("hosts", "lanes"))
+    return NamedSharding(Mesh(devices, ("hosts", "devices")), P("hosts", "devices"))
 
 
 def _move(arrays: list[jax.Array], sharding: NamedSharding) -> jax.Array:
     """The same buffers as one array on other hosts, with zeros where there is none. No copy."""
-    (_, num_lanes, *shape), dtype = arrays[0].shape, arrays[0].dtype
+    (_, per_host, *shape), dtype = arrays[0].shape, arrays[0].dtype
     found = {shard.device: shard.data for array in arrays for shard in array.addressable_shards}
     zeros = np.zeros((1, 1, *shape), dtype)
     shards = [
         found[device] if device in found else jax.device_put(zeros, device)
         for device in sharding.addressable_devices
     ]
-    whole = sharding.num_devices // num_lanes, num_lanes, *shape
+    whole = sharding.num_devices // per_host, per_host, *shape
     return jax.make_array_from_single_device_arrays(whole, sharding, shards, dtype=dtype)

@@ -11,7 +11,7 @@ import numpy as np
 from jax import lax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from perturbax.codes import _placement
+from perturbax.codes import _forms
 from perturbax.codes._packing import pack, share_counts, take_share, unpack
 from perturbax.codes._symbols import Symbols, lift, lower, value_dtype
 from perturbax.codes._trees import word_parts
@@ -34,7 +34,7 @@ class MeshLayout:
         self.stripes = stripes
         self.names = [f"state{jax.tree_util.keystr(path)}" for path, _ in pairs]
         self.shapes = [np.shape(leaf) for _, leaf in pairs]
-        if _placement.is_traced(template):
+        if _forms.is_traced(template):
             raise InputError("Call `on_mesh` outside `jit`, where the shardings can be read.")
         shardings = [getattr(leaf, "sharding", None) for _, leaf in pairs]
         meshes = [s.mesh for s in shardings if isinstance(s, NamedSharding)]
@@ -55,16 +55,16 @@ class MeshLayout:
             raise InputError(f"The state is a {structure}, but the template a {self.structure}.")
         arrays = []
         for i, (name, leaf) in enumerate(zip(self.names, leaves, strict=True)):
-            if (shape := _placement.as_array(name, leaf).shape) != self.shapes[i]:
+            if (shape := _forms.as_array(name, leaf).shape) != self.shapes[i]:
                 raise InputError(f"{name} has shape {shape}, but {self.shapes[i]} in the template.")
             sharding = NamedSharding(self.mesh, self.specs[i])
             if self._travels_as_words(i, leaf):
                 # Not `device_put`, which requires all processes to agree: a new one cannot.
-                words = to_words(_placement.to_host(leaf))
+                words = to_words(_forms.to_host(leaf))
                 leaf = jax.make_array_from_callback(
                     words.shape, sharding, words.__getitem__, words.dtype
                 )
-            arrays.append(_placement.to_device_memory(leaf))
+            arrays.append(_forms.to_device_memory(leaf))
         return arrays
 
     def leave(self, arrays: Sequence[jax.Array], state: Any) -> Any:
@@ -73,12 +73,12 @@ class MeshLayout:
         for i, (new, old) in enumerate(zip(arrays, jax.tree.leaves(state), strict=True)):
             if self._travels_as_words(i, old):
                 # A constant of a trace is the same on every host, and a holder has no state.
-                if _placement.is_traced(new) or not new.addressable_shards:
+                if _forms.is_traced(new) or not new.addressable_shards:
                     leaves.append(old)
                     continue
-                form = _placement.form_of(self.names[i], old)
-                new = _placement.from_host(np.asarray(new), form)
-            leaves.append(_placement.place_like(new, old))
+                form = _forms.form_of(self.names[i], old)
+                new = _forms.from_host(np.asarray(new), form)
+            leaves.append(_forms.place_like(new, old))
         return self.structure.unflatten(leaves)
 
     def weighted(self, arrays: Sequence[Any]) -> list[int]:
@@ -117,7 +117,7 @@ class MeshLayout:
                 symbols = Symbols(lax.all_gather(symbols.words, axes, axis=1, tiled=True))
             new = lower(symbols, shard.shape, shard.dtype)[0] if shard.size else shard
             new = new if symbols.values is None else jnp.where(lost, new, shard)
-            leaves.append(_placement.keep_weak_type(new, shard))
+            leaves.append(_forms.keep_weak_type(new, shard))
         return leaves
 
     def _segments(self, shards: Sequence[jax.Array]) -> list[jax.Array]:
@@ -131,7 +131,7 @@ class MeshLayout:
         return pack(symbols, self.stripes.num_segments, word_parts(self.stripes.code))
 
     def _travels_as_words(self, i: int, leaf: Any) -> bool:
-        return not self.on_mesh[i] and not _placement.is_traced(leaf)
+        return not self.on_mesh[i] and not _forms.is_traced(leaf)
 
     def _replica_axes(self, i: int) -> tuple[str, ...]:
         used = jax.tree.leaves(tuple(self.specs[i]))

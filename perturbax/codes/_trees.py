@@ -4,8 +4,8 @@ from typing import TYPE_CHECKING, Any
 
 import jax
 
-from perturbax.codes._placement import as_array, describe
-from perturbax.codes._plan import Plan
+from perturbax.codes._forms import as_array, describe
+from perturbax.codes._solvers import Plan
 from perturbax.codes._symbols import Symbols, symbol_counts, value_dtype
 from perturbax.errors import InputError
 

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 import jax
 import numpy as np
 
-from perturbax.codes._placement import as_array, describe, is_traced, run
+from perturbax.codes._forms import as_array, describe, is_traced, run
 from perturbax.codes._symbols import Symbols, lift, matmul, namespace, pad_to
 from perturbax.codes._trees import as_entry, word_parts
 from perturbax.counts import whole_number

@@ -13,8 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from perturbax.codes import _device_kernels
-from perturbax.codes._plan import Plan
+from perturbax.codes import _xla_kernels
+from perturbax.codes._solvers import Plan
 from perturbax.codes._symbols import (
     Symbols,
     finite_part,
@@ -42,9 +42,7 @@ def encode(matrix: np.ndarray, binary: np.ndarray, values: jax.Array) -> Symbols
         floors = binary[:, ::num_parts] @ floor_words(values)  # They open each shard's first part.
         return jnp.pad(floors, ((0, 0), (0, width - floors.shape[1]))).reshape(len(matrix), -1)
 
-    words = lax.cond(
-        clean, without_marks, lambda: _device_kernels.encode(binary, side_words(values))
-    )
+    words = lax.cond(clean, without_marks, lambda: _xla_kernels.encode(binary, side_words(values)))
     return Symbols(words, _unless(clean, lambda _: matmul(matrix, finite_part(values)), sums))
 
 
@@ -58,7 +56,7 @@ def decode(
     clean = (jnp.isfinite(values.sum(axis=1)) | ~alive[:num_data]).all()
     words = lax.cond(clean, plain_side_words, side_words, values)
     targets = jnp.minimum(plan.targets, num_data - 1)
-    words = _device_kernels.decode(binary, words, stored.words, plan)[targets]
+    words = _xla_kernels.decode(binary, words, stored.words, plan)[targets]
     floors, ceiling = floors_of(words, dtype)[:, 0], jnp.finfo(dtype).max
     solve, gain = plan.values.solve.astype(dtype), plan.values.gain.astype(dtype)
     num_targets = (plan.targets < num_data).sum()
@@ -81,7 +79,7 @@ def decode(
         return lax.fori_loop(0, num_targets, write, values)
 
     # Lost rows are never read, so the last chunk can move back and redo some columns.
-    size = min(_device_kernels.chunk_size(), width)
+    size = min(_xla_kernels.chunk_size(), width)
     values = lax.fori_loop(
         0,
         -(-width // size),

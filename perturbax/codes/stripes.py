@@ -7,7 +7,7 @@ from collections.abc import Collection
 from typing import NamedTuple
 
 from perturbax.codes._code import Code
-from perturbax.codes._plan import Plan
+from perturbax.codes._solvers import Plan
 
 
 class Piece(NamedTuple):

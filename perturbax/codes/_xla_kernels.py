@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from perturbax.codes._plan import Plan
+from perturbax.codes._solvers import Plan
 
 _CHUNK = 2**14  # Words of each part per loop step on a CPU, so that the syndromes stay in cache.
 _ACCELERATOR_CHUNK = 2**22  # Elsewhere a step launches kernels, so only memory limits it.

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from perturbax.codes._plan import Plan
+from perturbax.codes._solvers import Plan
 
 _CHUNK = 2**15  # Words of each part at a time: few calls, yet the inputs stay in the cache.
 
