@@ -2,6 +2,7 @@
 
 from perturbax.codes._audit import RepairInfo, Status
 from perturbax.codes._code import Code, cauchy, exact, gaussian, vandermonde
+from perturbax.codes._losses import TooManyLossesError
 from perturbax.codes._mesh import MeshCoder
 from perturbax.codes._schemes import (
     Scheme,
@@ -13,7 +14,7 @@ from perturbax.codes._schemes import (
     ring,
     weighted_checksum,
 )
-from perturbax.codes._solvers import Plan, TooManyLossesError
+from perturbax.codes._solvers import Plan
 
 __all__ = [
     "Code",

@@ -1,26 +1,17 @@
 """Codes: checksums of equally shaped shards, from which lost ones can be rebuilt."""
 
 import dataclasses
-import math
+import functools
 from collections.abc import Iterable
 from typing import Any
 
 import jax
 import numpy as np
 
-from perturbax.codes import _audit, _leaves, _update
-from perturbax.codes._forms import place_like, run
-from perturbax.codes._matrices import MAX_PIECES, binary_matrix, real_matrix
-from perturbax.codes._solvers import (
-    Plan,
-    TooManyLossesError,
-    as_indices,
-    direct_matrix,
-    make_plan,
-    solve_values,
-    split_losses,
-)
-from perturbax.codes._trees import as_entry, require_digits, stacked_leaves, stored_symbols
+from perturbax.codes import _audit, _trees, _update
+from perturbax.codes._losses import TooManyLossesError, as_indices
+from perturbax.codes._matrices import MAX_PIECES, Matrices
+from perturbax.codes._solvers import Plan, digits_lost, direct_matrix, make_plan, split_losses
 from perturbax.counts import whole_number
 from perturbax.errors import InputError
 
@@ -42,13 +33,12 @@ class Code:
     seed: int
 
     def __repr__(self) -> str:
-        seed = f", seed={self.seed}" if self.seed else ""
-        return f"{self.kind}({self.num_data}, {self.num_checksums}{seed})"
+        return repr(self._matrices)
 
     @property
     def exact(self) -> bool:
         """Whether every leaf decodes bit for bit."""
-        return self.kind == "exact"
+        return self._matrices.exact
 
     @property
     def matrix(self) -> np.ndarray:
@@ -57,9 +47,7 @@ class Code:
         For the exact code they are `uint32` zeros and ones. They act modulo 2^32 on shards that
         are padded with zero words and cut into `num_parts` consecutive parts.
         """
-        if self.exact:
-            return self._binary
-        return real_matrix(self.kind, self.num_data, self.num_checksums, self.seed)
+        return self._matrices.weights
 
     @property
     def num_parts(self) -> int:
@@ -71,9 +59,7 @@ class Code:
 
         Every array in the result has a leading axis of `num_checksums`.
         """
-        _, leaves, structure = stacked_leaves(self, shards)
-        sums = [as_entry(run(_leaves.encode_leaf, self, leaf), leaf.dtype) for leaf in leaves]
-        return structure.unflatten(sums)
+        return _trees.encode(self._matrices, shards)
 
     def decode(self, shards: PyTree, checksums: PyTree, lost: Iterable[int] | Plan) -> PyTree:
         """`shards` with the lost ones rebuilt. Lost pieces may hold anything.
@@ -87,16 +73,8 @@ class Code:
         plan = lost if isinstance(lost, Plan) else self.plan(lost)
         if plan.code != self:
             raise InputError(f"The plan is for {plan.code}. Make one with the `plan` of {self}.")
-        names, leaves, structure = stacked_leaves(self, shards)
-        stored = stored_symbols(self, shards, checksums)
-        rebuilt = []
-        for name, leaf, symbols in zip(names, leaves, stored, strict=True):
-            require_digits(self, name, leaf.dtype, plan)
-            if leaf.size and plan.targets.size:
-                new = run(_leaves.decode_leaf, self, leaf, symbols, plan)
-                leaf = place_like(new, leaf)
-            rebuilt.append(leaf)
-        return structure.unflatten(rebuilt)
+        leaves, structure = _trees.match(self._matrices, shards, checksums)
+        return structure.unflatten(_trees.decode(self._matrices, leaves, plan))
 
     def plan(self, lost: Iterable[int]) -> Plan:
         """A loss pattern as an opaque pytree, which `decode` accepts in place of `lost`.
@@ -104,7 +82,7 @@ class Code:
         A jitted function that takes it as an argument compiles once for all patterns of a size.
         """
         lost = self._indices(lost)
-        return make_plan(self, lost, len(lost))
+        return _cached_plan(self, lost, len(lost))
 
     def decoding_matrix(self, lost: Iterable[int]) -> tuple[np.ndarray, tuple[int, ...]]:
         """The weights that rebuild the lost data shards, and the surviving pieces they read.
@@ -120,7 +98,7 @@ class Code:
 
     def condition_number(self, lost: Iterable[int]) -> float:
         """The 2-norm condition number of the system that decoding solves; 1 for the exact code."""
-        missing, kept = split_losses(self._indices(lost), self.num_data, self.num_checksums)
+        missing, kept = split_losses(self._matrices, self._indices(lost))
         if self.exact or not missing:
             return 1.0
         return float(np.linalg.cond(self.matrix[np.ix_(kept, missing)]))
@@ -132,20 +110,15 @@ class Code:
         shard has in the same place. Unlike the condition number, this counts the rounding of the
         surviving shards too, which matters even when only one is lost.
         """
-        lost = self._indices(lost)
-        if self.exact:
-            return 0.0
-        solver = solve_values(self.matrix, lost, len(lost))
-        norm = np.abs(solver.solve).sum(axis=1).max(initial=0) * solver.gain
-        return math.log10(max(1, norm * np.linalg.norm(self.matrix, np.inf)))
+        return digits_lost(self._matrices, self._indices(lost))
 
     def difference(self, old: PyTree, new: PyTree) -> PyTree:
         """The change between two values of one shard (no leading axis), for `update`."""
-        return _update.difference(self, old, new)
+        return _update.difference(self._matrices, old, new)
 
     def update(self, checksums: PyTree, index: int | jax.Array, change: PyTree) -> PyTree:
         """The checksums after shard `index` has changed. No shard is read."""
-        return _update.update(self, checksums, index, change)
+        return _update.update(self._matrices, checksums, index, change)
 
     def check(self, shards: PyTree, checksums: PyTree, lost: Iterable[int] = ()) -> jax.Array:
         """Whether the surviving pieces agree, as a boolean array.
@@ -153,7 +126,10 @@ class Code:
         As many corrupt pieces as there are spare checksums, `num_checksums - len(lost)`, are
         always noticed, except for changes within the rounding of an approximate code.
         """
-        return _audit.check(self, shards, checksums, self._indices(lost))
+        lost = self._indices(lost)
+        _audit.require_spare(self._matrices, lost, 1, "Detecting corruption")
+        leaves, _ = _trees.match(self._matrices, shards, checksums)
+        return _audit.agree(self._matrices, leaves, self.plan(lost))
 
     def repair(
         self, shards: PyTree, checksums: PyTree, lost: Iterable[int] = ()
@@ -167,15 +143,21 @@ class Code:
             The shards, and `info`. Read `info.status`, a `Status`, before using them. `info.piece`
             is the piece that was repaired, or -1.
         """
-        return _audit.repair(self, shards, checksums, self._indices(lost))
+        matrices, lost = self._matrices, self._indices(lost)
+        _audit.require_spare(matrices, lost, 2, "Locating a corrupt shard")
+        leaves, structure = _trees.match(matrices, shards, checksums)
+        trusting = _cached_plan(self, lost, len(lost) + 1)
+        without = {i: self.plan((*lost, i)) for i in range(matrices.num_pieces) if i not in lost}
+        plan, info = _audit.locate(matrices, leaves, trusting, without)
+        return structure.unflatten(_trees.decode(matrices, leaves, plan)), info
 
-    @property
-    def _binary(self) -> np.ndarray:
-        """The matrix for words, which approximate codes use for what they carry exactly."""
-        return binary_matrix(self.num_data, self.num_checksums, self.seed)
+    @functools.cached_property
+    def _matrices(self) -> Matrices:
+        """What the rest of this package computes with. It is private only to the package."""
+        return Matrices(self.kind, self.num_data, self.num_checksums, self.seed)
 
     def _indices(self, lost: Iterable[int]) -> tuple[int, ...]:
-        count = self.num_data + self.num_checksums
+        count = self._matrices.num_pieces
         lost = as_indices(lost, count, f"the pieces of {self} are numbered 0 to {count - 1}")
         if len(lost) > self.num_checksums:
             raise TooManyLossesError(
@@ -222,6 +204,11 @@ def cauchy(num_data: int, num_checksums: int) -> Code:
     Checksum `j` gives shard `i` a weight in proportion to `1 / (i + j + 1)`.
     """
     return _build("cauchy", num_data, num_checksums, 0)
+
+
+@functools.lru_cache(maxsize=512)
+def _cached_plan(code: Code, lost: tuple[int, ...], size: int) -> Plan:
+    return make_plan(code._matrices, lost, size, code)
 
 
 def _build(kind: str, num_data: int, num_checksums: int, seed: int) -> Code:

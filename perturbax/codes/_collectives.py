@@ -27,7 +27,7 @@ class Route(NamedTuple):
 
 def encoding_route(stripes: Stripes, words: bool) -> Route:
     """The route from the data to the checksums."""
-    matrix = stripes.code._binary if words else stripes.code.matrix
+    matrix = stripes.code._matrices.binary if words else stripes.code.matrix
     holders = {piece.host for stripe in stripes.all for piece in stripe.checksums}
     route = _empty_route(stripes, matrix, holders, 0, stripes.num_slots)
     for stripe in stripes.all:
@@ -38,7 +38,7 @@ def encoding_route(stripes: Stripes, words: bool) -> Route:
 def decoding_route(stripes: Stripes, words: bool, lost: frozenset[int]) -> Route:
     """The route from the survivors to the lost data. Its shapes depend only on `len(lost)`."""
     code = stripes.code
-    matrix = code._binary if words else code.matrix
+    matrix = code._matrices.binary if words else code.matrix
     receivers = {host for host in lost if host < stripes.num_hosts}
     width = min(len(lost), code.num_checksums)
     route = _empty_route(stripes, matrix, receivers, width, stripes.num_segments)

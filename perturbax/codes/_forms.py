@@ -1,14 +1,16 @@
-"""Where a leaf lives and what kind it is, and giving both back after a decode."""
+"""Keeping the form of a leaf, which is everything about it but its values.
 
-import functools
-from collections.abc import Callable, Hashable
+A leaf may be a Python number, a NumPy array or a JAX array, and the last has a weak or strong type,
+a sharding and a kind of memory. Coding sees only its bits. The functions here note the rest on the
+way in and give it back on the way out, so that a decoded leaf can stand in for the original.
+"""
+
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.core import Tracer
-from jax.sharding import PartitionSpec
 
 from perturbax.errors import InputError
 from perturbax.layout import from_words
@@ -25,7 +27,7 @@ class Form(NamedTuple):
 
 
 def form_of(name: str, leaf: Any) -> Form:
-    """The form of an array or a number."""
+    """The form of an array or a number. Any other leaf raises an error that calls it `name`."""
     array = as_array(name, leaf)
     kind = next((kind for kind in (jax.Array, np.ndarray) if isinstance(leaf, kind)), type(leaf))
     return Form(array.shape, array.dtype, getattr(leaf, "weak_type", False), kind)
@@ -61,20 +63,10 @@ def as_array(name: str, leaf: Any) -> Any:
 
 
 def describe(array: Any) -> str:
-    """Such as `float32[8, 3]`."""
+    """The dtype and shape of an array, such as `float32[8, 3]`; for anything else, its type."""
     if not hasattr(array, "dtype"):
         return type(array).__name__
     return f"{array.dtype}{list(array.shape)}"
-
-
-def run(function: Callable[..., Any], code: Hashable, leaf: Any, *rest: Any) -> Any:
-    """Call `function(code, leaf, *rest)` in NumPy for a NumPy leaf, and else under `jit`."""
-    if isinstance(leaf, np.ndarray) and not is_traced(rest):
-        with np.errstate(all="ignore"):  # Lost shards hold garbage.
-            return function(code, leaf, *jax.tree.map(np.asarray, rest))
-    if isinstance(leaf, np.ndarray) and jax.dtypes.canonicalize_dtype(leaf.dtype) != leaf.dtype:
-        raise InputError(f"`jit` would narrow a NumPy {leaf.dtype} leaf. Call this outside `jit`.")
-    return _jitted(function)(code, jax.tree.map(to_device_memory, leaf), *rest)
 
 
 def is_traced(tree: Any) -> bool:
@@ -100,23 +92,6 @@ def keep_weak_type(new: jax.Array, old: Any) -> jax.Array:
     if not getattr(old, "weak_type", False):
         return new
     return jnp.zeros_like(old, shape=new.shape).at[...].set(new)
-
-
-@functools.cache
-def _jitted(function: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(function)
-    def gathered(code: Hashable, *arrays: Any) -> Any:
-        return function(code, *jax.tree.map(_gather, arrays))
-
-    return jax.jit(gathered, static_argnums=0)
-
-
-def _gather(array: jax.Array) -> jax.Array:
-    """Replicate an array that is sharded over explicit axes, where slicing it would raise."""
-    sharding = jax.typeof(array).sharding
-    if not any(sharding.spec):
-        return array
-    return jax.sharding.reshard(array, sharding.update(spec=PartitionSpec()))
 
 
 def to_device_memory(array: Any) -> Any:

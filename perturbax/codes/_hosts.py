@@ -11,7 +11,7 @@ from perturbax.codes._forms import Form, describe, form_of, from_host, is_traced
 from perturbax.codes._leaves import decode_values, decode_words, encode_words
 from perturbax.codes._packing import pack, share_counts, take_share, unpack
 from perturbax.codes._symbols import Symbols, lift, lower, matmul, value_dtype
-from perturbax.codes._trees import require_digits, word_parts
+from perturbax.codes._trees import require_digits
 from perturbax.codes.stripes import Stripe, Stripes
 from perturbax.errors import InputError
 from perturbax.layout import to_words
@@ -39,12 +39,12 @@ class Held:
 
 def encode(stripes: Stripes, shards: Sequence[Any], replicated: Any) -> list[Held]:
     """See `Scheme.encode`."""
-    contents, code = _survey(stripes, shards, replicated), stripes.code
+    contents, matrices = _survey(stripes, shards, replicated), stripes.code._matrices
     packed = [_pack(contents, host, shard) for host, shard in enumerate(shards)]
     held = [Held([], host, contents) for host in range(stripes.num_hosts + stripes.num_holders)]
     for stripe in stripes.all:
-        words, *values = _stack(stripe, packed, code.num_data)
-        sums = [encode_words(code, words), *(matmul(code.matrix, rows) for rows in values)]
+        words, *values = _stack(stripe, packed, matrices.num_data)
+        sums = [encode_words(matrices, words), *(matmul(matrices.weights, rows) for rows in values)]
         for j, piece in enumerate(stripe.checksums):
             held[piece.host].slots.append([rows[j] for rows in sums])
     return held
@@ -54,7 +54,7 @@ def decode(
     stripes: Stripes, shards: Sequence[Any], held: Sequence[Any], lost: frozenset[int]
 ) -> list[Any]:
     """See `Scheme.decode`. The losses are known to be survivable."""
-    contents, code = _common_contents(stripes, held, lost), stripes.code
+    contents, matrices = _common_contents(stripes, held, lost), stripes.code._matrices
     packed = [
         _blank(contents, host) if host in lost else _pack(contents, host, shard)
         for host, shard in enumerate(shards)
@@ -64,13 +64,13 @@ def decode(
             contents.names, contents.forms[0], contents.replicated, strict=True
         ):
             if not shared:
-                require_digits(code, f"shards[i]{name}", form.dtype, plan)
+                require_digits(matrices, f"shards[i]{name}", form.dtype, plan)
         sums = [None if p.host in lost else held[p.host].slots[p.slot] for p in stripe.checksums]
         spare = next(entry for entry in sums if entry is not None)  # Stands in for the lost ones.
-        for a, rows in enumerate(_stack(stripe, packed, code.num_data)):
+        for a, rows in enumerate(_stack(stripe, packed, matrices.num_data)):
             stored = np.stack([(entry or spare)[a] for entry in sums])
             with np.errstate(over="ignore"):
-                rows = (decode_values if a else decode_words)(code, rows, stored, plan)
+                rows = (decode_values if a else decode_words)(matrices, rows, stored, plan)
             for piece in stripe.data:
                 if piece.host in lost:
                     segment = packed[piece.host][a][piece.slot]
@@ -134,7 +134,7 @@ def _pack(contents: _Contents, host: int, shard: Any) -> list[np.ndarray]:
         if contents.replicated[i]:
             lifted = Symbols(take_share(lifted.words, host, stripes.num_hosts))
         symbols.append(lifted)
-    return pack(symbols, stripes.num_segments, word_parts(stripes.code))
+    return pack(symbols, stripes.num_segments, stripes.code._matrices.num_parts)
 
 
 def _counts(contents: _Contents, host: int) -> list[tuple[int, int | None]]:
@@ -154,7 +154,7 @@ def _blank(contents: _Contents, host: int) -> list[np.ndarray]:
         )
         for form, (words, values) in zip(contents.forms[host], _counts(contents, host), strict=True)
     ]
-    return pack(symbols, contents.stripes.num_segments, word_parts(contents.stripes.code))
+    return pack(symbols, contents.stripes.num_segments, contents.stripes.code._matrices.num_parts)
 
 
 def _stack(stripe: Stripe, packed: list[list[np.ndarray]], num_data: int) -> list[np.ndarray]:

@@ -1,9 +1,10 @@
-"""The coefficient matrices.
+"""The matrices whose rows say how much of each shard goes into each checksum.
 
 Stored checksums can be decoded only with the matrix that made them, so nothing here may depend on
 a library's random generator or on a machine's rounding. The tests pin the results.
 """
 
+import dataclasses
 import decimal
 import functools
 import hashlib
@@ -19,8 +20,59 @@ MAX_PIECES = 256
 _POLYNOMIALS = {2: 0x7, 3: 0xB, 4: 0x13, 5: 0x25, 6: 0x43, 7: 0x83, 8: 0x11D}
 
 
+@dataclasses.dataclass(frozen=True, repr=False)
+class Matrices:
+    """The matrices of one code, named by the four settings that determine them.
+
+    This is all that the arithmetic needs to know of a `Code`. It is hashable, so it can be a
+    static argument of `jit`, and it prints as the call that builds the code, for error messages.
+    """
+
+    kind: str  # "exact", "gaussian", "vandermonde" or "cauchy".
+    num_data: int
+    num_checksums: int
+    seed: int
+
+    def __repr__(self) -> str:
+        seed = f", seed={self.seed}" if self.seed else ""
+        return f"{self.kind}({self.num_data}, {self.num_checksums}{seed})"
+
+    @property
+    def exact(self) -> bool:
+        """Whether all leaves are summed as words, and none in floating point."""
+        return self.kind == "exact"
+
+    @property
+    def num_pieces(self) -> int:
+        """The number of data shards and checksums together."""
+        return self.num_data + self.num_checksums
+
+    @property
+    def binary(self) -> np.ndarray:
+        """The zeros and ones that act on 32-bit words, a square block per checksum and shard.
+
+        Approximate codes have this matrix too, for whatever they must carry exactly.
+        """
+        return _binary_matrix(self.num_data, self.num_checksums, self.seed)
+
+    @property
+    def num_parts(self) -> int:
+        """The side of a block of `binary`: the number of parts that a shard's words are cut into.
+
+        Unlike `Code.num_parts`, it describes `binary` under an approximate code too.
+        """
+        return len(self.binary) // self.num_checksums
+
+    @property
+    def weights(self) -> np.ndarray:
+        """`float64[num_checksums, num_data]` for an approximate code, else the same as `binary`."""
+        if self.exact:
+            return self.binary
+        return _real_matrix(self.kind, self.num_data, self.num_checksums, self.seed)
+
+
 @functools.lru_cache(maxsize=64)
-def binary_matrix(num_data: int, num_checksums: int, seed: int) -> np.ndarray:
+def _binary_matrix(num_data: int, num_checksums: int, seed: int) -> np.ndarray:
     """A random Cauchy matrix over GF(2^d), each entry written as a d x d block of 0 and 1.
 
     Any square choice of blocks is invertible over GF(2). Its determinant over the integers is
@@ -46,15 +98,15 @@ def binary_matrix(num_data: int, num_checksums: int, seed: int) -> np.ndarray:
 
 
 @functools.lru_cache(maxsize=64)
-def real_matrix(kind: str, num_data: int, num_checksums: int, seed: int) -> np.ndarray:
+def _real_matrix(kind: str, num_data: int, num_checksums: int, seed: int) -> np.ndarray:
     """Weights of the named kind, scaled by a power of two so that no checksum can overflow."""
-    cells = list(itertools.product(range(num_checksums), range(num_data)))
+    entries = list(itertools.product(range(num_checksums), range(num_data)))
     if kind == "gaussian":
-        weights = list(itertools.islice(_normals(seed), len(cells)))
+        weights = list(itertools.islice(_normals(seed), len(entries)))
     elif kind == "vandermonde":
-        weights = [float(Fraction(i + 1, num_data) ** j) for j, i in cells]
+        weights = [float(Fraction(i + 1, num_data) ** j) for j, i in entries]
     else:
-        weights = [1 / (i + j + 1) for j, i in cells]
+        weights = [1 / (i + j + 1) for j, i in entries]
     matrix = np.reshape(weights, (num_checksums, num_data))
     _, exponent = math.frexp(max(math.fsum(np.abs(row)) for row in matrix))
     return _frozen(np.ldexp(matrix, -exponent - 1))

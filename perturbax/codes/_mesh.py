@@ -79,9 +79,10 @@ class MeshCoder:
         """
         lost, stripes = self._survivable(lost), self._stripes
         arrays = self._enter(state)
+        matrices = stripes.code._matrices
         for _, plan in stripes.damaged(lost):
             for i in self._layout.weighted(arrays):
-                require_digits(stripes.code, self._layout.names[i], arrays[i].dtype, plan)
+                require_digits(matrices, self._layout.names[i], arrays[i].dtype, plan)
         data = self._pack(arrays)
         self._require_fit(data, checksums)
         if not data or all(host >= stripes.num_hosts for host in lost):

@@ -14,7 +14,6 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from perturbax.codes import _forms
 from perturbax.codes._packing import pack, share_counts, take_share, unpack
 from perturbax.codes._symbols import Symbols, lift, lower, value_dtype
-from perturbax.codes._trees import word_parts
 from perturbax.codes.stripes import Stripes
 from perturbax.errors import InputError
 from perturbax.layout import to_words
@@ -128,7 +127,7 @@ class MeshLayout:
                 symbols.append(Symbols(take_share(to_words(shard)[None], index, replicas)))
             else:
                 symbols.append(lift(shard[None], self.stripes.code.exact))
-        return pack(symbols, self.stripes.num_segments, word_parts(self.stripes.code))
+        return pack(symbols, self.stripes.num_segments, self.stripes.code._matrices.num_parts)
 
     def _travels_as_words(self, i: int, leaf: Any) -> bool:
         return not self.on_mesh[i] and not _forms.is_traced(leaf)

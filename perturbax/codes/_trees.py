@@ -1,16 +1,19 @@
-"""Checks that a tree of shards, its checksums and a plan belong together."""
+"""Whole pytrees of stacked shards: checked against their checksums, then coded leaf by leaf.
 
-from typing import TYPE_CHECKING, Any
+Every leaf has a leading axis with a row per data shard. The checksums are a tree of the same
+structure that holds, in the place of each leaf, an array or a `Symbols` (see `as_entry`).
+"""
+
+from typing import Any, NamedTuple
 
 import jax
 
-from perturbax.codes._forms import as_array, describe
+from perturbax.codes._forms import as_array, describe, place_like
+from perturbax.codes._leaves import decode_leaf, encode_leaf, run
+from perturbax.codes._matrices import Matrices
 from perturbax.codes._solvers import Plan
 from perturbax.codes._symbols import Symbols, symbol_counts, value_dtype
 from perturbax.errors import InputError
-
-if TYPE_CHECKING:
-    from perturbax.codes._code import Code
 
 
 class WideSymbols(Symbols):
@@ -21,51 +24,62 @@ class WideSymbols(Symbols):
     """
 
 
-def stacked_leaves(code: "Code", shards: Any) -> tuple[list[str], list[Any], Any]:
-    """The names, leaves and structure of `shards`, each leaf checked to have a row per shard."""
-    pairs, structure = jax.tree.flatten_with_path(shards)
-    names = [f"shards{jax.tree_util.keystr(path)}" for path, _ in pairs]
-    leaves = [as_array(name, leaf) for name, (_, leaf) in zip(names, pairs, strict=True)]
-    for name, leaf in zip(names, leaves, strict=True):
-        if leaf.shape[:1] != (code.num_data,):
-            raise InputError(
-                f"{name} has shape {leaf.shape}, but {code} needs a leading axis of "
-                f"{code.num_data}, one row per shard. Stack the shards, or use a scheme, which "
-                "takes a list of shards or a sharded state."
-            )
-    return names, leaves, structure
+class CodedLeaf(NamedTuple):
+    """A leaf of the shards, together with its checksums."""
+
+    name: str  # Its path, for error messages.
+    rows: Any  # The leaf as an array, with a row per data shard.
+    stored: Symbols  # Arrays with a row per checksum.
 
 
-def stored_symbols(code: "Code", shards: Any, checksums: Any) -> list[Symbols]:
-    """The checksums of each leaf of `shards`, checked to be what `encode` gives for it."""
-    names, leaves, structure = stacked_leaves(code, shards)
+def encode(matrices: Matrices, shards: Any) -> Any:
+    """The tree of checksums for `shards`."""
+    _, leaves, structure = _stacked_leaves(matrices, shards)
+    sums = [as_entry(run(encode_leaf, matrices, leaf), leaf.dtype) for leaf in leaves]
+    return structure.unflatten(sums)
+
+
+def decode(matrices: Matrices, leaves: list[CodedLeaf], plan: Plan) -> list[Any]:
+    """The rows of each leaf with the plan's targets rebuilt, sharded as they came."""
+    rebuilt = []
+    for name, rows, stored in leaves:
+        require_digits(matrices, name, rows.dtype, plan)
+        if rows.size and plan.targets.size:
+            rows = place_like(run(decode_leaf, matrices, rows, stored, plan), rows)
+        rebuilt.append(rows)
+    return rebuilt
+
+
+def match(matrices: Matrices, shards: Any, checksums: Any) -> tuple[list[CodedLeaf], Any]:
+    """Pair each leaf of `shards` with its checksums, and also give the structure of `shards`.
+
+    Raises:
+        InputError: If the checksums differ in structure, shape or dtype from what `encode` gives.
+    """
+    names, leaves, structure = _stacked_leaves(matrices, shards)
     try:
         entries = structure.flatten_up_to(checksums)
     except ValueError as error:
         raise InputError(f"The checksums belong to another tree than the shards: {error}") from None
     stored = [entry if isinstance(entry, Symbols) else Symbols(entry) for entry in entries]
-    for name, leaf, symbols in zip(names, leaves, stored, strict=True):
+    coded = [CodedLeaf(*fields) for fields in zip(names, leaves, stored, strict=True)]
+    for name, leaf, symbols in coded:
         if isinstance(symbols, WideSymbols) != _is_wide(leaf.dtype):
             raise InputError(
                 f"{name} is {leaf.dtype}, but had another width when it was encoded. `jit` narrows "
                 "64-bit NumPy leaves: encode and decode both inside it, or both outside."
             )
-        words, values = symbol_counts(leaf.shape[1:], leaf.dtype, code.exact)
-        needed = [f"uint32{[code.num_checksums, words + -words % word_parts(code)]}"]
-        if (real := value_dtype(leaf.dtype, code.exact)) is not None:
-            needed.append(f"{real}{[code.num_checksums, values]}")
+        words, values = symbol_counts(leaf.shape[1:], leaf.dtype, matrices.exact)
+        needed = [f"uint32{[matrices.num_checksums, words + -words % matrices.num_parts]}"]
+        if (real := value_dtype(leaf.dtype, matrices.exact)) is not None:
+            needed.append(f"{real}{[matrices.num_checksums, values]}")
         if (found := [describe(array) for array in symbols if array is not None]) != needed:
             raise InputError(
-                f"{name} is {describe(leaf)}, whose checksums under {code} are "
+                f"{name} is {describe(leaf)}, whose checksums under {matrices} are "
                 f"{' and '.join(needed)}, not {' and '.join(found) or None}. Pass what this "
                 "code's `encode` returned for these shards."
             )
-    return stored
-
-
-def word_parts(code: "Code") -> int:
-    """The number of parts into which words are cut, under an approximate code too."""
-    return len(code._binary) // code.num_checksums
+    return coded, structure
 
 
 def as_entry(symbols: Symbols, dtype: Any) -> Any:
@@ -75,13 +89,28 @@ def as_entry(symbols: Symbols, dtype: Any) -> Any:
     return symbols.words if symbols.values is None else symbols
 
 
-def require_digits(code: "Code", name: str, dtype: Any, plan: Plan) -> None:
-    """Refuse a decode that would leave no digit of this leaf."""
-    if str(real := value_dtype(dtype, code.exact)) in plan.swamped:
+def require_digits(matrices: Matrices, name: str, dtype: Any, plan: Plan) -> None:
+    """Raise if rounding in this plan's decode could swamp every digit of a leaf of `dtype`."""
+    if str(real := value_dtype(dtype, matrices.exact)) in plan.swamped:
         raise InputError(
-            f"{name} cannot be rebuilt: {code} is so badly conditioned for these losses that no "
-            f"digit of a {real} is safe. Use `codes.exact`, or more checksums."
+            f"{name} cannot be rebuilt: {matrices} is so badly conditioned for these losses that "
+            f"no digit of a {real} is safe. Use `codes.exact`, or more checksums."
         )
+
+
+def _stacked_leaves(matrices: Matrices, shards: Any) -> tuple[list[str], list[Any], Any]:
+    """The names, leaves and structure of `shards`, each leaf checked to have a row per shard."""
+    pairs, structure = jax.tree.flatten_with_path(shards)
+    names = [f"shards{jax.tree_util.keystr(path)}" for path, _ in pairs]
+    leaves = [as_array(name, leaf) for name, (_, leaf) in zip(names, pairs, strict=True)]
+    for name, leaf in zip(names, leaves, strict=True):
+        if leaf.shape[:1] != (matrices.num_data,):
+            raise InputError(
+                f"{name} has shape {leaf.shape}, but {matrices} needs a leading axis of "
+                f"{matrices.num_data}, one row per shard. Stack the shards, or use a scheme, which "
+                "takes a list of shards or a sharded state."
+            )
+    return names, leaves, structure
 
 
 def _is_wide(dtype: Any) -> bool:

@@ -14,6 +14,7 @@ import numpy as np
 from jax import lax
 
 from perturbax.codes import _xla_kernels
+from perturbax.codes._matrices import Matrices
 from perturbax.codes._solvers import Plan
 from perturbax.codes._symbols import (
     Symbols,
@@ -31,11 +32,11 @@ from perturbax.layout import num_words
 MIN_SIZE = 2**14  # Below this many values per shard, the plain path is as quick.
 
 
-def encode(matrix: np.ndarray, binary: np.ndarray, values: jax.Array) -> Symbols:
+def encode(matrices: Matrices, values: jax.Array) -> Symbols:
     """The checksums of `values`, which is `[num_data, n]`."""
+    matrix, binary, num_parts = matrices.weights, matrices.binary, matrices.num_parts
     sums = matmul(matrix, values)
     clean = jnp.isfinite(sums.sum())  # Every shard has a weight in some checksum.
-    num_parts = len(binary) // len(matrix)
     width = -(-symbol_counts(values.shape[1:], values.dtype, exact=False)[0] // num_parts)
 
     def without_marks() -> jax.Array:
@@ -46,17 +47,15 @@ def encode(matrix: np.ndarray, binary: np.ndarray, values: jax.Array) -> Symbols
     return Symbols(words, _unless(clean, lambda _: matmul(matrix, finite_part(values)), sums))
 
 
-def decode(
-    matrix: np.ndarray, binary: np.ndarray, values: jax.Array, stored: Symbols, plan: Plan
-) -> jax.Array:
+def decode(matrices: Matrices, values: jax.Array, stored: Symbols, plan: Plan) -> jax.Array:
     """`values` with the plan's targets rebuilt, in place if it was donated."""
     assert plan.values is not None
     (num_data, width), dtype = values.shape, values.dtype
-    alive, weights = plan.alive, matrix.astype(dtype)
+    alive, weights = plan.alive, matrices.weights.astype(dtype)
     clean = (jnp.isfinite(values.sum(axis=1)) | ~alive[:num_data]).all()
     words = lax.cond(clean, plain_side_words, side_words, values)
     targets = jnp.minimum(plan.targets, num_data - 1)
-    words = _xla_kernels.decode(binary, words, stored.words, plan)[targets]
+    words = _xla_kernels.decode(matrices.binary, words, stored.words, plan)[targets]
     floors, ceiling = floors_of(words, dtype)[:, 0], jnp.finfo(dtype).max
     solve, gain = plan.values.solve.astype(dtype), plan.values.gain.astype(dtype)
     num_targets = (plan.targets < num_data).sum()
