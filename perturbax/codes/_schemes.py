@@ -15,7 +15,7 @@ from perturbax.codes import _hosts
 from perturbax.codes._code import Code, exact, vandermonde
 from perturbax.codes._losses import TooManyLossesError, as_indices
 from perturbax.codes._mesh import MeshCoder
-from perturbax.codes.stripes import Stripes
+from perturbax.codes.stripes import Stripes, group_members
 from perturbax.counts import whole_number
 from perturbax.errors import InputError
 
@@ -227,7 +227,7 @@ def _grouped(
 ) -> Scheme:
     num_hosts, m = _host_count(num_hosts), whole_number("num_checksums", num_checksums)
     num_groups = -(-num_hosts // whole_number("group_size", group_size))
-    groups = [tuple(part.tolist()) for part in np.array_split(range(num_hosts), num_groups)]
+    groups = [tuple(group_members(i, num_groups, num_hosts)) for i in range(num_groups)]
     if not rotated:
         made = _make(code, len(groups[0]), m)
         holders = num_hosts + np.arange(num_groups * m).reshape(num_groups, m)

@@ -8,6 +8,8 @@ from typing import NamedTuple
 
 from perturbax.codes._code import Code
 from perturbax.codes._solvers import Plan
+from perturbax.counts import whole_number
+from perturbax.errors import InputError
 
 
 class Piece(NamedTuple):
@@ -85,3 +87,29 @@ class Stripes:
         """The stripes that miss data, each with its plan."""
         hit = [stripe for stripe in self.all if any(piece.host in lost for piece in stripe.data)]
         return [(stripe, self.code.plan(stripe.losses(lost))) for stripe in hit]
+
+
+def group_members(index: int, num_groups: int, num_hosts: int, *, strided: bool = False) -> range:
+    """The hosts in group `index`, when hosts `0` to `num_hosts - 1` form `num_groups` groups.
+
+    Groups differ in size by at most one, and the larger come first. With more groups than hosts,
+    the last are empty.
+
+    Args:
+        strided: Deal the hosts out in turn, so that neighbours fall in different groups. Otherwise
+            each group is consecutive, as `numpy.array_split` cuts them.
+
+    >>> [list(group_members(index, 3, 7)) for index in range(3)]
+    [[0, 1, 2], [3, 4], [5, 6]]
+    >>> [list(group_members(index, 3, 7, strided=True)) for index in range(3)]
+    [[0, 3, 6], [1, 4], [2, 5]]
+    """
+    index, num_groups = whole_number("index", index, 0), whole_number("num_groups", num_groups)
+    num_hosts = whole_number("num_hosts", num_hosts, 0)
+    if index >= num_groups:
+        raise InputError(f"`index` is {index}, but the groups are numbered 0 to {num_groups - 1}.")
+    if strided:
+        return range(index, num_hosts, num_groups)
+    size, num_larger = divmod(num_hosts, num_groups)
+    start = index * size + min(index, num_larger)
+    return range(start, start + size + (index < num_larger))

@@ -8,6 +8,7 @@ import pytest
 from stripes import assert_same_bits, awkward_shards, exact_kinds, noise, patterns
 
 from perturbax import InputError, codes
+from perturbax.codes.stripes import Piece, Stripes, group_members
 
 SCHEMES = [codes.mirroring(3), codes.ring(2), codes.ring(7), codes.pairs(6)] + [
     scheme
@@ -66,6 +67,23 @@ def test_which_hosts_protect_each_other():
         assert codes.ring(6).survives([a, b]) == (b - a not in (1, 5))
         assert codes.pairs(6).survives([a, b]) == (a // 2 != b // 2)
         assert codes.mirroring(3).survives([a, b]) == (b != a + 3)
+
+
+@pytest.mark.parametrize("num_groups", [1, 2, 3, 7])
+def test_groups_are_consecutive_or_strided(num_groups):
+    for num_hosts in range(16):
+        hosts = np.arange(num_hosts)
+        for index, consecutive in enumerate(np.array_split(hosts, num_groups)):
+            assert list(group_members(index, num_groups, num_hosts)) == consecutive.tolist()
+            strided = group_members(index, num_groups, num_hosts, strided=True)
+            assert list(strided) == hosts[index::num_groups].tolist()
+
+
+def test_stripes_take_any_host_numbers():
+    (stripe,) = Stripes(codes.exact(2, 1), ((5, -1, -2),), rotated=False).all
+    assert stripe.data == (Piece(0, 5, 0), Piece(1, -1, 0))
+    assert stripe.checksums == (Piece(2, -2, 0),)
+    assert stripe.losses({-1, -2, 0}) == (1, 2)
 
 
 @EACH
@@ -142,6 +160,9 @@ ONES = [np.ones(2, "float32")] * 40
         (lambda: codes.grouped_checksum(4, 0), "`group_size` is .* whole number"),
         (lambda: codes.weighted_checksum(2, 2, rotated=True), "at least 3 hosts in every group"),
         (lambda: codes.checksum(3, code=codes.exact(3, 1)), "the scheme chooses the sizes"),
+        (lambda: group_members(3, 3, 7), "groups are numbered 0 to 2"),
+        (lambda: group_members(-1, 3, 7), "`index` is -1"),
+        (lambda: group_members(0, 0, 7), "`num_groups` is 0"),
         (lambda: RING.survives([3]), "numbered 0 to 2"),
         (lambda: RING.survival_probability(4), "only 3 hosts"),
         (lambda: RING.checksum_bytes([1]), "list of 3 entries"),
