@@ -1,4 +1,20 @@
-"""Checksum codes that rebuild lost shards, and schemes that say which host holds what."""
+"""Checksum codes that rebuild lost shards, and schemes that say which host holds what.
+
+The source reads in four steps, and a module imports only those named before it.
+
+1. Matrices. `_matrices` builds a code's weights, `_losses` reads a list of losses, and `_solvers`
+   inverts the weights for them, which gives a `Plan`.
+2. Codes. `_forms` and `_symbols` turn a leaf into numbers that can be summed, and back.
+   `_numpy_kernels`, `_xla_kernels` and `_value_kernels` do the sums. `_leaves` codes one leaf and
+   `_trees` a pytree, `_update` applies a change, and `_audit` finds corruption. `_code` offers all
+   of that as `Code`.
+3. Schemes. `stripes` lays a code out over hosts, `_packing` cuts a host's leaves into segments, and
+   `_hosts` codes a list of shards in NumPy.
+4. Meshes. `_mesh_layout` packs a sharded state, `_collectives` sums it between hosts, and `_mesh`
+   joins the two as `MeshCoder`.
+
+`_schemes` offers steps 3 and 4 as `Scheme`. Other packages import only this module and `stripes`.
+"""
 
 from perturbax.codes._audit import RepairInfo, Status
 from perturbax.codes._code import Code, cauchy, exact, gaussian, vandermonde

@@ -26,7 +26,7 @@ class Route(NamedTuple):
 
 
 def encoding_route(stripes: Stripes, words: bool) -> Route:
-    """The route from the data to the checksums."""
+    """The route from the data to the checksums, for the words or else for the values."""
     matrix = stripes.code._matrices.binary if words else stripes.code.matrix
     holders = {piece.host for stripe in stripes.all for piece in stripe.checksums}
     route = _empty_route(stripes, matrix, holders, 0, stripes.num_slots)

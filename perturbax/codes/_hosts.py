@@ -1,4 +1,8 @@
-"""A scheme applied to a list of shards that may differ in size, in NumPy."""
+"""A scheme applied to a list of shards that may differ in size, in NumPy.
+
+Each host's tree is packed into segments. The segments of a stripe are then padded to one length and
+stacked, which gives the rows that a code works on.
+"""
 
 import dataclasses
 from collections.abc import Sequence
@@ -18,7 +22,7 @@ from perturbax.layout import to_words
 
 
 class _Contents(NamedTuple):
-    """What was encoded. With it, a lost shard needs no template."""
+    """A description of all the encoded shards, so that a lost one needs no template."""
 
     stripes: Stripes
     structure: Any
@@ -38,7 +42,7 @@ class Held:
 
 
 def encode(stripes: Stripes, shards: Sequence[Any], replicated: Any) -> list[Held]:
-    """See `Scheme.encode`."""
+    """What each compute host and then each holder keeps. The arguments are `Scheme.encode`'s."""
     contents, matrices = _survey(stripes, shards, replicated), stripes.code._matrices
     packed = [_pack(contents, host, shard) for host, shard in enumerate(shards)]
     held = [Held([], host, contents) for host in range(stripes.num_hosts + stripes.num_holders)]
@@ -53,7 +57,10 @@ def encode(stripes: Stripes, shards: Sequence[Any], replicated: Any) -> list[Hel
 def decode(
     stripes: Stripes, shards: Sequence[Any], held: Sequence[Any], lost: frozenset[int]
 ) -> list[Any]:
-    """See `Scheme.decode`. The losses are known to be survivable."""
+    """`shards` with those of the `lost` hosts rebuilt from `held`, the result of `encode`.
+
+    The caller has checked that no stripe has lost more pieces than its code can rebuild.
+    """
     contents, matrices = _common_contents(stripes, held, lost), stripes.code._matrices
     packed = [
         _blank(contents, host) if host in lost else _pack(contents, host, shard)
@@ -80,6 +87,7 @@ def decode(
 
 
 def _survey(stripes: Stripes, shards: Sequence[Any], replicated: Any) -> _Contents:
+    """Describe the shards, and check that they have one structure and can be summed."""
     pairs, structure = jax.tree.flatten_with_path(shards[0])
     names = tuple(jax.tree_util.keystr(path) for path, _ in pairs)
     try:
@@ -110,6 +118,7 @@ def _forms(structure: Any, names: tuple[str, ...], host: int, shard: Any) -> tup
 
 
 def _common_contents(stripes: Stripes, held: Sequence[Any], lost: frozenset[int]) -> _Contents:
+    """The description that the survivors hold, checked to be the same in all of them."""
     alive = [(host, entry) for host, entry in enumerate(held) if host not in lost]
     for host, entry in alive:
         fits = isinstance(entry, Held) and (entry.host, entry.contents.stripes) == (host, stripes)
@@ -122,6 +131,7 @@ def _common_contents(stripes: Stripes, held: Sequence[Any], lost: frozenset[int]
 
 
 def _pack(contents: _Contents, host: int, shard: Any) -> list[np.ndarray]:
+    """One host's shard as arrays with a row per segment, checked against its description."""
     stripes, symbols = contents.stripes, []
     forms = _forms(contents.structure, contents.names, host, shard)
     for i, leaf in enumerate(jax.tree.leaves(shard)):
@@ -134,7 +144,7 @@ def _pack(contents: _Contents, host: int, shard: Any) -> list[np.ndarray]:
         if contents.replicated[i]:
             lifted = Symbols(take_share(lifted.words, host, stripes.num_hosts))
         symbols.append(lifted)
-    return pack(symbols, stripes.num_segments, stripes.code._matrices.num_parts)
+    return pack(stripes, symbols)
 
 
 def _counts(contents: _Contents, host: int) -> list[tuple[int, int | None]]:
@@ -154,7 +164,7 @@ def _blank(contents: _Contents, host: int) -> list[np.ndarray]:
         )
         for form, (words, values) in zip(contents.forms[host], _counts(contents, host), strict=True)
     ]
-    return pack(symbols, contents.stripes.num_segments, contents.stripes.code._matrices.num_parts)
+    return pack(contents.stripes, symbols)
 
 
 def _stack(stripe: Stripe, packed: list[list[np.ndarray]], num_data: int) -> list[np.ndarray]:
@@ -169,6 +179,7 @@ def _stack(stripe: Stripe, packed: list[list[np.ndarray]], num_data: int) -> lis
 
 
 def _unpack(contents: _Contents, host: int, symbols: list[list[Symbols]]) -> Any:
+    """One host's shard. Its replicated leaves are put together from every host's symbols."""
     leaves = []
     for i, form in enumerate(contents.forms[host]):
         own = symbols[host][i]

@@ -1,4 +1,9 @@
-"""A scheme applied to a sharded state, by collectives."""
+"""A scheme applied to a sharded state, by collectives.
+
+Encoding packs each device's shards into buffers (`_mesh_layout`) and sums them between hosts
+(`_collectives`). Decoding packs, sums along another route, and unpacks. Dedicated holders are not
+in the state's mesh, so for the sums the buffers are regrouped on a wider mesh that includes them.
+"""
 
 import contextlib
 import functools
@@ -43,6 +48,7 @@ class MeshCoder:
         self._stripes, self._survivable, self._chunk_bytes = stripes, survivable, chunk_bytes
         self._layout = layout = MeshLayout(stripes, template)
         self._axis = (axis,) if isinstance(axis, str) else tuple(axis)
+        # The axes that run over the devices within one host.
         inner = tuple(name for name in layout.mesh.axis_names if name not in self._axis)
         hosts = _host_devices(layout.mesh, self._axis, inner, stripes.num_hosts)
         spare = _holder_devices(hosts, holders, stripes.num_holders)
@@ -99,6 +105,7 @@ class MeshCoder:
 
     @property
     def _copies(self) -> bool:
+        """Whether each checksum is a plain copy, which can be sent without any sum."""
         code = self._stripes.code
         return code.exact and code.num_data == code.num_checksums == 1
 

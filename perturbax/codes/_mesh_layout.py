@@ -1,4 +1,8 @@
-"""A sharded state as a few buffers per device, and back."""
+"""A sharded state as a few buffers per device, and back.
+
+Collectives are cheaper on a few large arrays than on many leaves. So each device joins its shards
+of all the leaves into one buffer of words, and one of values for each floating-point type.
+"""
 
 import collections
 import math
@@ -127,7 +131,7 @@ class MeshLayout:
                 symbols.append(Symbols(take_share(to_words(shard)[None], index, replicas)))
             else:
                 symbols.append(lift(shard[None], self.stripes.code.exact))
-        return pack(symbols, self.stripes.num_segments, self.stripes.code._matrices.num_parts)
+        return pack(self.stripes, symbols)
 
     def _travels_as_words(self, i: int, leaf: Any) -> bool:
         return not self.on_mesh[i] and not _forms.is_traced(leaf)

@@ -1,4 +1,8 @@
-"""Sums of 32-bit words in NumPy, for data that is on the host."""
+"""Sums of 32-bit words in NumPy, with the same results as `_xla_kernels` gives for JAX arrays.
+
+`matrix` is `Matrices.binary`. Each row of words is cut into equal parts, one per column of a block
+of that matrix, and each part of a checksum is the sum of the parts where its row has a 1.
+"""
 
 from collections.abc import Sequence
 
@@ -10,7 +14,7 @@ _CHUNK = 2**15  # Words of each part at a time: few calls, yet the inputs stay i
 
 
 def encode(matrix: np.ndarray, words: np.ndarray) -> np.ndarray:
-    """`uint32[num_data, n]` to `uint32[num_checksums, n padded to whole parts]`."""
+    """The checksums of `uint32[num_data, n]`: a row each, with `n` padded to whole parts."""
     num_parts = matrix.shape[1] // len(words)
     width = -(-words.shape[1] // num_parts)
     parts = _cut(words, num_parts, width)

@@ -1,4 +1,8 @@
-"""One host's leaves as a few arrays of equal segments, ready to be summed with other hosts'."""
+"""One host's leaves as a few arrays of equal segments, ready to be summed with other hosts'.
+
+Each segment goes into a stripe of its own (see `stripes`). `_hosts` and `_mesh_layout` both pack
+with these functions, the first in NumPy and the second in JAX.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,15 +10,17 @@ from typing import Any
 import numpy as np
 
 from perturbax.codes._symbols import Symbols, namespace, pad_to, symbol_counts, value_dtype
+from perturbax.codes.stripes import Stripes
 from perturbax.layout import num_words
 
 
-def pack(leaves: Sequence[Symbols], num_segments: int, num_parts: int) -> list[Any]:
+def pack(stripes: Stripes, leaves: Sequence[Symbols]) -> list[Any]:
     """Arrays with a row per segment: all the words first, then the values of each weighted leaf.
 
     Values are cut leaf by leaf, so that a leaf is only ever summed with itself. Added to a leaf
     of larger values, it would be lost in the rounding.
     """
+    num_segments, num_parts = stripes.num_segments, stripes.code._matrices.num_parts
     words = [leaf.words for leaf in leaves]
     padding = -sum(row.size for row in words) % (num_segments * num_parts)
     words.append(np.zeros((1, padding), np.uint32))

@@ -1,5 +1,7 @@
 """Leaves as *symbols*, the form on which every code is linear, and back.
 
+`lift` turns a leaf into 32-bit *words*, which are summed exactly, and under an approximate code a
+floating-point leaf also into *values*, which are summed with real weights. `lower` undoes it.
 Arrays here have one row per shard, and may be NumPy's or JAX's.
 """
 

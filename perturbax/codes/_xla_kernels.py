@@ -1,5 +1,7 @@
 """Sums of 32-bit words in XLA, arranged to run at the speed of memory.
 
+`_numpy_kernels` computes the same sums more plainly, and is the one to read first.
+
 `rows` is `[num_data, n]` of any 4-byte type. It is read as words slice by slice, because a bit
 cast of the whole array would be a copy, and would keep a donated buffer from being reused.
 """
@@ -24,7 +26,7 @@ _TERMS = 16  # Additions per step of that loop.
 
 
 def encode(matrix: np.ndarray, rows: jax.Array) -> jax.Array:
-    """`uint32[num_checksums, n padded to whole parts]`."""
+    """The checksums of `rows`, as `uint32[num_checksums, n padded to whole parts]`."""
     num_parts = matrix.shape[1] // len(rows)
     width, whole = _widths(rows, num_parts)
     if width <= _SMALL:

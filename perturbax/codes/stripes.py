@@ -1,4 +1,13 @@
-"""Which host holds which piece of which stripe."""
+"""Which host holds which piece of which stripe.
+
+A *stripe* is one use of a code: some data and its checksums, each *piece* on a different host. With
+dedicated holders a group of hosts is one stripe. With *rotated* checksums a group has as many
+stripes as hosts, each starting one host further on, and every host cuts its data into *segments*,
+one for each stripe in which it holds data.
+
+This module only does the bookkeeping, and touches no array. In `Stripes.all` host numbers are mere
+labels, so any distinct integers will do, negative ones included.
+"""
 
 import collections
 import dataclasses
@@ -28,7 +37,7 @@ class Stripe:
     checksums: tuple[Piece, ...]
 
     def losses(self, hosts: Collection[int]) -> tuple[int, ...]:
-        """The pieces that go with these hosts."""
+        """The numbers of the pieces that these hosts keep, as `lost` for the code's methods."""
         return tuple(piece.number for piece in self.data + self.checksums if piece.host in hosts)
 
 
@@ -42,7 +51,7 @@ class Stripes:
 
     @functools.cached_property
     def all(self) -> tuple[Stripe, ...]:
-        """Every stripe."""
+        """Every stripe, group by group. A host's slots are numbered in this order."""
         data_slots, checksum_slots = collections.Counter(), collections.Counter()
 
         def pieces(hosts: tuple[int, ...], first: int, slots: collections.Counter) -> tuple:
@@ -84,7 +93,7 @@ class Stripes:
         return sum(map(len, self.groups)) - self.num_holders
 
     def damaged(self, lost: Collection[int]) -> list[tuple[Stripe, Plan]]:
-        """The stripes that miss data, each with its plan."""
+        """The stripes that have data on the `lost` hosts, each with the plan that rebuilds it."""
         hit = [stripe for stripe in self.all if any(piece.host in lost for piece in stripe.data)]
         return [(stripe, self.code.plan(stripe.losses(lost))) for stripe in hit]
 
