@@ -17,6 +17,8 @@ hypothesis.settings.register_profile(
 )
 hypothesis.settings.load_profile("seeded")
 
+QUICK = "cli", "durable", "faults", "formats", "layout", "runtime", "snapshots", "tests"
+
 # The search for doctests imports every module; these must be imported only by their own tests.
 collect_ignore = ["perturbax/models/nnx_transformer.py", "tests/runtime/worker.py"]
 
@@ -24,7 +26,7 @@ collect_ignore = ["perturbax/models/nnx_transformer.py", "tests/runtime/worker.p
 @pytest.fixture(autouse=True)
 def optimisation(request):
     """Tests that are about files or logic, and not about arithmetic, compile a third faster."""
-    quick = request.path.parent.name in ("cli", "faults", "layout", "runtime", "storage", "tests")
+    quick = request.path.parent.name in QUICK
     jax.config.update("jax_disable_most_optimizations", quick)
 
 

@@ -18,8 +18,8 @@ from jax.sharding import Mesh, NamedSharding
 from scipy import stats
 
 import perturbax as px
-from perturbax.runtime._launch import forked
-from perturbax.runtime._supervisor import Supervisor
+from perturbax.launch.processes import forked
+from perturbax.launch.supervisor import Supervisor
 
 NEVER = 10**9  # As an interval.
 

@@ -24,13 +24,13 @@ import jax
 import numpy as np
 import orbax.checkpoint as ocp
 from jax.flatten_util import ravel_pytree
+from perturbax.storage import _orbax
 
 import perturbax as px
+from perturbax.durable import inspect_directory
 from perturbax.experiments.results import new_figure, save_figure, size_on_disk, write_results
+from perturbax.launch.processes import forked, running
 from perturbax.models.transformer import Corpus, Decoder, Trainer
-from perturbax.runtime._launch import forked, running
-from perturbax.storage import _orbax
-from perturbax.storage._inspect import inspect_directory
 
 STEP, NUM_STEPS, EVALUATE_EVERY = 0.2, 600, 5
 MTBF, RESTART = 60.0, 3.0  # Seconds. The restart is only the planner's guess; real ones are timed.

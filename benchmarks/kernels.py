@@ -15,12 +15,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
+from perturbax.storage._staging import stage, stage_patch
 
 from perturbax import codes
 from perturbax.checkpoint import apply, delta, priority
 from perturbax.layout.leaves import describe
 from perturbax.runtime._finite import find_nan
-from perturbax.storage._staging import stage, stage_patch
 
 DELTA = 2.25 / 32  # A patch of delta(2), in states.
 

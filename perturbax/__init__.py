@@ -10,7 +10,8 @@ from perturbax.errors import (
     StorageError,
     SupersededError,
 )
-from perturbax.runtime import Manager, Report, initialize
+from perturbax.launch import initialize
+from perturbax.runtime import Manager, Report
 
 __all__ = [
     "DamageError",

@@ -1,11 +1,14 @@
 """Copies of a folder as a crash would leave it."""
 
 import contextlib
+import fnmatch
 import os
 import shutil
 import threading
 
 import pytest
+
+from perturbax.durable.stores import Folder
 
 _CHANGES = "fsync", "mkdir", "remove", "rename", "replace", "rmdir", "unlink"
 
@@ -50,3 +53,23 @@ def write_tree(folder, files):
         os.makedirs(os.path.dirname(path), exist_ok=True)
         with open(path, "wb") as file:
             file.write(data)
+
+
+# Patterns for the keys of the durable directory.
+PACK, LAST_OF_A_FULL, PATCH = "*/ocdbt.process_*", "*/perturbax/*/index", "patches/*"
+
+
+def before_writes(pattern, action, set_attribute=setattr):
+    """Call `action` before each write of a key like `pattern` to a durable folder."""
+    write = Folder.write
+
+    def watched(store, key, *parts, **options):
+        if fnmatch.fnmatch(key, pattern):
+            action()
+        write(store, key, *parts, **options)
+
+    set_attribute(Folder, "write", watched)
+
+
+def no_space(*_):
+    raise OSError(28, "No space left on device")

@@ -10,8 +10,8 @@ from pathlib import Path
 import numpy as np
 
 from perturbax.cli._run import _parse_kill
-from perturbax.runtime._launch import forked
-from perturbax.runtime._supervisor import Supervisor
+from perturbax.launch.processes import forked
+from perturbax.launch.supervisor import Supervisor
 
 WORKER = Path(__file__).parent / "runtime" / "worker.py"
 PERTURBAX = [sys.executable, "-m", "perturbax"]

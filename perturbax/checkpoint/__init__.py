@@ -2,7 +2,7 @@
 
 from perturbax.checkpoint._factories import Options, delta, priority, random, round_robin
 from perturbax.checkpoint._patch import Patch, apply, partial_restore
-from perturbax.checkpoint._policy import Policy
+from perturbax.checkpoint.policy import Policy
 
 __all__ = [
     "Options",

@@ -44,13 +44,16 @@ def in_turn(cells: Cells, count: int, k: int, cursor: jax.Array) -> tuple[jax.Ar
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))
 def at_random(
-    cells: Cells, count: int, k: int, seed: int, cursor: jax.Array
+    cells: Cells, count: int, k: int, seed: int, cursor: jax.Array, outer: int = 0
 ) -> tuple[jax.Array, jax.Array]:
-    """`k` blocks drawn without replacement, other ones in each cell, and the next cursor."""
+    """`k` blocks drawn without replacement, other ones in each cell, and the next cursor.
+
+    `outer` says which cell to draw for, if `cells` has no mesh to say so.
+    """
 
     def body(cursor: jax.Array) -> tuple[jax.Array, jax.Array]:
         key = jax.random.fold_in(jax.random.key(seed), cursor[0])
-        key = jax.random.fold_in(key, lax.axis_index(cells.outer) if cells.outer else 0)
+        key = jax.random.fold_in(key, lax.axis_index(cells.outer) if cells.outer else outer)
         return _top_k(k, [jax.random.uniform(key, (count,), jnp.float32)], [()])[0], cursor + 1
 
     spec = jax.P(cells.outer or None)

@@ -4,8 +4,8 @@ import numbers
 from collections.abc import Callable
 from typing import Any, Literal, TypedDict, Unpack
 
-from perturbax.checkpoint._policy import Policy
 from perturbax.checkpoint.block_map import Distance, Settings
+from perturbax.checkpoint.policy import Policy
 from perturbax.errors import InputError
 from perturbax.layout.blocks import BlockKind
 from perturbax.layout.ties import Ties
@@ -25,9 +25,9 @@ class Options(TypedDict, total=False):
             function of the path replaces it.
         exact_below: Leaves with fewer values go whole into every patch. The default is 256.
         seed: Of the random projections and draws.
-        offload: Whether reference copies live in host memory, and visit the device a chunk at a
-            time. A `Manager` then builds its patches there too. The default is True under a
-            `Manager` on accelerators.
+        offload: Whether reference copies live in host memory. A `Manager` runs the whole policy
+            on the host unless this is False. `Policy.update` keeps them on the devices unless it
+            is True, and then they visit the devices a chunk at a time.
     """
 
     blocks: BlockKind | Callable[[str, Any], BlockKind]

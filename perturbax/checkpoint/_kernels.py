@@ -16,11 +16,9 @@ from jax import lax
 
 from perturbax.checkpoint._distance import project, squared_distance
 from perturbax.checkpoint.block_map import Distance
-from perturbax.checkpoint.codec import Arrays, Codec, unit
+from perturbax.checkpoint.codec import Arrays, Codec
 from perturbax.layout.blocks import Cells
 from perturbax.layout.leaves import key_data
-
-_NUM_PIECES = 8
 
 
 @dataclasses.dataclass(frozen=True)
@@ -163,26 +161,6 @@ def packer(chunk: Chunk, donate: bool) -> Callable[..., Any]:
     each, outer = specs(chunk.codec.blocks.cells)
     run = on_shards(chunk.codec, _pack(chunk), [each, each, each, outer, jax.P()], each)
     return jax.jit(run, donate_argnums=(1, 2) if donate else (2,))
-
-
-@functools.lru_cache(maxsize=1024)
-def streamer(chunk: Chunk) -> Callable[..., Any]:
-    """`(leaves, reference, chosen, [start, first]) -> (reference, pieces, used)`
-
-    The chunk's rows come in pieces, so that the host need fetch only those that are used.
-    """
-    codec, everything = chunk.codec, chunk.order == "all"
-    num_pieces = 1 if everything else _NUM_PIECES
-    length = -(-chunk.count // num_pieces) * codec.row_size
-    room = num_pieces * length + (0 if everything else chunk.batch * codec.row_size)
-
-    def body(shards: Arrays, reference: Any, chosen: Any, at: Any) -> Any:
-        empty = jnp.zeros(room, unit(codec.bits)), jnp.zeros(1, jnp.int32)
-        reference, packed, used = _pack(chunk)(shards, reference, *empty, chosen, at)
-        return reference, [packed[n * length :][:length] for n in range(num_pieces)], used
-
-    each, outer = specs(codec.blocks.cells)
-    return jax.jit(on_shards(codec, body, [each, outer, jax.P()], each), donate_argnums=1)
 
 
 def _pack(chunk: Chunk) -> Callable[..., Any]:

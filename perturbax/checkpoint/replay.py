@@ -12,6 +12,7 @@ import numpy as np
 from jax import lax
 
 from perturbax.checkpoint._lanes import Lane, Span, kind
+from perturbax.checkpoint.batches import on_host
 from perturbax.checkpoint.block_map import LEAST_CHUNK
 from perturbax.checkpoint.codec import Arrays, Codec
 
@@ -68,7 +69,7 @@ def _decode_chunk(codec: Codec, spans: Sequence[tuple[Part, Span]]) -> None:
         for x, source in zip(blocks, part.blocks, strict=True):
             x[offset : offset + length] = source[start : start + length]
     # NumPy's 64-bit leaves are never in blocks, so whatever is 64-bit here was so in JAX.
-    with jax.enable_x64(any(x.dtype.itemsize == 8 for x in blocks)):
+    with on_host(x.dtype for x in blocks):
         for first in range(0, num_patches, room):
             stack, chosen = _stack_rows(spans, first, (room, *shape))
             depth = np.int32(min(room, num_patches - first))

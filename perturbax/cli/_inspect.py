@@ -9,7 +9,7 @@ from rich.console import Console
 from rich.filesize import decimal
 from rich.table import Table
 
-from perturbax.storage._inspect import DirectoryInfo, inspect_directory
+from perturbax.durable import DirectoryInfo, inspect_directory
 
 app = typer.Typer()
 

@@ -8,9 +8,9 @@ from typing import Annotated
 import typer
 
 from perturbax.errors import InputError
-from perturbax.runtime import _launch
-from perturbax.runtime._launch import Kill
-from perturbax.runtime._supervisor import Supervisor
+from perturbax.launch import processes
+from perturbax.launch.processes import Kill
+from perturbax.launch.supervisor import Supervisor
 
 app = typer.Typer()
 _MOST_RANKS = 64
@@ -50,7 +50,7 @@ def run(
 ) -> None:
     """Run a job of several processes on this machine, and restart it when one dies or hangs."""
     kills = [_parse_kill(text, size) for text in kill or ()]
-    launch = _launch.command(command)
+    launch = processes.command(command)
     supervisor = Supervisor(launch, size, _say, mode.value, max_restarts, hang_timeout, kills)
     raise typer.Exit(supervisor.run())
 

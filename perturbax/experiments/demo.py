@@ -16,9 +16,9 @@ from perturbax.errors import InputError, PerturbaxError
 from perturbax.experiments import _demo_worker
 from perturbax.experiments._demo_worker import EVALUATE_EVERY, FULL_EVERY, PATCH_EVERY
 from perturbax.experiments.results import new_figure, save_figure, size_on_disk, write_results
+from perturbax.launch.processes import Kill, forked
+from perturbax.launch.supervisor import Supervisor
 from perturbax.models.transformer import Corpus
-from perturbax.runtime._launch import Kill, forked
-from perturbax.runtime._supervisor import Supervisor
 
 _LARGEST_TEXT = 2**26
 _MARKER = ".perturbax-demo"

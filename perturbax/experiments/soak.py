@@ -15,7 +15,7 @@ from perturbax.errors import PerturbaxError
 from perturbax.experiments import _soak_worker
 from perturbax.experiments._soak_worker import BITS, FULL_EVERY, KEEP, PATCH_EVERY, STATE_BYTES
 from perturbax.experiments.results import size_on_disk
-from perturbax.runtime._launch import Rank, forked, running, send
+from perturbax.launch.processes import Rank, forked, running, send
 
 _METADATA = 2**13  # A generous size for what each rank adds to a checkpoint besides values.
 

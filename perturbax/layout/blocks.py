@@ -1,6 +1,7 @@
 """Cut tied leaves into blocks, shard by shard."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, Literal
@@ -70,14 +71,11 @@ class Member:
 
     def box(self, cells: Cells, cell: int) -> Box:
         """Where the part of this leaf that `cell` holds lies in the whole leaf."""
-        place = dict(zip(cells.axes, np.unravel_index(cell, cells.sizes), strict=True))
-        box = []
-        for size, axes in zip(self.shape, self.spec, strict=True):
-            index = 0
-            for axis in axes:
-                index = index * cells.split((axis,)) + int(place[axis])
-            box.append((index * size, (index + 1) * size))
-        return tuple(box)
+        return _cell_box(self.shape, self.spec, cells.axes, cells.sizes, cell)
+
+    def cells_meeting(self, cells: Cells, box: Box) -> list[int]:
+        """The cells whose part of this leaf meets `box`."""
+        return _cells_meeting(self.shape, self.spec, cells, box)
 
     def cut(self, shard: Any, count: int) -> Any:
         """A shard as `[count, width]`, the last block padded with zeros."""
@@ -156,6 +154,31 @@ def cut_blocks(leaves: Sequence[Leaf], kind: BlockKind, squares: tuple[int | Non
         width = tile * math.prod(shape) // size if kind == "tile" else math.prod(shape) // count
         members.append(Member(shape, np.dtype(leaf.data.dtype), own, width))
     return Blocks(cells, tuple(members), count, squares)
+
+
+@functools.lru_cache(maxsize=2**14)
+def _cell_box(
+    shape: tuple[int, ...], spec: tuple[Axes, ...], names: Axes, sizes: tuple[int, ...], cell: int
+) -> Box:
+    place = dict(zip(names, np.unravel_index(cell, sizes), strict=True))
+    box = []
+    for size, axes in zip(shape, spec, strict=True):
+        index = 0
+        for axis in axes:
+            index = index * sizes[names.index(axis)] + int(place[axis])
+        box.append((index * size, (index + 1) * size))
+    return tuple(box)
+
+
+@functools.lru_cache(maxsize=2**14)
+def _cells_meeting(
+    shape: tuple[int, ...], spec: tuple[Axes, ...], cells: Cells, box: Box
+) -> list[int]:
+    used = [cells.axes.index(axis) for axes in spec for axis in axes]
+    order = used + [n for n in range(len(cells.axes)) if n not in used]
+    numbers = np.arange(cells.count).reshape(cells.sizes).transpose(order)
+    spans = (slice(a // n, -(-b // n)) for (a, b), n in zip(box, shape, strict=True))
+    return numbers.reshape(*map(cells.split, spec), -1)[*spans].ravel().tolist()
 
 
 def _num_shards(leaf: Leaf) -> int:

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -10,6 +10,8 @@ import numpy as np
 from jax.sharding import Sharding
 
 Box = tuple[tuple[int, int], ...]  # The start and the stop in each dimension.
+Pieces = dict[Box, np.ndarray]  # Some of a leaf's values, in boxes that do not overlap.
+_ALIGNMENT = 64  # JAX's CPU devices use memory that is aligned like this without copying it.
 
 
 def whole(shape: tuple[int, ...]) -> Box:
@@ -36,20 +38,28 @@ def within(box: Box, outer: Box) -> tuple[slice, ...]:
     return tuple(slice(a - o, b - o) for (a, b), (o, _) in zip(box, outer, strict=True))
 
 
-def touching(boxes: Iterable[Box], wanted: Iterable[Box]) -> list[Box]:
-    """Those of `boxes`, which do not overlap each other, that meet any of `wanted`."""
-    boxes = dict.fromkeys(boxes)
-    found = {}
-    for box in wanted:
-        found |= {box: None} if box in boxes else {b: None for b in boxes if overlap(b, box)}
-    return list(found)
+def as_bytes(array: np.ndarray) -> np.ndarray:
+    """The bytes of `array` in row-major order: a view, if it is contiguous."""
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+
+
+def aligned(size: int) -> int:
+    """`size`, rounded up so that what follows it in memory from `allocate` is aligned too."""
+    return size + -size % _ALIGNMENT
+
+
+def allocate(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
+    """An uninitialised array that a CPU device can take over as it is."""
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    raw = np.empty(size + _ALIGNMENT, np.uint8)
+    return np.ndarray(shape, dtype, raw, -raw.__array_interface__["data"][0] % _ALIGNMENT)
 
 
 def assemble(box: Box, pieces: Mapping[Box, np.ndarray], dtype: Any) -> np.ndarray:
     """The values of `box`, from pieces that cover it and do not overlap each other."""
     if box in pieces:
         return pieces[box]
-    out = np.empty(box_shape(box), dtype)
+    out = allocate(box_shape(box), dtype)
     filled = 0
     for source, values in pieces.items():
         if (part := overlap(box, source)) is not None:

@@ -1,7 +1,8 @@
-"""The Manager, its choice of recovery, and the local supervisor."""
+"""The Manager: what is due, one capture for it, and the choice of what to recover from."""
 
 from perturbax.runtime._manager import Manager
+from perturbax.runtime._observers import Progress, observe_saves
+from perturbax.runtime._preemption import note_jax_handler
 from perturbax.runtime._report import Report
-from perturbax.runtime._worker import initialize
 
-__all__ = ["Manager", "Report", "initialize"]
+__all__ = ["Manager", "Progress", "Report", "note_jax_handler", "observe_saves"]

@@ -3,10 +3,19 @@
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
+from typing import TypeVar
 
+from perturbax.formats import Capture
 from perturbax.runtime._metrics import Metrics
 
 _Job = Callable[[], int | None]  # Returns the bytes written, or None if it had nothing to do.
+_T = TypeVar("_T")
+
+
+def using_up(capture: Capture, call: Callable[[Capture], _T]) -> Callable[[], _T]:
+    """`call` on `capture`, of which it lets go before anyone hears that it is done."""
+    held = [capture]
+    return lambda: call(held.pop())
 
 
 class Background:

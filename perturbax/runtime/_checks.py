@@ -1,7 +1,4 @@
-"""Checks of what a script hands to the Manager.
-
-What may be wrong on one rank alone is returned and not raised, so that all ranks can raise it.
-"""
+"""Checks of what a script hands to the Manager."""
 
 import json
 from typing import Any
@@ -11,14 +8,16 @@ from jax.core import Tracer
 
 from perturbax.errors import InputError
 from perturbax.layout.leaves import Leaf, PyTree, describe
-from perturbax.runtime._finite import find_nan
 
 _LARGEST_EXTRA = 2**20
 
 
-def describe_state(state: PyTree) -> tuple[Leaf, ...]:
+def check_not_traced(state: PyTree) -> None:
     if any(isinstance(x, Tracer) for x in jax.tree.leaves(state)):
         raise InputError("A Manager cannot be used under jit. Call it between steps.")
+
+
+def describe_state(state: PyTree) -> tuple[Leaf, ...]:
     leaves = describe(state)
     if all(0 in leaf.shape for leaf in leaves):
         raise InputError("The state holds no values. Pass a pytree of arrays, like `nnx.state(m)`.")
@@ -34,24 +33,26 @@ def check_alive(leaves: tuple[Leaf, ...], values: list[Any]) -> None:
             )
 
 
-def refuse_extra(extra: Any) -> str | None:
-    """Why `extra` cannot be saved, if it cannot."""
+def encode_extra(extra: Any) -> str:
+    """`extra` as JSON, so that later changes to it do not reach the save."""
     try:
-        size = len(json.dumps(extra))
+        text = json.dumps(extra)
     except (TypeError, ValueError) as error:
-        return f"`extra` must be JSON data: {error}. Put arrays in the state."
-    if size > _LARGEST_EXTRA:
-        return f"`extra` is {size:,} bytes of JSON, over the limit of 1 MiB. Put data in the state."
-    return None
+        raise InputError(f"`extra` must be JSON data: {error}. Put arrays in the state.") from None
+    if len(text) > _LARGEST_EXTRA:
+        raise InputError(
+            f"`extra` is {len(text):,} bytes of JSON, over the limit of 1 MiB. Put data in "
+            "the state."
+        )
+    return text
 
 
-def refuse_nan(step: int, leaves: tuple[Leaf, ...], values: list[Any]) -> str | None:
-    """Where this process's shards hold NaN, if anywhere."""
-    if not (found := find_nan(leaves, values)):
-        return None
-    names = ", ".join(f"state{leaves[i].path}" for i in found[:3])
-    more = f" and {len(found) - 3} more leaves" if len(found) > 3 else ""
-    return (
-        f"Step {step} has NaN in {names}{more}, so it was not saved and earlier checkpoints "
-        "stay. Restore one, or pass allow_nan=True if NaN belongs in this state."
-    )
+def refuse_nan(step: int, leaves: tuple[Leaf, ...], found: list[int]) -> None:
+    """Raise if NaN was `found` in any leaves."""
+    if found:
+        names = ", ".join(f"state{leaves[i].path}" for i in found[:3])
+        more = f" and {len(found) - 3} more leaves" if len(found) > 3 else ""
+        raise InputError(
+            f"Step {step} has NaN in {names}{more}, so it was not saved and earlier checkpoints "
+            "stay. Restore one, or pass allow_nan=True if NaN belongs in this state."
+        )

@@ -1,11 +1,12 @@
-"""Which source to recover from: a pure function of what all hosts have."""
+"""Which source to recover from: a pure function of what the levels offer."""
 
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
+from perturbax.durable import History
+from perturbax.formats import Name, Record
 from perturbax.runtime._report import Source
-from perturbax.storage._catalog import Chain
-from perturbax.storage._salvage import Remains
+from perturbax.snapshots import Remains
 
 
 @dataclasses.dataclass(frozen=True)
@@ -15,43 +16,52 @@ class Option:
     source: Source
     step: int
     age: tuple[str, int, int]  # Sorts later for a later save, whatever its step.
-    chain: Chain  # What is read from durable storage.
+    chain: Sequence[Record]  # What is read from durable storage.
     remains: Remains | None = None
+    is_aside: bool = False
 
     @property
     def exact(self) -> bool:
         return self.source in ("local", "checksums", "full")
 
 
-def list_options(chains: Sequence[Chain], remains: Sequence[Remains]) -> Iterator[Option]:
-    """Every state within reach. Of two from the same save, snapshots sort later."""
-    for chain in chains:
-        for n, commit in enumerate(chain):
-            name = commit.name
-            source = "patches" if n else "full"
-            yield Option(source, name.step, (name.epoch, name.serial, -1), chain[: n + 1])
+def list_options(
+    history: History, remains: Sequence[Remains], skip: Collection[Name]
+) -> Iterator[Option]:
+    """Every state within reach without the saves in `skip`. Snapshots of a save sort after it."""
+    live = []
+    for name, chain in history.chains.items():
+        if not any(record.name in skip for record in chain):
+            source, age = "patches" if name.is_patch else "full", (name.epoch, name.serial, -1)
+            yield (option := Option(source, name.step, age, chain, None, name in history.aside))
+            live += [] if option.is_aside else [option]
     for some in remains:
-        g, step = some.generation, some.header["step"]
-        if chains and g.epoch < chains[0][0].name.epoch:  # A later job may have abandoned it.
-            continue
+        g, step = some.generation, some.stamp.step
         age = g.epoch, g.serial, g.retake
-        to_decode, lost = some.placement.survey(some.servers)
-        if not lost:
-            yield Option("checksums" if to_decode else "local", step, age, [], some)
+        if not some.knows_every_rank or _is_abandoned(some, history):
             continue
+        if not some.loss.lost_bytes:
+            yield Option("checksums" if some.loss.needs_decoding else "local", step, age, (), some)
         # What replaces the lost shards must be from this generation's past.
-        pasts = (
-            [c for c in chain if c.name.step <= step and (c.name.epoch, c.name.serial) <= age[:2]]
-            for chain in chains
-        )
-        if past := next(filter(None, pasts), None):
-            yield Option("partial", step, age, past, some)
+        elif past := [option for option in live if option.step <= step and option.age < age]:
+            yield Option("partial", step, age, past[-1].chain, some)
 
 
-def choose(options: Sequence[Option], patch_every: int) -> Option | None:
-    """The newest option, or an exact one that is at most a patch interval older."""
+def choose(options: Sequence[Option], patch_every: int, step: int | None) -> Option | None:
+    """The newest option, or an exact one that is at most a patch interval older.
+
+    What is set aside counts only if its `step` is asked for, and no live save has that step.
+    """
+    options = [option for option in options if step in (None, option.step)]
+    options = [x for x in options if not x.is_aside] or (options if step is not None else [])
     if not options:
         return None
     newest = max(options, key=lambda option: option.age)
     close = [o for o in options if o.exact and 0 <= newest.step - o.step <= patch_every]
     return max(close, key=lambda option: option.age, default=newest)
+
+
+def _is_abandoned(remains: Remains, history: History) -> bool:
+    g = remains.generation
+    later = [record for record in history.fulls if record.name[:2] > g[:2]]
+    return any(r.name.epoch > g.epoch or r.follows < remains.stamp.step for r in later)

@@ -2,55 +2,94 @@
 
 import collections
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import Executor, Future
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from perturbax.layout.leaves import Leaf, move
+from perturbax.layout.boxes import Pieces
+from perturbax.layout.leaves import Leaf
 
 _BATCH = 32  # Leaves in one program: few dispatches, and programs that like layers share.
 _PIECE, _MOST_PIECES = 2**18, 64  # A larger shard is searched in pieces, to bound temporaries.
 
 
-def find_nan(leaves: Sequence[Leaf], values: Sequence[Any]) -> list[int]:
-    """The leaves with a NaN in this process's shards. No device talks to another."""
-    found, groups = [], collections.defaultdict(list)
-    for i, leaf in enumerate(leaves):
-        if not jnp.issubdtype(leaf.dtype, jnp.inexact) or 0 in leaf.shape:
-            continue
-        if leaf.kind == "jax":
-            groups[leaf.sharding, leaf.shape, leaf.dtype].append(i)
-        elif np.isnan(values[i]).any():
-            found.append(i)
-    pending = []
-    for members in groups.values():
-        leaf = leaves[members[0]]
-        size = 1 if leaf.offloaded else _BATCH
-        for batch in (members[start : start + size] for start in range(0, len(members), size)):
-            arrays = [
-                move(values[i], to_host=False) if leaf.offloaded else values[i] for i in batch
-            ]
-            pending.append((batch, _has_nan(leaf.mesh, leaf.spec, arrays)))
-    for batch, flags in pending:
-        hits = np.any([np.asarray(shard.data) for shard in flags.addressable_shards], axis=0)
-        found += [batch[n] for n in np.flatnonzero(hits)]
-    return sorted(found)
+class NanSearch:
+    """Searches states with these `leaves` where they are: on the devices, or on the host.
+
+    No device talks to another. The devices' programs are compiled in the background.
+    """
+
+    def __init__(self, leaves: Sequence[Leaf], compiler: Executor) -> None:
+        self.floats = [i for i, x in enumerate(leaves) if _is_inexact(x.dtype) and 0 not in x.shape]
+        groups = collections.defaultdict(list)
+        for i in self.floats:
+            if leaves[i].kind == "jax" and not leaves[i].offloaded:
+                groups[leaves[i].sharding, leaves[i].shape, leaves[i].dtype].append(i)
+        self.on_host = sorted({*self.floats}.difference(*groups.values()))
+        self._batches: list[tuple[list[int], Future[Any]]] = []
+        for key, members in groups.items():
+            size = -(-len(members) // -(-len(members) // _BATCH))
+            program = compiler.submit(_compile, *key, leaves[members[0]].spec, size)
+            padded = members + members[-1:] * (-len(members) % size)
+            self._batches += [(padded[n : n + size], program) for n in range(0, len(padded), size)]
+
+    @property
+    def is_compiled(self) -> bool:
+        return all(program.done() for _, program in self._batches)
+
+    def start_on_devices(self, values: Sequence[Any]) -> Callable[[], list[int]]:
+        """Start to search all but the leaves `on_host`. The result waits for those with NaN."""
+        running = [(batch, x.result()([values[i] for i in batch])) for batch, x in self._batches]
+
+        def finish() -> list[int]:
+            found = set()
+            for batch, flags in running:
+                hits = np.any([np.asarray(s.data) for s in flags.addressable_shards], axis=0)
+                found.update(batch[n] for n in np.flatnonzero(hits))
+            return sorted(found)
+
+        return finish
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def _has_nan(mesh: Any, spec: tuple[tuple[str, ...], ...], arrays: list[jax.Array]) -> jax.Array:
+def find_on_host(pieces: Sequence[Pieces], leaves: Iterable[int]) -> list[int]:
+    """Those of these leaves that have a NaN in their captured shards."""
+
+    def has_nan(x: np.ndarray) -> bool:
+        flat = x.reshape(-1)
+        return any(np.isnan(flat[n : n + _PIECE]).any() for n in range(0, len(flat), _PIECE))
+
+    return [i for i in leaves if any(map(has_nan, pieces[i].values()))]
+
+
+@functools.cache
+def _is_inexact(dtype: Any) -> bool:
+    return jnp.issubdtype(dtype, jnp.inexact)
+
+
+@functools.lru_cache(maxsize=256)
+def _compile(sharding: Any, shape: tuple[int, ...], dtype: Any, spec: Any, size: int) -> Any:
     def body(shards: list[jax.Array]) -> jax.Array:
         return jnp.stack([_shard_has_nan(x) for x in shards])
 
-    if mesh is None:
-        return body(arrays)
-    given, out = jax.P(*(axes or None for axes in spec)), jax.P(mesh.axis_names)
-    return jax.shard_map(body, mesh=mesh, in_specs=given, out_specs=out, check_vma=False)(arrays)
+    run: Any = body
+    if isinstance(sharding, jax.NamedSharding):
+        given, out = jax.P(*(axes or None for axes in spec)), jax.P(sharding.mesh.axis_names)
+        run = jax.shard_map(
+            body, mesh=sharding.mesh, in_specs=given, out_specs=out, check_vma=False
+        )
+    with jax.enable_x64(jax.dtypes.canonicalize_dtype(dtype) != dtype or jax.config.jax_enable_x64):  # type: ignore
+        return (
+            jax.jit(run)
+            .lower([jax.ShapeDtypeStruct(shape, dtype, sharding=sharding)] * size)
+            .compile()
+        )
 
 
+@jax.jit  # So that the leaves of a batch are traced once.
 def _shard_has_nan(x: jax.Array) -> jax.Array:
     if x.size <= _PIECE:
         return _piece_has_nan(x)

@@ -1,44 +1,162 @@
-"""Turn SIGTERM into one step at which all ranks stop."""
+"""Turn SIGTERM into one step at which all ranks, and all open Managers, stop.
 
-import itertools
+A process has one handler for it. Alone, that is ours, from the first `save` until the last Manager
+closes. In a job of several processes it is JAX's, which tells every rank.
+"""
+
+import ctypes
+import os
 import signal
 import threading
+import warnings
+from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
 import jax
 from jax.experimental import multihost_utils
 
-# JAX agrees on a count, which must rise by one a call for the life of the process; steps need not.
-_calls = itertools.count()
 
-
-class Preemption:
-    """Listens from its creation until `close`."""
+class _Process:
+    """What all Managers of this process share."""
 
     def __init__(self) -> None:
-        self._noticed = False
-        self._previous: Any = None
-        # `jax.distributed.initialize` has taken the signal, and tells every rank of it.
-        self._shared = jax.distributed.is_initialized() and jax.config.jax_enable_preemption_service  # type: ignore
-        if jax.process_count() == 1 and not self._shared and _on_main_thread():
-            self._previous = signal.signal(signal.SIGTERM, self._notice)
+        self.listeners: set[Listener] = set()
+        self.num_notices = 0
+        self.acted_on = 0  # The number of the last notice for which a Manager has saved.
+        self.num_calls = 0  # JAX agrees on a count, which must rise by one a call; steps need not.
+        self.previous: Any = signal.SIG_DFL  # The handler that ours has replaced, and calls.
+        self.jax_handler: Callable[[int], None] | None = None
+        self.seen: Any = None  # What Python took for the handler when JAX's was noted.
+        self._is_handling = self._watches_forks = False
 
-    def reached(self) -> bool:
+    def handle(self, number: int, frame: FrameType | None) -> None:
+        if self._is_handling:  # The handler that we replaced calls the one that it replaced.
+            return
+        self._is_handling = True
+        try:
+            if self.jax_handler:
+                self.jax_handler(number)
+            else:
+                self.num_notices += 1
+            if callable(self.previous):
+                self.previous(number, frame)
+        finally:
+            self._is_handling = False
+
+    def watch_forks(self) -> None:
+        """Let SIGTERM end a forked child, such as a data worker, even one that has just begun."""
+        if self._watches_forks:
+            return
+        self._watches_forks, masks = True, threading.local()
+
+        def block() -> None:
+            masks.before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+
+        def unblock() -> None:
+            signal.pthread_sigmask(signal.SIG_SETMASK, masks.before)
+
+        def in_child() -> None:
+            current = signal.getsignal(signal.SIGTERM)
+            current = self.previous if current == self.handle else current
+            signal.signal(signal.SIGTERM, current or signal.SIG_DFL)
+            self.listeners, self.jax_handler = set(), None
+            unblock()
+
+        os.register_at_fork(before=block, after_in_parent=unblock, after_in_child=in_child)
+
+
+_process = _Process()
+
+
+def note_jax_handler() -> None:
+    """Call it while JAX's handler is in place, so that it still runs if a script replaces it."""
+    if _is_shared() and _process.jax_handler is None:
+        # Python's `signal` does not know of a handler that C++ has set, but its C API does.
+        get = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_int)(("PyOS_getsig", ctypes.pythonapi))
+        if (address := get(signal.SIGTERM) or 0) > signal.SIG_IGN:
+            _process.jax_handler = ctypes.PYFUNCTYPE(None, ctypes.c_int)(address)
+            _process.seen = signal.getsignal(signal.SIGTERM)
+        _process.watch_forks()
+
+
+class Listener:
+    """One Manager's ear for notices that come after it was made."""
+
+    def __init__(self) -> None:
+        self._before, self._has_warned = _process.num_notices, False
+        self._is_shared: bool | None = None  # Known once it listens.
+
+    def poll(self) -> bool:
         """Whether to stop at this step. Call it once in each `save`."""
-        if self._shared and not self._noticed:
-            self._noticed = multihost_utils.reached_preemption_sync_point(next(_calls))
-        return self._noticed
+        if self._is_shared is None:
+            self._is_shared = _is_shared()
+            _process.listeners.add(self)
+            if not callable(signal.getsignal(signal.SIGTERM)):
+                note_jax_handler()
+        self._take_signal()
+        if self._is_shared:
+            _process.num_notices += _reached(_process.num_calls)
+            _process.num_calls += 1
+        return _process.num_notices > self._before
+
+    def has_notice(self) -> bool:
+        """Whether one has come, even if the step that the ranks agreed on is not yet reached."""
+        if self._is_shared and _process.num_notices == self._before:
+            _process.num_notices += any(_reached(_process.num_calls + n) for n in range(3))
+        return self._is_shared is not None and _process.num_notices > self._before
+
+    def acted(self) -> None:
+        _process.acted_on = _process.num_notices
 
     def close(self) -> None:
-        ours = signal.getsignal(signal.SIGTERM) == self._notice
-        if ours and self._previous is not None and _on_main_thread():
-            signal.signal(signal.SIGTERM, self._previous)
+        """The last to close gives the signal back, and passes on a notice that none acted on."""
+        was_listening = self in _process.listeners
+        _process.listeners.discard(self)
+        if _process.listeners or not was_listening:
+            return
+        is_unanswered = _process.acted_on < _process.num_notices
+        self.acted()
+        if not _on_main_thread():
+            return
+        handler = signal.getsignal(signal.SIGTERM)
+        if handler == _process.handle and not self._is_shared:
+            signal.signal(signal.SIGTERM, handler := _process.previous)
+        if is_unanswered and handler == signal.SIG_DFL:  # A handler of the script's has had it.
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+            signal.raise_signal(signal.SIGTERM)
 
-    def _notice(self, number: int, frame: FrameType | None) -> None:
-        self._noticed = True
-        if callable(self._previous):
-            self._previous(number, frame)
+    def _take_signal(self) -> None:
+        """Put our handler in front of whichever is there now."""
+        current = signal.getsignal(signal.SIGTERM)
+        if self._has_warned or current == _process.handle:
+            return
+        if self._is_shared and (current == _process.seen or not callable(current)):
+            return
+        if self._is_shared and _process.jax_handler is None:
+            problem = (
+                "may have replaced JAX's. Call `px.initialize()` before you install your handler"
+            )
+            self._warn(f"this script's handler {problem}")
+        elif not self._is_shared and jax.process_count() > 1:
+            self._warn("JAX's preemption service is off. Set JAX_ENABLE_PREEMPTION_SERVICE=true")
+        elif not _on_main_thread():
+            self._warn("Python lets only the main thread listen for it. Call `save` there")
+        else:
+            _process.previous = signal.signal(signal.SIGTERM, _process.handle) or signal.SIG_DFL
+            _process.watch_forks()
+
+    def _warn(self, reason: str) -> None:
+        self._has_warned = True
+        warnings.warn(f"SIGTERM will not make this Manager save and stop: {reason}.", stacklevel=5)
+
+
+def _is_shared() -> bool:
+    return jax.distributed.is_initialized() and jax.config.jax_enable_preemption_service  # type: ignore
+
+
+def _reached(call: int) -> bool:
+    return jax.distributed.is_initialized() and multihost_utils.reached_preemption_sync_point(call)
 
 
 def _on_main_thread() -> bool:

@@ -42,8 +42,8 @@ def test_a_sound_run(run):
 
 
 def test_damage_is_named_and_shortens_the_reach(run):
-    (path,) = run.glob("patches/*-14/rank0/packed/0")
-    path.write_bytes(path.read_bytes()[::-1])
+    (path,) = run.glob("patches/rank0/*-14")
+    path.write_bytes(path.read_bytes()[:-1] + b"?")
     result = inspect(run)
     assert result.exit_code == 1
     assert f"Damage: {path} does not match" in result.output

@@ -5,12 +5,17 @@ import os
 
 import jax
 import pytest
-from disks import before_each_change, read_tree, write_tree
-from etils import epath
+from disks import (
+    LAST_OF_A_FULL,
+    before_each_change,
+    before_writes,
+    no_space,
+    read_tree,
+    write_tree,
+)
 from states import assert_same_bits, small
 
 import perturbax as px
-from perturbax.storage import _catalog, _orbax
 
 OPTIONS = {"full_every": 4, "policy": px.checkpoint.round_robin(1), "patch_every": 1, "keep": 1}
 
@@ -24,7 +29,8 @@ def test_the_last_commit_loads_whenever_the_writer_dies(tmp_path):
         if (image := (len(done), read_tree(tmp_path))) not in images[-1:]:
             images.append(image)
 
-    with before_each_change(note), px.Manager(tmp_path, **OPTIONS) as manager:
+    warning = pytest.warns(UserWarning, match="rolls the run back")
+    with warning, before_each_change(note), px.Manager(tmp_path, **OPTIONS) as manager:
         for step, value in saves:
             manager.save(step, small(value), extra=value)
             manager.wait()
@@ -34,7 +40,7 @@ def test_the_last_commit_loads_whenever_the_writer_dies(tmp_path):
     for num_done, files in images:
         write_tree(tmp_path, files)
         reader = px.Manager(tmp_path, **OPTIONS)
-        steps = [name.step for name in _catalog.Catalog(epath.Path(tmp_path)).names()]
+        steps = [int(path.stem.rpartition("-")[2]) for path in tmp_path.glob("commits/*.commit")]
         state, report = reader.restore(small(0))
         if report.source == "full" and report.step + 1 in steps and report.extra < 100:
             state, report = reader.restore(small(0), step=report.step + 1)  # It prefers exact.
@@ -46,22 +52,11 @@ def test_the_last_commit_loads_whenever_the_writer_dies(tmp_path):
 
 
 def test_a_job_that_always_dies_in_its_first_save_fills_no_disk(tmp_path, monkeypatch):
-    monkeypatch.setattr(_orbax, "finish_state", lambda *_: os.mkdir(""))
+    before_writes(LAST_OF_A_FULL, no_space, monkeypatch.setattr)
     for step in range(1, 5):
         with pytest.raises(px.StorageError), px.Manager(tmp_path, full_every=9) as manager:
             manager.save(step, small(step))
-    assert os.listdir(tmp_path / "full") == ["4"]
-
-
-def test_a_clean_up_spares_the_patch_that_other_ranks_have_started(tmp_path):
-    with px.Manager(tmp_path, **OPTIONS) as manager:
-        manager.save(1, small(1))
-    catalog = _catalog.Catalog(epath.Path(tmp_path))
-    (full,) = catalog.names()
-    patch = _catalog.Name(full.epoch, full.serial + 1, "patch", 2)
-    catalog.file(patch, "pending").touch()
-    catalog.tidy(full, keep=1)
-    assert catalog.names("pending") == [patch]
+    assert [name.rpartition(".")[2] for name in os.listdir(tmp_path / "spare")] == ["full-4"]
 
 
 def test_a_hundred_saves_hold_no_more_arrays_or_files_than_twenty(tmp_path):

@@ -10,7 +10,7 @@ import pytest
 from states import assert_same_bits, small
 
 import perturbax as px
-from perturbax.storage import _seal
+from perturbax.formats import _seal
 
 OPTIONS = {"full_every": 10, "policy": px.checkpoint.round_robin(1), "patch_every": 1}
 DAMAGE = {
@@ -54,8 +54,8 @@ def files(folder, *patterns):
     ("patterns", "step"),
     [
         (["full/10/**/*", "commits/*.full-10.commit"], 9),
-        (["patches/*-13/**/*", "commits/*.patch-13.commit"], 12),
-        (["patches/*-14/**/*", "commits/*.patch-14.commit"], 13),
+        (["patches/*/*-13", "commits/*.patch-13.commit"], 12),
+        (["patches/*/*-14", "commits/*.patch-14.commit"], 13),
     ],
 )
 def test_the_newest_intact_state_comes_back(tmp_path, how, patterns, step):
@@ -94,9 +94,9 @@ def test_the_run_goes_on_after_damage_and_clears_it(tmp_path):
 def test_a_newer_format_is_refused_not_skipped(tmp_path, monkeypatch):
     write(tmp_path, [1])
     with monkeypatch.context() as patched:
-        patched.setattr(_seal, "FORMAT", 2)
+        patched.setattr(_seal, "FORMAT", 3)
         write(tmp_path / "newer", [1])
-    with pytest.raises(px.StorageError, match="format 2.*Upgrade perturbax"):
+    with pytest.raises(px.StorageError, match="format 3.*Upgrade perturbax"):
         restore(tmp_path / "newer")
 
 
@@ -129,7 +129,9 @@ def test_snapshots_of_an_abandoned_future_are_never_loaded(tmp_path):
     write(tmp_path / "run", range(9, 14), **local)
     with px.Manager(tmp_path / "run", **OPTIONS) as manager:
         manager.restore(small(0), step=9)
-        for step in range(10, 15):
+        with pytest.warns(UserWarning, match="rolls the run back"):
+            manager.save(10, small(10))
+        for step in range(11, 15):
             manager.save(step, small(step))
     report = restore(tmp_path / "run", **local)  # The old step 13 is exact, and only one behind.
     assert (report.step, report.source) == (14, "patches")

@@ -6,16 +6,17 @@ import subprocess
 import sys
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import orbax.checkpoint as ocp
 import pytest
+from disks import LAST_OF_A_FULL, PACK, PATCH, before_writes, no_space
 from states import assert_same_bits, small
 
 import perturbax as px
-from perturbax.storage import _orbax
 
 EXACT_PATCHES = {"policy": px.checkpoint.round_robin(1), "patch_every": 2}
 
@@ -47,7 +48,7 @@ def full_steps(folder):
         (13, EXACT_PATCHES, 10, "full"),  # An exact state within a patch interval wins.
         (17, EXACT_PATCHES | {"exact": True}, 10, "full"),
         (17, EXACT_PATCHES | {"step": 14}, 14, "patches"),
-        (17, {}, 10, "full"),  # Without a policy nothing is approximate.
+        (17, {"exact": True}, 10, "full"),
     ],
 )
 def test_the_choice_of_state(tmp_path, last, options, step, source):
@@ -88,26 +89,29 @@ def test_a_fresh_start(tmp_path):
 @pytest.mark.parametrize("step", [15, 20])
 def test_a_rollback_abandons_the_future(tmp_path, step):
     save(tmp_path, range(10, 25), **EXACT_PATCHES)
-    save(tmp_path, [step], offset=100, start=10, **EXACT_PATCHES)
+    with pytest.warns(UserWarning, match="back from step 24.*after step 10 is set aside"):
+        save(tmp_path, [step], offset=100, start=10, **EXACT_PATCHES)
     state, report = load(tmp_path, **EXACT_PATCHES)
     assert (report.step, report.source) == (step, "full")
     assert_same_bits(state, small(100 + step))
     assert full_steps(tmp_path) == [10, step]
-    assert not list(tmp_path.glob("patches/*")) + list(tmp_path.glob("spare/*"))
+    assert_same_bits(load(tmp_path, step=24, **EXACT_PATCHES)[0], small(24))
     with ocp.CheckpointManager(tmp_path / "full") as plain:
         assert_same_bits(plain.restore(step, args=ocp.args.StandardRestore(state)), state)
 
 
 def test_a_rollback_in_memory_needs_no_restore(tmp_path):
-    save(tmp_path, [10, 20, 15])
+    with pytest.warns(UserWarning, match="Saving step 15 rolls the run back from step 20"):
+        save(tmp_path, [10, 20, 15])
     assert (load(tmp_path)[1].step, full_steps(tmp_path)) == (15, [10, 15])
 
 
 @pytest.mark.parametrize("step", [15, 20])
 def test_the_future_stays_until_the_new_commit(tmp_path, monkeypatch, step):
     save(tmp_path, [10, 20])
-    monkeypatch.setattr(_orbax, "finish_state", lambda *_: os.mkdir(""))
-    with pytest.raises(px.StorageError, match=f"Could not write step {step}"):
+    before_writes(LAST_OF_A_FULL, no_space, monkeypatch.setattr)
+    failing = pytest.raises(px.StorageError, match=f"Could not write step {step}")
+    with pytest.warns(UserWarning, match="rolls the run back"), failing:
         save(tmp_path, [step], offset=100, start=10)
     assert_same_bits(load(tmp_path)[0], small(20))
 
@@ -128,7 +132,7 @@ def test_retention_bounds_the_disk_and_spares_the_users_files(tmp_path):
     save(tmp_path, range(2, 36), **EXACT_PATCHES)
     assert full_steps(tmp_path) == [1, 20, 30, 77]
     assert os.listdir(tmp_path / "full/1") == ["eval.json"]
-    patches = sorted(int(path.name.rpartition("-")[2]) for path in tmp_path.glob("patches/*-*"))
+    patches = sorted(int(path.name.rpartition("-")[2]) for path in tmp_path.glob("patches/*/*"))
     assert patches == [22, 24, 26, 28, 32, 34]
     assert [(tmp_path / name).read_text() for name in own] == own
 
@@ -149,28 +153,30 @@ def test_the_older_of_two_writers_fails(tmp_path, options):
 
 def test_a_reader_of_a_live_run_always_gets_a_true_state(tmp_path):
     save(tmp_path, [1])
-    writer = threading.Thread(
-        target=save,
-        args=(tmp_path, range(2, 40)),
-        kwargs={"full_every": 6, "keep": 1} | EXACT_PATCHES,
-    )
-    writer.start()
     seen = []
-    while writer.is_alive() or not seen:
-        state, report = load(tmp_path, **EXACT_PATCHES)
-        assert_same_bits(state, small(report.step))
-        seen.append(report.step)
-    assert load(tmp_path)[1].step == 36
+
+    def read():
+        while not done.is_set() or not seen:
+            state, report = load(tmp_path, **EXACT_PATCHES)
+            assert_same_bits(state, small(report.step))
+            seen.append(report.step)
+
+    done = threading.Event()
+    with ThreadPoolExecutor() as threads:
+        reader = threads.submit(read)
+        try:
+            save(tmp_path, range(2, 80), full_every=6, keep=1, **EXACT_PATCHES)
+        finally:
+            done.set()
+        reader.result()
+    assert load(tmp_path, exact=True)[1].step == 78
 
 
 def test_a_failed_write_raises_at_the_next_call_and_ends_its_chain(tmp_path, monkeypatch):
-    def no_space(*_):
-        raise OSError(28, "No space left on device")
-
     with px.Manager(tmp_path, full_every=100, **EXACT_PATCHES) as manager:
         manager.save(1, small(1))
         with monkeypatch.context() as patched:
-            patched.setattr(_orbax, "write_packed", no_space)
+            before_writes(PATCH, no_space, patched.setattr)
             manager.save(2, small(2))
             with pytest.raises(px.StorageError, match="step 2 .*No space left"):
                 for _ in range(3000):
@@ -182,10 +188,8 @@ def test_a_failed_write_raises_at_the_next_call_and_ends_its_chain(tmp_path, mon
 
 
 def test_slow_storage_holds_up_the_loop_instead_of_filling_memory(tmp_path, monkeypatch):
-    written, write = [], _orbax.write_packed
-    monkeypatch.setattr(
-        _orbax, "write_packed", lambda *args: (time.sleep(0.05), write(*args), written.append(1))
-    )
+    written = []
+    before_writes(PATCH, lambda: (time.sleep(0.05), written.append(1)), monkeypatch.setattr)
     with px.Manager(tmp_path, full_every=100, **EXACT_PATCHES) as manager:
         for n in range(8):
             manager.save(2 * n, small(n))
@@ -193,8 +197,8 @@ def test_slow_storage_holds_up_the_loop_instead_of_filling_memory(tmp_path, monk
 
 
 def test_patches_wait_behind_a_slow_full_checkpoint_up_to_half_a_state(tmp_path, monkeypatch):
-    go, write, policy = threading.Event(), _orbax.write_state, px.checkpoint.delta(2)
-    monkeypatch.setattr(_orbax, "write_state", lambda *args: (go.wait(60), write(*args)))
+    go, policy = threading.Event(), px.checkpoint.delta(2)
+    before_writes(PACK, lambda: go.wait(60), monkeypatch.setattr)
     with px.Manager(tmp_path, full_every=100, policy=policy, patch_every=1) as manager:
         # One chunk of 72 bytes for each 1,024, and as much room again: 3 patches are under half.
         for step in range(4):
@@ -251,7 +255,7 @@ def test_another_template_is_refused(tmp_path, change, message, local):
         px.Manager(tmp_path, full_every=1, **options).restore(small(0) | change)
 
 
-@pytest.mark.parametrize("path", ["a run/été", "~/run"])
+@pytest.mark.parametrize("path", ["a run/été", "~/run", "run[1]"])
 def test_paths_survive_a_change_of_directory(tmp_path, monkeypatch, path):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("HOME", str(tmp_path / "home"))
@@ -260,12 +264,6 @@ def test_paths_survive_a_change_of_directory(tmp_path, monkeypatch, path):
         for step in range(5):
             manager.save(step, small(step))
     assert_same_bits(load(tmp_path / path.replace("~", "home"), **EXACT_PATCHES)[0], small(4))
-
-
-def test_a_path_that_orbax_misreads_commits_nothing(tmp_path):
-    with pytest.raises(px.StorageError, match="square brackets"):
-        save(tmp_path / "run[1]", [1])
-    assert load(tmp_path / "run[1]")[1].source == "fresh"
 
 
 def test_sigterm_saves_the_next_step_and_stops(tmp_path):

@@ -1,13 +1,11 @@
 import json
 import logging
-import os
 
 import pytest
-from disks import read_tree
+from disks import LAST_OF_A_FULL, before_writes, no_space, read_tree
 from states import small
 
 import perturbax as px
-from perturbax.storage import _orbax
 
 OPTIONS = {"full_every": 4, "policy": px.checkpoint.round_robin(1 / 2), "patch_every": 2, "keep": 9}
 
@@ -55,7 +53,7 @@ def test_failed_writes_and_damage_are_counted(tmp_path, monkeypatch):
         for step in 1, 2:
             manager.save(step, small(step))
         manager.wait()
-        monkeypatch.setattr(_orbax, "finish_state", lambda *_: os.mkdir(""))
+        before_writes(LAST_OF_A_FULL, no_space, monkeypatch.setattr)
         manager.save(3, small(3))
         with pytest.raises(px.StorageError):
             manager.wait()

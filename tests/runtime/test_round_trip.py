@@ -1,7 +1,6 @@
 """What goes into a Manager comes back, from every source and on any mesh."""
 
 import contextlib
-import types
 
 import jax
 import jax.numpy as jnp
@@ -188,19 +187,3 @@ def test_a_change_of_sharding_starts_a_new_chain(tmp_path):
         restored, report = manager.restore(small(0))
     assert report.source == "full"
     assert_same_bits(restored, small(2))
-
-
-def test_keys_are_written_before_other_arrays_are_begun(tmp_path, monkeypatch):
-    """Two of Orbax's writer threads at once share a lock that is not made for it."""
-    events, serialize = [], ocp.type_handlers.ArrayHandler.serialize
-
-    async def logged(*args):
-        events.append("begun")
-        futures = await serialize(*args)
-        wait = lambda timeout=None: ([f.result() for f in futures], events.append("done"))  # noqa: E731
-        return [types.SimpleNamespace(result=wait)]
-
-    monkeypatch.setattr(ocp.type_handlers.ArrayHandler, "serialize", logged)
-    with px.Manager(tmp_path, full_every=1) as manager:
-        manager.save(1, {"key": jax.random.key(0), "w": jnp.ones(4)})
-    assert events[:3] == ["begun", "done", "begun"]

@@ -17,11 +17,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from disks import PACK, PATCH, before_writes, no_space
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding
 
 import perturbax as px
-from perturbax.storage import _local, _orbax, _read, _salvage
+from perturbax.durable import ChainReader
+from perturbax.snapshots import HostFolder, Salvage
 
 folder, settings = Path(sys.argv[1]), json.loads(sys.argv[2])
 jax.config.update("jax_platforms", "cpu")
@@ -70,28 +72,24 @@ def die(*_):
     os.kill(os.getpid(), signal.SIGKILL)
 
 
-def no_space(*_):
-    raise OSError(28, "No space left on device")
-
-
 def stop():
     shutil.rmtree(folder / "local" / os.environ["PERTURBAX_HOST"], ignore_errors=True)
     os.kill(os.getpid(), signal.SIGSTOP)
 
 
 FAULTS = {
-    "die_in_snapshot": lambda: setattr(_local.Folder, "write", die),
-    "die_in_checkpoint": lambda: setattr(_orbax, "write_state", lambda *_: os._exit(3)),
-    "disk_full": lambda: setattr(_orbax, "write_packed", no_space),
+    "die_in_snapshot": lambda: setattr(HostFolder, "finish", die),
+    "die_in_checkpoint": lambda: before_writes(PACK, lambda: os._exit(3)),
+    "disk_full": lambda: before_writes(PATCH, no_space),
     "stall": lambda: time.sleep(60),
     "stop": stop,
     "preempt": lambda: os.kill(os.getpid(), signal.SIGTERM),
     "take_over": lambda: (folder / "run" / "commits" / "000099-00000000.writer").touch(),
 }
 if fault == "die_in_recovery":
-    _salvage._decode = die
-durable_boxes, read = [], _read.read
-_read.read = lambda *args: durable_boxes.extend(itertools.chain(*args[2])) or read(*args)
+    Salvage._decode = die
+durable_boxes, read = [], ChainReader.read
+ChainReader.read = lambda *args: durable_boxes.extend(itertools.chain(*args[1])) or read(*args)
 
 shapes = jax.eval_shape(init)
 shardings = jax.tree.map(

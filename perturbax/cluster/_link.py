@@ -1,0 +1,173 @@
+"""Bytes from host to host, over ZeroMQ. Each rank offers what it has, and fetches what it needs.
+
+JAX's collectives cannot do this: one that a background thread starts can corrupt the sums of the
+training step.
+"""
+
+import collections
+import contextlib
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+import msgspec
+import numpy as np
+import zmq
+
+from perturbax.cluster._address import ADDRESS, own_address
+from perturbax.cluster._listener import LARGEST_REPLY, USER, Listener, Request, Source
+from perturbax.cluster._members import Members
+from perturbax.errors import PeerError
+
+_MOST_BYTES, _MOST_REQUESTS = 4 * LARGEST_REPLY, 64  # On their way at a time.
+_MOST_CONNECTIONS = 128
+_GREETING, _GREETING_SECONDS = "greeting", 10.0
+_BREAKS = zmq.EVENT_DISCONNECTED | zmq.EVENT_CONNECT_RETRIED | zmq.EVENT_HANDSHAKE_FAILED_AUTH
+
+
+class Part(NamedTuple):
+    """Bytes to fetch: `len(out)` of what `rank` offers under `key`, from `offset` on."""
+
+    rank: int
+    key: str
+    offset: int
+    out: np.ndarray
+
+
+class Link:
+    """One rank's end. One thread at a time may use it. With one rank, it opens no socket."""
+
+    def __init__(self, members: Members) -> None:
+        self._members, self._peers = members, members.peers
+        self._sources = {_GREETING: Source.of(np.zeros(1, np.uint8))}
+        self._listener: Listener | None = None
+        self._context: zmq.Context | None = None
+        self._connections: dict[int, _Connection] = {}
+
+    def open(self, partners: Iterable[int]) -> None:
+        """Start to listen, and make sure to reach these `partners`. All ranks call it."""
+        if self._peers.size == 1 or self._listener:
+            return
+        greetings = [Part(rank, _GREETING, 0, np.empty(1, np.uint8)) for rank in partners]
+        seconds = min(self._peers.timeout, _GREETING_SECONDS)
+        try:
+            self._peers.together("start listening", self._listen)
+            self._peers.together("reach its group", lambda: self._greet(greetings, seconds))
+        except BaseException:
+            self.close()
+            raise
+
+    @contextlib.contextmanager
+    def offering(self, sources: dict[str, Source]) -> Iterator[None]:
+        """Let other ranks fetch these bytes, until the block is left."""
+        self._sources |= sources
+        try:
+            yield
+        finally:
+            for key in sources:
+                del self._sources[key]
+
+    def fetch(self, parts: Iterable[Part], timeout: float | None = None) -> None:
+        """Fill each part's `out`.
+
+        Raises:
+            PeerError: A rank went away, was silent for `timeout` seconds, or sent something else.
+        """
+        timeout = timeout or self._peers.timeout
+        asked: collections.deque[tuple[_Connection, np.ndarray]] = collections.deque()
+
+        def receive(leave: int) -> None:
+            while len(asked) > leave or sum(len(out) for _, out in asked) >= _MOST_BYTES:
+                connection, out = asked.popleft()
+                connection.receive(out, timeout)
+
+        try:
+            for rank, key, offset, out in parts:
+                if rank == self._peers.rank:
+                    self._sources[key].read(offset, out)
+                    continue
+                if rank not in self._connections and len(self._connections) >= _MOST_CONNECTIONS:
+                    receive(0)
+                    self.hang_up()
+                connection = self._connect(rank)
+                for start in range(0, len(out), LARGEST_REPLY):
+                    receive(_MOST_REQUESTS - 1)
+                    piece = out[start : start + LARGEST_REPLY]
+                    connection.ask(Request(key, offset + start, len(piece)))
+                    asked.append((connection, piece))
+            receive(0)
+        except BaseException:
+            self.hang_up()  # Or else a late reply would answer the next request.
+            raise
+
+    def hang_up(self) -> None:
+        """Close the connections that this rank made. They are made again when needed."""
+        while self._connections:
+            self._connections.popitem()[1].close()
+
+    def close(self) -> None:
+        self.hang_up()
+        if self._context:
+            self._context.term()
+        if self._listener:
+            self._listener.close()
+        self._context = self._listener = None
+
+    def _listen(self) -> None:
+        address = own_address(self._members.coordinator)
+        self._listener = Listener(address, self._members.secret, self._sources)
+        self._peers.put(f"endpoint/{self._peers.rank}", self._listener.endpoint.encode())
+
+    def _greet(self, greetings: list[Part], seconds: float) -> None:
+        try:
+            self.fetch(greetings, seconds)
+        except PeerError as error:
+            raise PeerError(
+                f"{error} Snapshots need TCP connections between the hosts of a group: allow "
+                f"them, or set {ADDRESS} on each host to an address that the others reach."
+            ) from None
+
+    def _connect(self, rank: int) -> "_Connection":
+        if rank not in self._connections:
+            endpoint = self._peers.get(f"endpoint/{rank}")
+            if endpoint is None:
+                raise PeerError(f"The coordinator does not know where rank {rank} listens.")
+            self._context = self._context or zmq.Context()
+            secret = self._members.secret
+            self._connections[rank] = _Connection(self._context, rank, endpoint.decode(), secret)
+        return self._connections[rank]
+
+
+class _Connection:
+    """To one other rank, whose replies come in the order of the requests."""
+
+    def __init__(self, context: zmq.Context, rank: int, endpoint: str, secret: str) -> None:
+        self._who = f"rank {rank} at {endpoint}"
+        self._socket = socket = context.socket(zmq.DEALER)
+        socket.linger, socket.maxmsgsize, socket.ipv6 = 0, LARGEST_REPLY, "[" in endpoint
+        socket.plain_username, socket.plain_password = USER, secret.encode()
+        socket.tcp_keepalive = 1  # Between snapshots it may be idle for long.
+        self._breaks = socket.get_monitor_socket(_BREAKS)
+        socket.connect(endpoint)
+
+    def ask(self, request: Request) -> None:
+        with contextlib.suppress(zmq.Again):  # It has broken, which `receive` will find.
+            self._socket.send(msgspec.msgpack.encode(request), zmq.DONTWAIT)
+
+    def receive(self, out: np.ndarray, timeout: float) -> None:
+        ready, _, _ = zmq.select([self._socket, self._breaks], [], [], timeout)
+        if self._socket not in ready:
+            problem = "the connection was refused or lost" if ready else f"{timeout:g} s went by"
+            raise self._failure(problem)
+        frames = self._socket.recv_multipart(copy=False)
+        if len(frames) != 2 or len(frames[0]) or len(frames[1]) != len(out):
+            complaint = frames[0].bytes[:300].decode(errors="replace")
+            raise self._failure(complaint or f"its reply is not the {len(out):,} bytes asked for")
+        out[:] = np.frombuffer(frames[1].buffer, np.uint8)
+
+    def close(self) -> None:
+        self._socket.disable_monitor()
+        self._breaks.close(0)
+        self._socket.close()
+
+    def _failure(self, problem: str) -> PeerError:
+        return PeerError(f"Could not fetch from {self._who}: {problem}.")

@@ -1,0 +1,100 @@
+"""Serves ranges of the bytes that this rank offers, to the holders of the job's secret."""
+
+import hmac
+import threading
+from collections.abc import Callable, Mapping
+from typing import Annotated, NamedTuple
+
+import msgspec
+import numpy as np
+import zmq
+
+from perturbax.cluster._address import ADDRESS
+from perturbax.errors import InputError
+
+LARGEST_REPLY = 2**20
+USER = b"perturbax"
+_LARGEST_REQUEST = 512
+_DOORMAN = "inproc://zeromq.zap.01"  # Where ZeroMQ asks whether to admit a connection.
+
+
+class Source(NamedTuple):
+    """Bytes on offer. `read(offset, out)` fills `out`."""
+
+    size: int
+    read: Callable[[int, np.ndarray], None]
+
+    @classmethod
+    def of(cls, data: np.ndarray) -> "Source":
+        return cls(len(data), lambda offset, out: np.copyto(out, data[offset : offset + len(out)]))
+
+
+class Request(msgspec.Struct, array_like=True):
+    key: str
+    offset: Annotated[int, msgspec.Meta(ge=0)]
+    size: Annotated[int, msgspec.Meta(ge=0, le=LARGEST_REPLY)]
+
+
+class Listener:
+    """A thread that answers each `Request` with a complaint, empty if all is well, and the bytes.
+
+    Nothing that it receives is kept, so no client can change anything. A connection without the
+    secret is refused in its handshake, and one that sends more than a request is dropped.
+    """
+
+    def __init__(self, address: str, secret: str, sources: Mapping[str, Source]) -> None:
+        self._secret, self._sources = secret.encode(), sources
+        self._context = zmq.Context()
+        self._context.linger = 0
+        doorman, server = self._context.socket(zmq.REP), self._context.socket(zmq.ROUTER)
+        doorman.bind(_DOORMAN)
+        server.plain_server, server.zap_domain = True, USER
+        server.maxmsgsize, server.ipv6 = _LARGEST_REQUEST, ":" in address
+        try:
+            server.bind(f"tcp://[{address}]:*" if ":" in address else f"tcp://{address}:*")
+        except zmq.ZMQError as error:
+            self._context.destroy()
+            raise InputError(
+                f"Cannot listen on {address}: {error}. Set {ADDRESS} to an address of this host."
+            ) from None
+        self.endpoint = server.getsockopt_string(zmq.LAST_ENDPOINT)
+        self._thread = threading.Thread(
+            target=self._serve, args=(doorman, server), name="perturbax-listener", daemon=True
+        )
+        self._thread.start()
+
+    def close(self) -> None:
+        self._context.term()  # Wakes the thread, and waits until it has closed its sockets.
+        self._thread.join()
+
+    def _serve(self, doorman: zmq.Socket, server: zmq.Socket) -> None:
+        with doorman, server:
+            try:
+                while True:
+                    ready, _, _ = zmq.select([doorman, server], [], [])
+                    if doorman in ready:
+                        doorman.send_multipart(self._admit(doorman.recv_multipart()))
+                    if server in ready:
+                        client, *frames = server.recv_multipart()
+                        server.send_multipart([client, *self._answer(frames)], copy=False)
+            except zmq.ContextTerminated:
+                return
+
+    def _admit(self, frames: list[bytes]) -> list[bytes]:
+        known = frames[5] == b"PLAIN" and hmac.compare_digest(frames[-1], self._secret)
+        return [*frames[:2], b"200" if known else b"400", b"", b"", b""]
+
+    def _answer(self, frames: list[bytes]) -> tuple[bytes, bytes | np.ndarray]:
+        try:
+            (frame,) = frames
+            request = msgspec.msgpack.decode(frame, type=Request)
+        except (ValueError, msgspec.DecodeError):
+            return b"the request makes no sense", b""
+        source = self._sources.get(request.key)
+        if source is None or request.offset + request.size > source.size:
+            return b"it has no such bytes", b""
+        try:
+            source.read(request.offset, out := np.empty(request.size, np.uint8))
+        except Exception as error:  # The one who asked reports it, and this thread goes on.
+            return str(error).encode(errors="replace") or b"it failed", b""
+        return b"", out

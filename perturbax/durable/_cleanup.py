@@ -1,0 +1,121 @@
+"""Removing saves. Rank 0 says which and takes their records away; each rank deletes its own."""
+
+import dataclasses
+from typing import NamedTuple
+
+from perturbax.cluster import Peers
+from perturbax.durable import _keys, _places
+from perturbax.durable._catalog import Catalog, Listing
+from perturbax.durable._history import look
+from perturbax.durable._retention import choose_kept
+from perturbax.durable.stores import in_parallel
+from perturbax.errors import DamageError
+from perturbax.formats import Name
+
+# An earlier writer that was only frozen may wake and write more. Its marker tells that from
+# damage, so the newest few markers stay until this writer has committed.
+_MARKERS_LEFT = 4
+
+
+class Removal(NamedTuple):
+    name: Name
+    num_ranks: int  # That may have written files of it.
+
+
+@dataclasses.dataclass
+class Cleaner:
+    catalog: Catalog
+    peers: Peers
+    epoch: str
+    keep: int
+    _shown: set[int] = dataclasses.field(default_factory=set)  # Steps that Orbax is to see.
+    _litter: list[str] = dataclasses.field(default_factory=list)  # Keys to delete last.
+
+    def find_unfinished(self, listing: Listing) -> list[Removal]:
+        """On rank 0: what failed writes left, so that a job that keeps crashing fills no disk."""
+        marked = [name for name in listing.names("pending") if name.epoch <= self.epoch]
+        found = in_parallel(self._is_committed, marked)
+        names = [name for name, is_committed in zip(marked, found, strict=True) if not is_committed]
+        self._shown = {name.step for name in {*listing.names()} - {*names} if not name.is_patch}
+        left = [name for name in names if name.epoch < self.epoch][-_MARKERS_LEFT:]
+        self._litter = [_keys.pending(name) for name in names if name not in left]
+        return self._withdraw([Removal(n, self.catalog.num_ranks_pending(n)) for n in names])
+
+    def find_obsolete(self, last: Name) -> list[Removal]:
+        """On rank 0, once `last` is committed: what may go. Orbax then sees just what is live."""
+        catalog, store = self.catalog, self.catalog.store
+        listing = catalog.check_writer(self.epoch)
+        history, _ = look(catalog, Listing(listing.keys | {_keys.record(last)}))
+        if last not in history.records:
+            raise DamageError(f"{catalog.where(_keys.record(last))} cannot be read back")
+        kept = choose_kept(history, self.keep)
+        # A stale listing makes a committed save look like a stray, or like a failed write.
+        unlisted = {*history.strays, *listing.names("pending")} - {*history.listing.names()}
+        names = {*history.listing.names(), *(n for n in unlisted if not self._is_committed(n))}
+        removals = [
+            Removal(name, record.num_ranks if record else catalog.num_ranks_pending(name))
+            for name in sorted(names - kept)
+            if name < last
+            for record in [history.records.get(name)]
+        ]
+        live = [record for record in history.fulls if record.name in kept]
+        self._shown = {r.name.step for r in live if not _places.is_spare(store, r.name)}
+        in_parallel(lambda removal: catalog.mark_pending(*removal), removals)
+        self._withdraw(removals)
+        for name in kept & history.aside.keys():
+            if not name.is_patch:
+                _places.hide(store, name, self._shown)
+        in_parallel(lambda record: _places.show(store, record), live)
+        self._shown = {record.name.step for record in live}
+        self._litter = [_keys.pending(removal.name) for removal in removals]
+        self._litter += [
+            key
+            for epoch, key in listing.by_epoch()
+            if epoch < self.epoch and not key.endswith((".commit", ".extras"))
+        ]
+        return removals
+
+    def remove(self, removals: list[Removal]) -> None:
+        """On all ranks: delete the files of what rank 0 found."""
+        rank, size, store = self.peers.rank, self.peers.size, self.catalog.store
+
+        def delete_own() -> None:
+            keys = []
+            for name, num_ranks in removals:
+                for writer in range(rank, max(num_ranks, size), size):  # The job may have shrunk.
+                    if name.is_patch:
+                        keys.append(_keys.patch(name, writer))
+                    else:
+                        folder = _places.first_folder(store, name)
+                        keys += store.files(folder + _keys.rank_part(name, writer))
+            in_parallel(store.delete, keys, width=16)
+
+        def finish(_: list[None]) -> None:
+            in_parallel(self._erase, [removal.name for removal in removals])
+            in_parallel(store.delete, set(self._litter))
+
+        self.peers.agree("clean up", delete_own, finish, (None, None))
+
+    def _is_committed(self, name: Name) -> bool:
+        try:
+            return self.catalog.read(name) is not None
+        except DamageError:  # Its writer died in the middle of the record.
+            return False
+
+    def _withdraw(self, removals: list[Removal]) -> list[Removal]:
+        """Make these saves cease to exist, for us and for Orbax, while their files are whole."""
+        store, names = self.catalog.store, [removal.name for removal in removals]
+        for is_patch in True, False:  # Patches first, so that none is ever without its parent.
+            in_parallel(store.delete, [_keys.record(n) for n in names if n.is_patch == is_patch])
+        for name in names:
+            if not name.is_patch:
+                _places.hide(store, name, self._shown)
+        return removals
+
+    def _erase(self, name: Name) -> None:
+        store = self.catalog.store
+        store.delete(_keys.extras(name))
+        if name.is_patch:
+            in_parallel(store.delete, store.files(_keys.patch_folder(name)))
+        else:
+            _places.erase(store, name, self._shown)

@@ -1,0 +1,168 @@
+"""The metadata by which plain Orbax reads a full checkpoint as one of its own."""
+
+import base64
+import dataclasses
+import functools
+import json
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+import orbax.checkpoint as ocp
+import tensorstore as ts
+from jax.sharding import NamedSharding, Sharding, SingleDeviceSharding
+from jax.tree_util import DictKey, GetAttrKey, SequenceKey
+
+from perturbax.durable import _keys
+from perturbax.formats import Name, Schema, StoredLeaf, stays_inside
+from perturbax.layout.leaves import Leaf
+from perturbax.layout.words import is_key
+
+_Path = tuple[Any, ...]
+_SEQUENCE, _DICT = 1, 2  # Orbax's two kinds of key.
+
+
+@dataclasses.dataclass(frozen=True)
+class Outline:
+    """A state's tree, as Orbax is told of it.
+
+    Orbax has no empty arrays, so they become None. Where it would confuse two leaves, as in
+    `{"a.b": x, "a": {"b": y}}`, or the state is a bare array, the tree becomes a flat list.
+    """
+
+    treedef: Any
+    leaves: Sequence[Leaf]
+
+    @functools.cached_property
+    def names(self) -> list[str]:
+        """What Orbax calls each leaf."""
+        return [_name(path) for path, node in self._nodes if isinstance(node, int)]
+
+    @functools.cached_property
+    def _nodes(self) -> list[tuple[_Path, Any]]:
+        """Each leaf's index, and each empty container, after its path."""
+        tree = self.treedef.unflatten(range(len(self.leaves)))
+        nodes = jax.tree.leaves_with_path(tree, is_leaf=_has_no_children)
+        names = [_name(path) for path, _ in nodes]
+        if len(set(names)) == len(names) and all(map(stays_inside, names)):
+            return nodes
+        return [((SequenceKey(i),), i) for i in range(len(self.leaves))]
+
+    def array_headers(self, schema: Schema, chunks: Sequence[tuple[int, ...]]) -> dict[str, bytes]:
+        """Zarr's description of each array, by its key in the database."""
+        return {
+            f"{name}/.zarray": _zarr_header(leaf.data_shape, chunk, leaf.numbers)
+            for name, leaf, chunk in zip(self.names, schema.leaves, chunks, strict=True)
+            if leaf.num_shards
+        }
+
+    def files(
+        self, name: Name, schema: Schema, chunks: Sequence[tuple[int, ...]]
+    ) -> dict[str, bytes]:
+        """The files of `_keys.VIEW`, but for the database's manifest."""
+        tree, shardings, arrays = {}, {}, []
+        for path, node in self._nodes:
+            kind, is_array = _empty_type(node), False
+            if isinstance(node, int) and (stored := schema.leaves[node]).num_shards:
+                leaf, known_as, is_array = self.leaves[node], _name(path), True
+                kind = _array_type(leaf, stored, schema.num_ranks)
+                if kind == "jax.Array":
+                    arrays.append(_array_entry(known_as, leaf, stored, chunks[node]))
+                    if text := _sharding_text(leaf.sharding):
+                        shardings[base64.urlsafe_b64encode(known_as.encode()).decode()] = text
+            keys = [{"key": _name((key,)), "key_type": _key_type(key)} for key in path]
+            tree[str(tuple(key["key"] for key in keys))] = {
+                "key_metadata": keys,
+                "value_metadata": {"value_type": kind, "skip_deserialize": not is_array},
+            }
+        now = time.time_ns()
+        contents = {
+            _keys.LABEL: {
+                "item_handlers": {_keys.ITEM: ocp.StandardCheckpointHandler.typestr()},
+                "init_timestamp_nsecs": now,
+                "commit_timestamp_nsecs": now,
+                "custom_metadata": {"perturbax": str(name)},
+            },
+            _keys.TREE: {
+                "tree_metadata": tree,
+                "use_ocdbt": True,
+                "use_zarr3": False,
+                "store_array_data_equal_to_fill_value": True,
+                "custom_metadata": None,
+            },
+            _keys.SHARDINGS: shardings,
+            _keys.ARRAYS: {"array_metadatas": arrays},
+        }
+        markers = dict.fromkeys([f"{_keys.ITEM}/{_keys.MARKER}", _keys.MARKER], b"Written whole.\n")
+        return {file: json.dumps(body).encode() for file, body in contents.items()} | markers
+
+
+def _name(path: _Path) -> str:
+    return jax.tree_util.keystr(path, simple=True, separator=".")
+
+
+def _key_type(key: Any) -> int:
+    return _DICT if isinstance(key, DictKey | GetAttrKey) else _SEQUENCE
+
+
+def _has_no_children(node: Any) -> bool:
+    if isinstance(node, int):
+        return True
+    return not jax.tree.leaves(node, is_leaf=lambda other: other is not node)
+
+
+def _empty_type(node: Any) -> str:
+    if isinstance(node, tuple) and hasattr(node, "_fields"):
+        return "None"
+    kinds = {list: "List", tuple: "Tuple", dict: "Dict"}
+    return next((name for kind, name in kinds.items() if isinstance(node, kind)), "None")
+
+
+def _array_type(leaf: Leaf, stored: StoredLeaf, num_ranks: int) -> str:
+    if leaf.kind == "python" and stored.numbers.kind != "c":
+        return "scalar"
+    on_one_host = leaf.sharding is None or (num_ranks > 1 and leaf.sharding.is_fully_addressable)
+    return "np.ndarray" if on_one_host else "jax.Array"
+
+
+def _array_entry(name: str, leaf: Leaf, stored: StoredLeaf, chunk: tuple[int, ...]) -> Any:
+    entry = {"param_name": name, "write_shape": stored.shard_shape, "chunk_shape": chunk}
+    more = {"random_key_impl": _key_impl(leaf.dtype)} if is_key(leaf.dtype) else None
+    return {"array_metadata": entry | {"ext_metadata": more}}
+
+
+@functools.cache
+def _key_impl(dtype: Any) -> str:
+    found = []
+    jax.eval_shape(lambda x: found.append(jax.random.key_impl(x)), jax.ShapeDtypeStruct((), dtype))
+    return str(found[0])
+
+
+@functools.lru_cache(maxsize=256)
+def _sharding_text(sharding: Sharding | None) -> str | None:
+    if isinstance(sharding, SingleDeviceSharding):
+        found = ocp.metadata.SingleDeviceShardingMetadata.from_jax_sharding(sharding)
+        return found.to_serialized_string()
+    if not isinstance(sharding, NamedSharding):
+        return None
+    named = ocp.metadata.NamedShardingMetadata.from_jax_sharding(sharding)
+    if list(np.ravel(sharding.mesh.devices)) == jax.devices():  # type: ignore
+        named.device_mesh = None  # Orbax assumes this order, and would list it for every leaf.
+    return named.to_serialized_string()
+
+
+@functools.lru_cache(maxsize=4096)
+def _zarr_header(shape: tuple[int, ...], chunk: tuple[int, ...], dtype: np.dtype) -> bytes:
+    if not hasattr(ts, dtype.name):  # Such as uint4: Orbax has no such type, and gets the bytes.
+        dtype = np.dtype(f"u{dtype.itemsize}")
+    header = {
+        "shape": shape,
+        "chunks": chunk,
+        "dtype": dtype.str if dtype.isbuiltin == 1 else dtype.name,
+    }
+    header |= dict.fromkeys(("compressor", "fill_value", "filters"))
+    return json.dumps(
+        header | {"order": "C", "dimension_separator": ".", "zarr_format": 2}
+    ).encode()

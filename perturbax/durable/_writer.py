@@ -1,0 +1,241 @@
+"""Committing full checkpoints and patches across ranks.
+
+Rank 0 marks the save as pending, every rank writes its own files, and rank 0 writes the record.
+Whatever fails on whichever rank, all learn the same outcome.
+"""
+
+import contextlib
+import dataclasses
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from msgspec import Struct
+
+from perturbax.cluster import Members
+from perturbax.durable import _chunks, _keys, _places
+from perturbax.durable._catalog import Catalog, Listing
+from perturbax.durable._cleanup import Cleaner, Removal
+from perturbax.durable._history import look
+from perturbax.durable._patchers import Patcher
+from perturbax.durable._view import Outline
+from perturbax.durable._write_full import FullWriter
+from perturbax.errors import InputError, StorageError, SupersededError
+from perturbax.formats import Capture, Name, PatchHeader, Record, Schema, Stamp, digest, frame
+
+_log = logging.getLogger("perturbax")
+
+
+@dataclasses.dataclass
+class Chain:
+    """A full checkpoint and the patches that are being added to it."""
+
+    outline: Outline
+    patcher: Patcher | None
+    tip: Name | None = None  # What the next patch builds on; None while a write is open or failed.
+
+
+class _Receipt(Struct, array_like=True):
+    size: int
+    extra: str
+    copies: dict[str, str]  # Digests of the leaves of which each rank has its own copy, by path.
+
+
+class Writer:
+    """One epoch's writes. All ranks make the same calls, one at a time.
+
+    Each returns the bytes that this rank wrote.
+    """
+
+    def __init__(
+        self, catalog: Catalog, members: Members, epoch: str, keep: int, *, with_snapshots: bool
+    ) -> None:
+        self.epoch, self._catalog = epoch, catalog
+        self._peers = members.peers.fork("durable")
+        self._hosts = members.names if with_snapshots else ()
+        self._cleaner = Cleaner(catalog, self._peers, epoch, keep)
+        self.last: Name | None = None  # The newest commit.
+
+    @staticmethod
+    def shards(schema: Schema, rank: int) -> Iterator[tuple[int, int]]:
+        """The leaf and shard of each that `rank` needs for a full checkpoint."""
+        return ((i, n) for i, some in enumerate(_chunks.written_by(schema, rank)) for n in some)
+
+    def write_full(
+        self,
+        chain: Chain,
+        serial: int,
+        capture: Capture,
+        copies: dict[str, str],
+        *,
+        follows: int,
+        due: bool,
+    ) -> int:
+        """Commit a full checkpoint as the start of `chain`, then remove what it makes obsolete.
+
+        Args:
+            copies: A digest of each leaf that must be the same on all ranks, by its path.
+            follows: The last step of the run that stays live. Later ones are set aside.
+            due: Whether it counts towards `keep`.
+        """
+        name, peers = Name(self.epoch, serial, "full", capture.stamp.step), self._peers
+        files = FullWriter(self._catalog.store, name, capture, chain.outline)
+        guarded = lambda call: self._guarded(name, call)  # noqa: E731
+
+        def describe() -> tuple[int, dict[str, Any]]:
+            size = files.write_common(chain.patcher and chain.patcher.blocks)
+            history, _ = look(self._catalog, self._catalog.scan())
+            num_due = history.num_due + due
+            aside = {other: num_due for other in history.records if other.step > follows}
+            return size, {
+                "follows": follows,
+                "exact": True,
+                "due": due,
+                "num_due": num_due,
+                "aside": tuple((aside | history.aside).items()),
+                "hosts": self._hosts,
+                "plain_steps": tuple(each.step for each in history.plain),
+            }
+
+        unfinished = peers.lead(
+            "start a checkpoint", guarded(lambda: self._begin(name)), list[Removal]
+        )
+        self._tidy(lambda: self._cleaner.remove(unfinished) if unfinished else None)
+        write = lambda: _Receipt(files.write_part(peers.rank), capture.extra, copies)  # noqa: E731
+        size = self._commit(name, capture.stamp, write, describe)
+        chain.tip = name
+        self._tidy(lambda: self._cleaner.remove(self._find_obsolete(name)))
+        return size
+
+    def write_patch(
+        self,
+        chain: Chain,
+        serial: int,
+        stamp: Stamp,
+        extra: str,
+        make: Callable[[], tuple[Sequence[np.ndarray], dict[str, str]]],
+    ) -> int | None:
+        """Add a patch to `chain`; or nothing, if what it builds on failed.
+
+        Args:
+            make: Returns this rank's bytes, and `copies` as for `write_full`.
+        """
+        parent, chain.tip = chain.tip, None
+        if parent is None or chain.patcher is None:
+            return None
+        name, peers = Name(self.epoch, serial, "patch", stamp.step), self._peers
+        fields = {"follows": stamp.step - 1, "exact": False, "parent": parent}
+        fields["coding"] = chain.patcher.coding
+
+        def write() -> _Receipt:
+            pieces, copies = make()
+            size = sum(map(len, pieces))
+            header = frame(PatchHeader(name, peers.rank, size, digest(*pieces)))
+            self._catalog.store.write(_keys.patch(name, peers.rank), header, *pieces)
+            return _Receipt(len(header) + size, extra, copies)
+
+        def begin() -> None:
+            self._catalog.check_writer(self.epoch)
+            self._catalog.mark_pending(name, peers.size)
+
+        peers.lead("start a patch", self._guarded(name, begin))
+        size = self._commit(name, stamp, write, lambda: (0, fields))
+        chain.tip = name
+        return size
+
+    def _begin(self, name: Name) -> list[Removal]:
+        listing = self._catalog.check_writer(self.epoch)
+        self._check_free(name.step, listing)
+        unfinished = self._cleaner.find_unfinished(listing)
+        self._catalog.mark_pending(name, self._peers.size)
+        return unfinished
+
+    def _check_free(self, step: int, listing: Listing) -> None:
+        store, folder = self._catalog.store, _keys.step_folder(step)
+        label = _places.read_label(store, step)
+        known = {n.step for n in listing.names() + listing.names("pending") if not n.is_patch}
+        if label is None and step not in known:
+            owners = {_keys.owner(key) for key in _places.own_files(store, folder)}
+            label = _places.FOREIGN if owners == {None} else None
+        if label == _places.FOREIGN and step not in known:
+            raise StorageError(
+                f"{self._catalog.where(folder)} holds a checkpoint that perturbax did not write. "
+                "Move it away."
+            )
+
+    def _commit(
+        self,
+        name: Name,
+        stamp: Stamp,
+        write: Callable[[], _Receipt],
+        describe: Callable[[], tuple[int, dict[str, Any]]],
+    ) -> int:
+        """`write` on all ranks, then `describe` on rank 0: more bytes, and the record's fields."""
+        sizes = []
+
+        def work() -> _Receipt:
+            sizes.append((receipt := write()).size)
+            return receipt
+
+        def judge(receipts: list[_Receipt]) -> None:
+            _check_copies(receipts)
+            common, fields = describe()
+            extras, apart = self._catalog.put_extras(name, [x.extra for x in receipts])
+            size = common + apart + sum(receipt.size for receipt in receipts)
+            record = Record(
+                name=name, stamp=stamp, num_ranks=len(receipts), size=size, extras=extras, **fields
+            )
+            sizes.append(common + apart + self._catalog.commit(record))
+
+        guard = self._guarded
+        self._peers.agree(
+            "write its shards", guard(name, work), guard(name, judge), (_Receipt, None)
+        )
+        self.last = name
+        return sum(sizes)
+
+    def _find_obsolete(self, name: Name) -> list[Removal]:
+        return self._peers.lead(
+            "choose what to remove", lambda: self._cleaner.find_obsolete(name), list[Removal]
+        )
+
+    def _tidy(self, call: Callable[[], None]) -> None:
+        """A clean-up that fails harms no checkpoint, and the next one makes up for it."""
+        try:
+            call()
+        except SupersededError:
+            raise
+        except (OSError, StorageError) as error:
+            _log.warning("Could not clean up %s: %s", self._catalog.where(), error)
+
+    def _guarded(self, name: Name, call: Callable[..., Any]) -> Callable[..., Any]:
+        """`call`, with a failure of storage explained."""
+
+        def run(*arguments: Any) -> Any:
+            try:
+                return call(*arguments)
+            except (OSError, StorageError) as error:
+                # A successor clears away our files in mid-write, which can fail in many ways.
+                if self._peers.rank == 0:
+                    with contextlib.suppress(OSError):
+                        self._catalog.check_writer(self.epoch)
+                if isinstance(error, StorageError):
+                    raise
+                raise StorageError(
+                    f"Could not write step {name.step} to {self._catalog.where()}: {error}. "
+                    "Earlier checkpoints are intact. Once the cause is gone, the next save starts "
+                    "a new chain."
+                ) from error
+
+        return run
+
+
+def _check_copies(receipts: list[_Receipt]) -> None:
+    for rank, receipt in enumerate(receipts):
+        for path, found in receipt.copies.items():
+            if found != receipts[0].copies.get(path):
+                raise InputError(
+                    f"state{path} differs between ranks 0 and {rank}, but is not a global array. "
+                    "Shard it over the job's mesh, or pass it to `save` as `extra`."
+                )

@@ -1,0 +1,128 @@
+"""A store in a file system.
+
+It calls the operating system itself. TensorStore's file driver would copy every buffer, lock and
+rename every file, and leave the folders that it makes unsynced.
+"""
+
+import contextlib
+import errno
+import os
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import numpy as np
+
+from perturbax.durable.stores._store import Buffer
+from perturbax.errors import DamageError
+
+_ABSENT = FileNotFoundError, NotADirectoryError
+
+
+class Folder:
+    """Implements `Store`."""
+
+    can_move = True
+
+    def __init__(self, root: str) -> None:
+        self.root = root
+
+    def read(
+        self, key: str, start: int = 0, stop: int | None = None, *, limit: int | None = None
+    ) -> bytes | None:
+        try:
+            with open(self._path(key), "rb") as file:
+                end = os.fstat(file.fileno()).st_size
+                size = max((end if stop is None else min(stop, end)) - start, 0)
+                if limit is not None and size > limit:
+                    raise DamageError(
+                        f"{file.name} has {size:,} bytes, over the limit of {limit:,}"
+                    )
+                file.seek(min(start, end))
+                return file.read(size)
+        except (*_ABSENT, IsADirectoryError):
+            return None
+
+    def read_into(self, key: str, start: int, buffers: Sequence[np.ndarray]) -> int | None:
+        try:
+            with open(self._path(key), "rb") as file:
+                file.seek(min(start, os.fstat(file.fileno()).st_size))
+                return sum(file.readinto(buffer.data) for buffer in buffers)
+        except _ABSENT:
+            return None
+
+    def write(self, key: str, *parts: Buffer, replace: bool = True) -> None:
+        path = self._path(key)
+        top = self._make_parents(path)
+        with contextlib.suppress(FileExistsError), open(path, "wb" if replace else "xb") as file:
+            file.writelines(part.data if isinstance(part, np.ndarray) else part for part in parts)
+            file.flush()
+            os.fsync(file.fileno())
+        _sync_folders(path, top)
+
+    def delete(self, key: str) -> None:
+        with contextlib.suppress(*_ABSENT):
+            os.unlink(self._path(key))
+        self._prune(key)
+
+    def files(self, folder: str, *, deep: bool = True) -> list[str]:
+        keys = []
+        for entry in self._entries(folder):
+            if not entry.is_dir(follow_symlinks=False):
+                keys.append(folder + entry.name)
+            elif deep:
+                keys += self.files(f"{folder}{entry.name}/")
+        return keys
+
+    def folders(self, folder: str, skip: Collection[str] = ()) -> list[str]:
+        names, skipped = (e.name for e in self._entries(folder) if e.is_dir()), tuple(skip)
+        return [name for name in names if not f"{name}/".startswith(skipped)]
+
+    def move(self, source: str, target: str) -> None:
+        top = self._make_parents(self._path(target))
+        os.rename(self._path(source), self._path(target))
+        _sync_folders(self._path(target), top)
+        _sync_folders(self._path(source), self.root)
+        self._prune(source)
+
+    def spec(self, folder: str) -> dict[str, Any]:
+        return {"driver": "file", "path": self._path(folder)}
+
+    def _path(self, key: str) -> str:
+        return os.path.join(self.root, key)
+
+    def _entries(self, folder: str) -> list[os.DirEntry]:
+        try:
+            with os.scandir(self._path(folder)) as entries:
+                return sorted(entries, key=lambda entry: entry.name)
+        except FileNotFoundError:
+            return []
+        except NotADirectoryError:
+            if os.path.isdir(self.root):  # A file of the user's has the folder's name.
+                return []
+            raise
+
+    def _make_parents(self, path: str) -> str:
+        """Make the folders above `path`, and return the highest that may need a sync."""
+        top = self.root
+        while not os.path.isdir(top):
+            top = os.path.dirname(top)
+        os.makedirs(os.path.dirname(path), exist_ok=True)
+        return top
+
+    def _prune(self, key: str) -> None:
+        """Remove the folders that `key` leaves empty, as a bucket would, but for the topmost."""
+        with contextlib.suppress(OSError):
+            while "/" in (key := os.path.dirname(key)):
+                os.rmdir(self._path(key))
+
+
+def _sync_folders(path: str, top: str) -> None:
+    while path != top and path != (path := os.path.dirname(path)):
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        except OSError as error:
+            if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # Some have no folders to sync.
+                raise
+        finally:
+            os.close(descriptor)

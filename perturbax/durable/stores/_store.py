@@ -1,0 +1,72 @@
+"""What the durable level asks of storage."""
+
+from collections.abc import Callable, Collection, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, Protocol, TypeVar
+
+import numpy as np
+
+Buffer = bytes | np.ndarray  # An array is of bytes.
+_T, _R = TypeVar("_T"), TypeVar("_R")
+
+
+class Store(Protocol):
+    """Files under `root`, by keys such as "commits/a". A folder's key ends in "/".
+
+    Any thread may call any method. A failure is an `OSError`, and a missing file is no failure.
+    """
+
+    root: str
+    can_move: bool  # Whether `move` works. Nothing is lost where it does not.
+
+    def read(
+        self, key: str, start: int = 0, stop: int | None = None, *, limit: int | None = None
+    ) -> bytes | None:
+        """These bytes of a file, or as many as it has; None if it is missing.
+
+        Raises:
+            DamageError: There are over `limit` of them.
+        """
+        ...
+
+    def read_into(self, key: str, start: int, buffers: Sequence[np.ndarray]) -> int | None:
+        """Fill `buffers` with the bytes from `start` on, and say how many there were."""
+        ...
+
+    def write(self, key: str, *parts: Buffer, replace: bool = True) -> None:
+        """Return once the file, and every folder above it, would outlast a power cut.
+
+        If the writer dies first, a part of it may be there. Without `replace`, a file that is
+        already there stays as it is.
+        """
+        ...
+
+    def delete(self, key: str) -> None: ...
+
+    def files(self, folder: str, *, deep: bool = True) -> list[str]:
+        """The keys of the files in `folder` and, if `deep`, in all folders below it."""
+        ...
+
+    def folders(self, folder: str, skip: Collection[str] = ()) -> list[str]:
+        """The names of the folders in `folder`, but for those that start with any of `skip`.
+
+        A bucket must list all the files in them to find out, so skip what is known to be large.
+        """
+        ...
+
+    def move(self, source: str, target: str) -> None:
+        """Rename a file or a folder, given without its "/", to a name that is free."""
+        ...
+
+    def spec(self, folder: str) -> dict[str, Any]:
+        """How TensorStore opens `folder`."""
+        ...
+
+
+def in_parallel(call: Callable[[_T], _R], items: Iterable[_T], width: int = 64) -> list[_R]:
+    """`call` for each item, with up to `width` waiting for storage at a time."""
+    items = list(items)
+    if len(items) < 2:
+        return list(map(call, items))
+    with ThreadPoolExecutor(width, "perturbax-storage") as threads:
+        return list(threads.map(call, items))

@@ -1,0 +1,75 @@
+"""What is stored, as typed records. Each is checked once, when it is decoded.
+
+`docs/formats.md` describes the files. `format1` turns those of format 1 into these types.
+"""
+
+from perturbax.formats._blocks import Coding, StoredBlockMap, StoredGroup, StoredPool
+from perturbax.formats._capture import Capture, Stamp, Wanted
+from perturbax.formats._fields import stays_inside
+from perturbax.formats._headers import (
+    Counters,
+    Generation,
+    GroupMember,
+    PlacementRule,
+    SnapshotHeader,
+)
+from perturbax.formats._records import (
+    EPOCH,
+    Chunk,
+    File,
+    FullIndex,
+    Name,
+    PatchHeader,
+    RankIndex,
+    Record,
+)
+from perturbax.formats._schema import Holders, Schema, StoredLeaf, check_template, is_host_local
+from perturbax.formats._seal import (
+    FORMAT,
+    LARGEST_SEALED,
+    digest,
+    frame,
+    header_size,
+    seal,
+    unseal,
+    version_of,
+)
+from perturbax.formats._table import Table
+
+__all__ = [
+    "EPOCH",
+    "FORMAT",
+    "LARGEST_SEALED",
+    "Capture",
+    "Chunk",
+    "Coding",
+    "Counters",
+    "File",
+    "FullIndex",
+    "Generation",
+    "GroupMember",
+    "Holders",
+    "Name",
+    "PatchHeader",
+    "PlacementRule",
+    "RankIndex",
+    "Record",
+    "Schema",
+    "SnapshotHeader",
+    "Stamp",
+    "StoredBlockMap",
+    "StoredGroup",
+    "StoredLeaf",
+    "StoredPool",
+    "Table",
+    "Wanted",
+    "check_template",
+    "digest",
+    "frame",
+    "header_size",
+    "is_host_local",
+    "seal",
+    "stays_inside",
+    "unseal",
+    "version_of",
+]

@@ -1,0 +1,44 @@
+"""What one call of `save` hands to the levels."""
+
+import dataclasses
+from collections.abc import Sequence
+
+import numpy as np
+from msgspec import Struct
+
+from perturbax.formats._fields import Count
+from perturbax.formats._schema import Schema
+from perturbax.layout.boxes import Box, Pieces, assemble, overlap, within
+
+Wanted = Sequence[Sequence[Box]]  # For each leaf, the boxes that a rank needs.
+
+
+class Stamp(Struct, frozen=True):
+    """What every checkpoint, patch and snapshot says about the save that it is of."""
+
+    step: Count
+    time: float  # Seconds since 1970, on the writer's clock; 0 if unknown.
+    ever_approximate: bool
+    metrics: dict[str, float] = {}
+
+
+@dataclasses.dataclass(frozen=True)
+class Capture:
+    """This rank's shards at one step, in host memory that nothing else writes to."""
+
+    schema: Schema
+    pieces: Sequence[Pieces]  # For each leaf, the shards that some level asked for.
+    stamp: Stamp
+    extra: str  # This rank's, as JSON.
+
+    def shard(self, i: int, n: int) -> np.ndarray:
+        return self.pieces[i][self.schema.leaves[i].box(n)]
+
+    def read(self, i: int, box: Box) -> np.ndarray:
+        """Any box of leaf `i` that its shards cover: a view, if one shard has it all."""
+        pieces = self.pieces[i]
+        if box not in pieces:
+            for outer, values in pieces.items():
+                if overlap(box, outer) == box:
+                    return values[within(box, outer)]
+        return assemble(box, pieces, self.schema.leaves[i].numbers)

@@ -1,0 +1,123 @@
+"""What describes the full checkpoints and patches in the durable directory."""
+
+import re
+from typing import Annotated, Literal, NamedTuple, Self
+
+from msgspec import Meta, Struct
+
+from perturbax.formats._blocks import Coding, StoredBlockMap
+from perturbax.formats._capture import Stamp
+from perturbax.formats._fields import Count, NumRanks, Sizes, require, stays_inside
+from perturbax.formats._schema import Schema
+
+EPOCH = r"\d{6,}-[0-9a-f]{8}"  # One writer's time in charge: a number and a random word.
+_NAME = re.compile(rf"({EPOCH})\.(\d+)\.(full|spare|patch)-(\d+)")
+
+
+class Name(NamedTuple):
+    """Names a full checkpoint or a patch. Later saves sort later, whatever their steps."""
+
+    epoch: Annotated[str, Meta(pattern=rf"^{EPOCH}$")]
+    serial: Count  # The writer's count of saves.
+    kind: Literal["full", "spare", "patch"]  # "spare" is a full checkpoint of format 1.
+    step: Count
+
+    def __str__(self) -> str:
+        return f"{self.epoch}.{self.serial}.{self.kind}-{self.step}"
+
+    @classmethod
+    def parse(cls, text: str) -> Self | None:
+        match = _NAME.fullmatch(text)
+        return cls(match[1], int(match[2]), match[3], int(match[4])) if match else None  # type: ignore
+
+    @property
+    def is_patch(self) -> bool:
+        return self.kind == "patch"
+
+
+class Record(Struct, frozen=True, kw_only=True):
+    """Commits a full checkpoint or a patch. Only rank 0 reads and writes records."""
+
+    name: Name
+    stamp: Stamp
+    follows: int  # Older saves of steps after this one are abandoned.
+    exact: bool  # Whether it restores the very bits that were saved.
+    num_ranks: NumRanks
+    size: Count  # The bytes of all its files but this one.
+    # Each rank's `extra` as JSON; one, if all are equal; None, if they have a file of their own.
+    extras: tuple[str, ...] | None
+    # Of a patch:
+    parent: Name | None = None  # What it builds on.
+    coding: Coding | None = None
+    # Of a full checkpoint:
+    due: bool = False  # Whether it fell due or was forced, and not just caused by a restart.
+    num_due: Count = 0  # How many of the run's have, this one included.
+    aside: tuple[tuple[Name, Count], ...] = ()  # What is set aside, and `num_due` at that time.
+    hosts: tuple[str, ...] = ()  # Those that kept snapshots.
+    plain_steps: tuple[int, ...] = ()  # Steps of plain Orbax's that the run has passed.
+    version: Literal[1, 2] = 2  # The format of its files.
+
+    def __post_init__(self) -> None:
+        require(self.follows < self.stamp.step == self.name.step, "its step is not its name's")
+        require(self.extras is None or len(self.extras) in (1, self.num_ranks), "extras are amiss")
+        if self.version > 1:
+            is_patch = self.name.is_patch
+            require(is_patch == bool(self.parent) == bool(self.coding), "it is of another kind")
+        require(self.parent is None or self.parent < self.name, "it builds on its own future")
+
+
+class File(NamedTuple):
+    """A file of a checkpoint, by its path in the checkpoint's folder."""
+
+    path: str
+    size: Count
+    digest: str
+
+
+class FullIndex(Struct, frozen=True):
+    """What all ranks need to know of a full checkpoint."""
+
+    name: Name
+    schema: Schema
+    chunks: tuple[Sizes, ...]  # For each leaf, the shape of the equal parts of its shards.
+    blocks: StoredBlockMap | None  # None without a policy.
+    files: tuple[File, ...]  # Those that rank 0 adds for Orbax.
+
+    def __post_init__(self) -> None:
+        require(all(stays_inside(file.path) for file in self.files), "a file is outside it")
+        for leaf, chunk in zip(self.schema.leaves, self.chunks, strict=True):
+            sides = zip(leaf.shard_shape, chunk, strict=True)
+            require(all(n % size == 0 for n, size in sides), "a chunk does not divide its shard")
+        if self.blocks:
+            self.blocks.check(self.schema)
+
+
+class Chunk(NamedTuple):
+    """Where consecutive bytes of a shard are kept."""
+
+    pack: Count  # An index into `RankIndex.packs`.
+    offset: Count
+    digest: str  # Taken from memory, before the write.
+
+
+class RankIndex(Struct, frozen=True):
+    """What one rank wrote of a full checkpoint."""
+
+    name: Name
+    rank: Count
+    packs: tuple[File, ...]
+    shards: tuple[tuple[Count, Count, tuple[Chunk, ...]], ...]  # Leaf, shard, and its chunks.
+
+    def __post_init__(self) -> None:
+        require(all(stays_inside(pack.path) for pack in self.packs), "a file is outside it")
+        used = (chunk.pack for _, _, chunks in self.shards for chunk in chunks)
+        require(max(used, default=-1) < len(self.packs), "a chunk is in no file")
+
+
+class PatchHeader(Struct, frozen=True):
+    """Starts the one object that a rank writes for a patch."""
+
+    name: Name
+    rank: Count
+    size: Count  # Of what follows,
+    digest: str  # and its digest.

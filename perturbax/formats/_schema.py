@@ -1,0 +1,239 @@
+"""A state without its values or devices: its leaves, their shards, and the ranks that hold them."""
+
+import functools
+import itertools
+import math
+from collections.abc import Iterable, Sequence
+from typing import Literal, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from msgspec import Struct
+
+from perturbax.errors import InputError
+from perturbax.formats._fields import Count, NumRanks, Positive, Shape, Sizes, TypeName, require
+from perturbax.formats._table import Table
+from perturbax.layout.boxes import Box, box_shape
+from perturbax.layout.leaves import Leaf
+from perturbax.layout.shards import grid_of
+
+
+class Holders(Struct, frozen=True, array_like=True, dict=True):
+    """The ranks that hold each shard: a row of `table` for each, with an entry for each replica."""
+
+    num_shards: Positive
+    table: Table
+
+    def __post_init__(self) -> None:
+        require(self.table.size % self.num_shards == 0, "its shards and their ranks differ")
+
+    @classmethod
+    def of(cls, ranks: np.ndarray) -> Self:
+        return cls(len(ranks), Table.of(ranks))
+
+    @property
+    def rows(self) -> np.ndarray:
+        return self.table.values.reshape(self.num_shards, -1)
+
+    def ranks(self, shard: int) -> np.ndarray:
+        """The different ranks that hold `shard`, that of its first replica first."""
+        row = self.rows[shard]
+        if len(row) > 1 and shard not in self._ranks:
+            self._ranks[shard] = row[np.sort(np.unique(row, return_index=True)[1])]
+        return self._ranks.get(shard, row)
+
+    def held_by(self, rank: int) -> list[int]:
+        """The shards of which `rank` has a replica."""
+        if rank not in self._held:
+            self._held[rank] = np.flatnonzero((self.rows == rank).any(axis=1)).tolist()
+        return self._held[rank]
+
+    def led_by(self, rank: int) -> list[int]:
+        """The shards of which `rank` has the first replica."""
+        return [shard for shard in self.held_by(rank) if self.rows[shard, 0] == rank]
+
+    @functools.cached_property
+    def _ranks(self) -> dict[int, np.ndarray]:
+        return {}
+
+    @functools.cached_property
+    def _held(self) -> dict[int, list[int]]:
+        return {}
+
+
+class StoredLeaf(Struct, frozen=True, array_like=True):
+    """One leaf. Typed keys are stored as their data, which has another shape and type."""
+
+    path: str
+    shape: Shape
+    dtype: str
+    kind: Literal["jax", "numpy", "python"]
+    weak: bool
+    data_shape: Shape
+    data_dtype: TypeName
+    grid: Sizes  # Shards along each dimension of the data.
+    holders: Count = 0  # An index into `Schema.holders`.
+
+    def __post_init__(self) -> None:
+        _check_leaf(self.shape, self.data_shape, self.dtype, self.data_dtype, self.grid)
+
+    @classmethod
+    def of(cls, leaf: Leaf, grid: tuple[int, ...] = (), holders: int = 0) -> Self:
+        data_shape, dtype, data_dtype = _describe_data(leaf.shape, leaf.dtype)
+        grid += (1,) * (len(data_shape) - len(grid))
+        fields = leaf.path, leaf.shape, dtype, leaf.kind, leaf.weak
+        return cls(*fields, data_shape, data_dtype, grid, holders)
+
+    @property
+    def numbers(self) -> np.dtype:
+        return _dtype(self.data_dtype)
+
+    @property
+    def num_shards(self) -> int:
+        """An empty leaf has none."""
+        return 0 if 0 in self.data_shape else math.prod(self.grid)
+
+    @property
+    def shard_shape(self) -> tuple[int, ...]:
+        return box_shape(self.box(0))
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.data_shape) * self.numbers.itemsize
+
+    @property
+    def shard_nbytes(self) -> int:
+        return self.nbytes // math.prod(self.grid)
+
+    def box(self, shard: int) -> Box:
+        """Where a shard lies. Shards are numbered in row-major order."""
+        return _box(self.data_shape, self.grid, shard)
+
+    def touching(self, boxes: Iterable[Box]) -> list[int]:
+        """The shards that meet any of `boxes`."""
+        return sorted({n for box in boxes for n in _touching(self.data_shape, self.grid, box)})
+
+    def view(self, data: np.ndarray) -> np.ndarray:
+        """The bytes of a shard as its values."""
+        return data.view(self.numbers).reshape(self.shard_shape)
+
+
+class Schema(Struct, frozen=True):
+    """A state's leaves. Those that are split alike share their `Holders`."""
+
+    num_ranks: NumRanks
+    holders: tuple[Holders, ...]
+    leaves: tuple[StoredLeaf, ...]
+
+    def __post_init__(self) -> None:
+        require(all(x.table.is_below(self.num_ranks) for x in self.holders), "a rank is unknown")
+        for leaf in self.leaves:
+            fits = self.holders[leaf.holders].num_shards == math.prod(leaf.grid)
+            require(fits, "a leaf's shards and their ranks differ")
+
+    @classmethod
+    def of(cls, leaves: Sequence[Leaf], rank: int, num_ranks: int) -> Self:
+        """The schema of a state, as `rank` sees it. All ranks see the same."""
+        everyone = Holders.of(np.arange(num_ranks)[None])
+        numbers: dict[Holders, int] = {everyone: 0}
+        by_sharding: dict[object, tuple[tuple[int, ...], int]] = {}
+        stored = []
+        for leaf in leaves:
+            key = leaf.sharding, leaf.shape
+            if key not in by_sharding:
+                grid = None if is_host_local(leaf, rank, num_ranks) else grid_of(leaf)
+                holders = Holders.of(grid.ranks) if grid else everyone
+                number = numbers.setdefault(holders, len(numbers))
+                by_sharding[key] = grid.counts if grid else (), number
+            stored.append(StoredLeaf.of(leaf, *by_sharding[key]))
+        return cls(num_ranks, tuple(numbers), tuple(stored))
+
+    @property
+    def nbytes(self) -> int:
+        return sum(leaf.nbytes for leaf in self.leaves)
+
+    def holders_of(self, i: int) -> Holders:
+        return self.holders[self.leaves[i].holders]
+
+    def held_by(self, i: int, rank: int) -> list[int]:
+        """The shards of leaf `i` of which `rank` has a replica."""
+        return self.holders_of(i).held_by(rank) if self.leaves[i].num_shards else []
+
+
+def is_host_local(leaf: Leaf, rank: int, num_ranks: int) -> bool:
+    """Whether each process has its own whole `leaf`, which must then be the same on all."""
+    grid = grid_of(leaf)
+    return grid is None or (num_ranks > 1 and bool((grid.ranks == rank).all()))
+
+
+def check_template(template: Sequence[Leaf], stored: Sequence[StoredLeaf], source: object) -> None:
+    """Raise unless `template` has the leaves that were stored. Nothing is cast or filled in."""
+    fix = "Pass a template like the saved state, and convert it after `restore`."
+    paths, saved = [leaf.path for leaf in template], [leaf.path for leaf in stored]
+    if paths != saved:
+        problems = [f"state{p} is in {source} but not in the template" for p in {*saved} - {*paths}]
+        problems += [
+            f"state{p} is in the template but not in {source}" for p in {*paths} - {*saved}
+        ]
+        problems = sorted(problems) or [f"The template orders its leaves otherwise than {source}"]
+        more = f", and {len(problems) - 4} more" if len(problems) > 4 else ""
+        raise InputError(f"{'; '.join(problems[:4])}{more}. {fix}")
+    for leaf, old in zip(template, stored, strict=True):
+        if leaf.shape != old.shape or not _same_type(leaf, old):
+            raise InputError(
+                f"state{leaf.path} is {leaf.dtype}{list(leaf.shape)} in the template but "
+                f"{old.dtype}{list(old.shape)} in {source}. {fix}"
+            )
+
+
+def _same_type(leaf: Leaf, old: StoredLeaf) -> bool:
+    data_shape, dtype, data_dtype = _describe_data(leaf.shape, leaf.dtype)
+    if dtype == old.dtype:
+        # Without x64, JAX would narrow a 64-bit value on its way to the device.
+        narrowed = leaf.kind == "jax" and jax.dtypes.canonicalize_dtype(old.numbers) != old.numbers
+        return (data_shape, data_dtype) == (old.data_shape, old.data_dtype) and not narrowed
+    # A Python scalar has no width: the first jitted step turns it into an array.
+    if leaf.kind == "python" and old.dtype == old.data_dtype:
+        return leaf.dtype.kind == {"u": "i", "V": "f"}.get(old.numbers.kind, old.numbers.kind)
+    return old.kind == "python" and dtype == jax.dtypes.canonicalize_dtype(old.numbers).name
+
+
+@functools.lru_cache(maxsize=4096)
+def _describe_data(shape: tuple[int, ...], dtype: object) -> tuple[tuple[int, ...], str, str]:
+    data = Leaf("", shape, dtype, "jax").data
+    return data.shape, str(dtype), data.dtype.name
+
+
+@functools.lru_cache(maxsize=4096)
+def _check_leaf(shape: Shape, data_shape: Shape, dtype: str, data_dtype: str, grid: Sizes) -> None:
+    numbers, tail = _dtype(data_dtype), data_shape[len(shape) :]
+    require(
+        (numbers.kind == "b" or jnp.issubdtype(numbers, jnp.number))
+        and data_shape == shape + tail
+        and (len(tail) == 1 and tail[0] <= 64 if dtype != data_dtype else not tail),
+        "a leaf's type and data differ",
+    )
+    empty, sides = 0 in data_shape, zip(data_shape, grid, strict=True)
+    require(all(parts == 1 if empty else n % parts == 0 for n, parts in sides), "a grid is uneven")
+
+
+_dtype = functools.lru_cache(maxsize=256)(jnp.dtype)
+
+
+@functools.lru_cache(maxsize=2**14)
+def _box(shape: tuple[int, ...], grid: tuple[int, ...], shard: int) -> Box:
+    sides = zip(np.unravel_index(shard, grid), shape, grid, strict=True)
+    return tuple((int(i) * (n // parts), (int(i) + 1) * (n // parts)) for i, n, parts in sides)
+
+
+@functools.lru_cache(maxsize=2**14)
+def _touching(shape: tuple[int, ...], grid: tuple[int, ...], box: Box) -> list[int]:
+    if 0 in shape:
+        return []
+    sides = [
+        range(start // (n // parts), -(-stop // (n // parts)))
+        for (start, stop), n, parts in zip(box, shape, grid, strict=True)
+    ]
+    strides = [math.prod(grid[d + 1 :]) for d in range(len(grid))]
+    return [sum(map(int.__mul__, place, strides)) for place in itertools.product(*sides)]

@@ -1,0 +1,136 @@
+"""Run a job's ranks on this machine, and restart them all when one dies or hangs."""
+
+import contextlib
+import dataclasses
+import os
+import shutil
+import signal
+import time
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Literal
+
+from perturbax.errors import InputError
+from perturbax.launch._worker import status_file
+from perturbax.launch.processes import Kill, Launcher, Rank, running, send
+
+Mode = Literal["rebuild", "shrink", "abort"]
+_POLL_SECONDS = 0.05
+
+
+@dataclasses.dataclass(frozen=True)
+class _Failure:
+    ranks: tuple[int, ...]
+    cause: str
+    staged: bool = False
+
+
+@dataclasses.dataclass
+class Supervisor:
+    """Each rank is a host of its own, named `host-0`, `host-1` and so on."""
+
+    launch: Launcher
+    size: int
+    say: Callable[[str], None]
+    mode: Mode = "rebuild"
+    max_restarts: int = 3
+    hang_timeout: float = 30.0
+    kills: Sequence[Kill] = ()
+    tick: Callable[[], None] = lambda: None  # Called often while the job runs.
+    _signal: int | None = dataclasses.field(default=None, init=False)
+
+    def run(self) -> int:
+        """Run the job to its end, and return an exit status."""
+        hosts, kills = [f"host-{n}" for n in range(self.size)], sorted(self.kills)
+        self._check(kills)
+        with self._catching_signals():
+            for restart in range(self.max_restarts + 1):
+                failure = self._attempt(hosts, restart, kills[0] if kills else None)
+                if self._signal == signal.SIGINT or (self._signal and failure):
+                    return 128 + self._signal
+                if failure is None:
+                    for kill in kills if not self._signal else ():
+                        self.say(f"The kill at step {kill.step} never came: no `save` reached it.")
+                    return 0
+                kills = kills[failure.staged :]
+                for rank in failure.ranks:
+                    self.say(f"Rank {rank} ({hosts[rank]}) {failure.cause}.")
+                if self.mode == "shrink":
+                    hosts = [host for rank, host in enumerate(hosts) if rank not in failure.ranks]
+                if self.mode == "abort" or not hosts or restart == self.max_restarts:
+                    break
+                self.say(f"Restart {restart + 1} of {self.max_restarts}, with {len(hosts)} ranks.")
+        reason = "No host is left" if not hosts else f"The limit of {self.max_restarts} is reached"
+        self.say("Aborting." if self.mode == "abort" else f"{reason}: no more restarts.")
+        return 1
+
+    def _check(self, kills: list[Kill]) -> None:
+        size = self.size
+        for kill in kills:
+            if max(kill.ranks) >= size:
+                raise InputError(
+                    f"Rank {max(kill.ranks)} cannot be killed at step {kill.step}: the job then "
+                    f"has {size} ranks, numbered from 0."
+                )
+            size -= len(kill.ranks) if self.mode == "shrink" else 0
+
+    def _attempt(self, hosts: list[str], restart: int, kill: Kill | None) -> _Failure | None:
+        with running(self.launch, hosts, restart, kill) as (workers, status):
+            failure = self._watch(workers, status, kill)
+            wiped = failure.ranks if failure and failure.staged else ()
+            notes = [status_file(status, rank, "snapshots") for rank in wiped]
+            folders = [os.fsdecode(note.read_bytes()) for note in notes if note.exists()]
+        for folder in folders:
+            shutil.rmtree(folder, ignore_errors=True)
+        return failure
+
+    def _watch(self, workers: list[Rank], status: Path, kill: Kill | None) -> _Failure | None:
+        beats: dict[int, tuple[int, float]] = {}  # The last beat of each rank, and when we saw it.
+        notified = False
+        while self._signal != signal.SIGINT:
+            self.tick()
+            codes = [worker.poll() for worker in workers]
+            if kill and any(status_file(status, rank, "killed").exists() for rank in kill.ranks):
+                return _Failure(kill.ranks, f"was killed after step {kill.step}, as staged", True)
+            if failed := {rank: code for rank, code in enumerate(codes) if code}:
+                return _blame(failed)
+            if None not in codes:
+                break
+            if self._signal and not notified:
+                notified = True
+                for worker in workers:
+                    send(worker, signal.SIGTERM)
+            now = time.monotonic()
+            for rank, code in enumerate(codes):
+                if code is None and (beat := status_file(status, rank, "beat")).exists():
+                    stamp = beat.stat().st_mtime_ns
+                    if rank not in beats or beats[rank][0] != stamp:
+                        beats[rank] = stamp, now
+                    elif now - beats[rank][1] > self.hang_timeout:
+                        return _Failure((rank,), f"hung: no heartbeat for {self.hang_timeout:g} s")
+            time.sleep(_POLL_SECONDS)
+        return None
+
+    @contextlib.contextmanager
+    def _catching_signals(self) -> Iterator[None]:
+        """Ctrl-C ends the ranks at once. SIGTERM is passed on to them as a preemption notice."""
+
+        def note(number: int, _: object) -> None:
+            self._signal = number
+
+        numbers = signal.SIGINT, signal.SIGTERM
+        previous = [signal.signal(number, note) for number in numbers]
+        try:
+            yield
+        finally:
+            for number, handler in zip(numbers, previous, strict=True):
+                signal.signal(number, handler)
+
+
+def _blame(failed: dict[int, int]) -> _Failure:
+    """Of ranks that ended together, the killed are the cause; their peers raise or abort."""
+    if killed := tuple(rank for rank, code in failed.items() if code == -signal.SIGKILL):
+        return _Failure(killed, "was killed by SIGKILL")
+    rank, code = min(failed.items(), key=lambda item: item[1] == -signal.SIGABRT)
+    how = f"exited with status {code}" if code > 0 else f"died of {signal.strsignal(-code)!r}"
+    return _Failure((rank,), how)

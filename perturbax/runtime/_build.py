@@ -1,0 +1,61 @@
+"""Turn pieces in host memory into leaves like the template's."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import NamedSharding
+
+from perturbax.formats import StoredLeaf
+from perturbax.layout.boxes import Pieces, box_of
+from perturbax.layout.leaves import Leaf, like_keys, move, weaken
+
+
+def build(template: Any, leaf: Leaf, stored: StoredLeaf, pieces: Pieces) -> Any:
+    """The stored values and weak type, in the place that `template` has.
+
+    `pieces` are this rank's shards of it. A CPU device takes their memory without a copy, and
+    never writes to it.
+
+    A Python scalar in the template stands for whatever scalar was saved, so that the first step
+    after a restore sees the types that every other step sees.
+    """
+    shape, dtype = stored.data_shape, stored.numbers
+    first = (
+        next(iter(pieces.values())) if pieces else np.empty((0,) * (0 not in shape) + shape, dtype)
+    )
+    kind = stored.kind if "python" in (leaf.kind, stored.kind) else leaf.kind
+    if kind != "jax":
+        x = np.array(first)
+        return x.item() if kind == "python" else x if isinstance(template, np.ndarray) else x[()]
+
+    sharding = leaf.sharding
+    if sharding is None or not getattr(template, "committed", True):
+        # It stays free to follow the other arguments of a jitted step to their devices.
+        x = jax.device_put(first)
+        return _weaken(x) if stored.weak else like_keys(x, leaf.dtype)
+    if stored.weak:
+        sharding = sharding.with_memory_kind("device")
+    if first.shape == shape and sharding.is_fully_addressable:
+        x = jax.device_put(first, sharding)
+    else:
+        shard = lambda index: pieces[box_of(index or (), shape)] if pieces else first[index]  # noqa: E731
+        x = jax.make_array_from_callback(shape, sharding, shard, dtype)
+    if stored.weak:
+        x = (_weakener(sharding) if isinstance(sharding, NamedSharding) else _weaken)(x)
+        return move(x, to_host=True) if leaf.offloaded else x
+    if stored.dtype == stored.data_dtype:
+        return x
+    return jax.device_put(like_keys(x, leaf.dtype), sharding)
+
+
+_weaken = jax.jit(weaken)
+
+
+@functools.lru_cache(maxsize=64)
+def _weakener(sharding: NamedSharding) -> Callable[[jax.Array], jax.Array]:
+    spec = sharding.spec
+    run = jax.shard_map(weaken, mesh=sharding.mesh, in_specs=spec, out_specs=spec, check_vma=False)
+    return jax.jit(run, out_shardings=sharding)

@@ -1,0 +1,226 @@
+"""Rank 0's side of a recovery: choosing a source, and saying what it passed over."""
+
+import dataclasses
+from collections.abc import Sequence
+
+from msgspec import Struct
+
+from perturbax.durable import (
+    Catalog,
+    Fault,
+    History,
+    Plain,
+    Route,
+    check_not_misplaced,
+    read_history,
+)
+from perturbax.errors import DamageError, InputError, StorageError
+from perturbax.formats import Counters, Generation, Name, PlacementRule, Stamp
+from perturbax.runtime._choice import Option, choose, list_options
+from perturbax.runtime._report import Source
+from perturbax.snapshots import Remains, Servers, Stock
+
+
+@dataclasses.dataclass(frozen=True)
+class Request:
+    """What `restore` was asked for."""
+
+    step: int | None
+    exact: bool
+    has_policy: bool
+    patch_every: int
+
+    @property
+    def approximate(self) -> bool:
+        return self.has_policy and not self.exact
+
+
+class Ticket(Struct):
+    """What a rank needs in order to read one generation of snapshots."""
+
+    generation: Generation
+    rule: PlacementRule
+    servers: Servers
+    counters: Counters
+    durable: Name | None
+    retake: int  # The number that a new snapshot of the same state gets.
+
+
+class Decision(Struct, kw_only=True):
+    """What all ranks are to read, and what to report if that works."""
+
+    source: Source
+    stamp: Stamp
+    route: Route | None = None
+    ticket: Ticket | None = None
+    plain: Plain | None = None
+    has_fallback: bool = False  # Whether a checkpoint of our own can stand in for the plain one.
+    num_ranks: int = 0
+    extras: tuple[str, ...] = ()  # As in a record.
+    lost_hosts: tuple[str, ...] = ()
+    lost_fraction: float = 0.0
+    stale_steps: int = 0
+    reached: int = -1  # The step that the run would have gone on from, had no `step` been given.
+    damage: list[str] = []
+    cautions: list[str] = []
+
+
+class Judge:
+    """Remembers, from one attempt to the next, what has turned out to be of no use."""
+
+    def __init__(self, catalog: Catalog, request: Request) -> None:
+        self._catalog, self._request = catalog, request
+        self._skip: set[Name | Plain] = set()
+        self._damage: list[str] = []
+        self.history: History = read_history(catalog)
+
+    def pass_over(self, plain: Plain, damage: str | None) -> None:
+        self._skip.add(plain)
+        self._damage += [damage] if damage else []
+
+    def hear(self, faults: Sequence[tuple[int, Fault]]) -> None:
+        """Take in what ranks found wrong, and look at the directory again."""
+        self.history = history = read_history(self._catalog)
+        for rank, (name, message, missing) in faults:
+            # A live writer removes the record first, so with it gone this is no damage.
+            if name not in history.records or name in self._skip:
+                continue
+            if missing and self._catalog.store.read(missing, 0, 1) is not None:
+                if rank == 0:  # A writer has just moved it.
+                    continue
+                raise StorageError(
+                    f"Rank {rank} does not see the files that rank 0 does in "
+                    f"{self._catalog.where()}. It must be one directory that all hosts share."
+                )
+            self._skip.add(name)
+            self._damage.append(message)
+
+    def decide(self, stock: Stock | None) -> Decision:
+        request, history = self._request, self.history
+        everything = list(list_options(history, stock.remains if stock else [], self._skip))  # type: ignore
+        options = [option for option in everything if option.exact or request.approximate]
+        option = choose(options, request.patch_every, request.step)
+        damage = [*(stock.damage if stock else []), *self._damage, *history.damage]
+        if plain := self._choose_plain(option):
+            ever = any(record.stamp.ever_approximate for record in history.fulls)
+            stamp = Stamp(plain.step, 0.0, ever)
+            decision = Decision(source="full", stamp=stamp, plain=plain, has_fallback=bool(option))
+        elif option is None:
+            cautions = self._explain_nothing(options, damage)
+            return Decision(source="fresh", stamp=Stamp(0, 0.0, False), cautions=cautions)
+        else:
+            try:
+                decision = self._describe(option, stock)
+            except DamageError as error:  # In its file of extras.
+                self.hear([(0, Fault(option.chain[-1].name, str(error)))])
+                return self.decide(stock)
+            decision.cautions = self._cautions(option, everything, stock)
+        newest = choose(options, request.patch_every, None) if request.step is not None else None
+        decision.reached = max(decision.stamp.step, newest.step if newest else -1)
+        decision.damage = list(dict.fromkeys(damage))
+        return decision
+
+    def _choose_plain(self, option: Option | None) -> Plain | None:
+        """A checkpoint of plain Orbax's, if it was asked for or the run has gone on without us."""
+        history, step = self.history, self._request.step
+        found = [each for each in history.plain if each not in self._skip]
+        if step is not None:
+            return None if option else next((each for each in found if each.step == step), None)
+        ours = option.step if option else max((n.step for n in history.listing.names()), default=-1)
+        passed = history.fulls[0].plain_steps if history.fulls else ()
+        return max((x for x in found if x.step > ours and x.step not in passed), default=None)
+
+    def _describe(self, option: Option, stock: Stock | None) -> Decision:
+        remains, chain = option.remains, option.chain
+        decision = Decision(source=option.source, stamp=(remains or chain[-1]).stamp)
+        decision.route = Route.of(self._catalog.store, chain) if chain else None
+        if stock and stock.remains:  # The fullest generation: a torn one also lacks the living.
+            left = [remains] if remains else stock.remains
+            decision.lost_hosts = min(map(self._lost_hosts, left), key=len)
+        elif stock:
+            decision.lost_hosts = chain[0].hosts
+        if not (remains and stock):
+            decision.num_ranks, decision.extras = (
+                chain[-1].num_ranks,
+                self._catalog.extras(chain[-1]),
+            )
+            return decision
+        rule, retake = remains.placement.rule, 1 + max(x.generation.retake for x in stock.remains)
+        parts = remains.generation, rule, remains.servers, remains.counters, remains.durable
+        decision.ticket, decision.num_ranks = Ticket(*parts, retake), rule.schema.num_ranks
+        extras = tuple(remains.members[rank].extra for rank in range(decision.num_ranks))
+        decision.extras = extras[:1] if len(set(extras)) == 1 else extras
+        if chain:
+            decision.lost_fraction = remains.loss.lost_bytes / rule.schema.nbytes
+            decision.stale_steps = option.step - chain[-1].name.step
+        return decision
+
+    def _lost_hosts(self, remains: Remains) -> tuple[str, ...]:
+        records, epoch = self.history.records.values(), remains.generation.epoch
+        return remains.lost_hosts(
+            next((r.hosts for r in records if r.name.epoch == epoch and r.hosts), ())
+        )
+
+    def _cautions(self, option: Option, everything: list[Option], stock: Stock | None) -> list[str]:
+        """What the user may not expect of this choice."""
+        request, where, cautions = self._request, self._catalog.where(), []
+        if request.exact and (option.remains or option.chain[-1]).stamp.ever_approximate:
+            cautions.append(
+                f"Step {option.step} has the very bits that were saved, but the run had been "
+                "through an approximate recovery before. `perturbax inspect` shows if an older "
+                "step is from before that."
+            )
+        if request.step is not None:
+            return cautions
+        best = choose(everything, request.patch_every, None)
+        if best and best.step > option.step and not (request.has_policy or request.exact):
+            cautions.append(
+                f"Restored step {option.step}, though patches in {where} reach step {best.step}. "
+                "Pass the run's `policy` to use them, or exact=True to do without."
+            )
+        listing, remains = self.history.listing, option.remains
+        if (
+            remains
+            and remains.durable
+            and remains.durable > max(listing.names(), default=Name("", 0, "full", 0))
+        ):
+            cautions.append(
+                f"Restored step {option.step} from snapshots, but {where} is older than when they "
+                "were taken. If it is a backup that you want to go back to, pass its `step`."
+            )
+        newest = max(listing.epochs, default="")
+        if stock and any(generation.epoch > newest for generation in stock.foreign):
+            cautions.append(
+                f"Restored step {option.step}, and passed over snapshots in `local_dir` by a job "
+                f"that {where} does not know: it is an older backup, or another run."
+            )
+        return cautions
+
+    def _explain_nothing(self, options: list[Option], damage: list[str]) -> list[str]:
+        """Raise, unless it is right to start afresh. Returns what may speak against that."""
+        request, where, found = (
+            self._request,
+            self._catalog.where(),
+            "; ".join(dict.fromkeys(damage)),
+        )
+        steps = ", ".join(map(str, sorted({x.step for x in (*options, *self.history.plain)})))
+        if request.step is not None and (options or not damage):
+            if not steps:
+                check_not_misplaced(self._catalog.store)
+            raise InputError(
+                f"Step {request.step} cannot be restored from {where}. Steps that can: "
+                f"{steps or 'none'}."
+                + (" Patches count only with a policy and exact=False." * (not request.approximate))
+                + (f" Damage found: {found}." if damage else "")
+            )
+        if damage or self.history.records:
+            raise DamageError(
+                f"Nothing in {where} can be restored: {found or 'no full checkpoint is left'}. Put "
+                "the files back from a backup, or use a new directory to start again."
+                + (f" With `step`, these that were set aside still load: {steps}." * bool(options))
+            )
+        return [
+            f"Starting afresh in {where}, but {root} holds a run. To go on with it, give the "
+            "Manager that directory."
+            for root in check_not_misplaced(self._catalog.store)[:3]
+        ]

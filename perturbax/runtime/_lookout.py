@@ -1,0 +1,96 @@
+"""A thread that speaks for this rank while its main thread is stuck, most likely in a collective.
+
+Ranks say nothing at a step where nothing is due. So if one alone saves there, or leaves, the others
+go on into a training step that needs it, and would never hear. A rank that has waited raises an
+alarm instead, and one that has stopped calling `save` looks for alarms.
+"""
+
+import atexit
+import contextlib
+import threading
+from collections.abc import Callable, Iterator
+
+from perturbax.cluster import Peers
+from perturbax.errors import PeerError
+
+_SECONDS = 1.0  # Between looks, in a job of up to this many ranks; more look less often.
+_RANKS = 512
+_ALARM, _LEAVING = "alarm", b"leaving"
+
+
+class Lookout:
+    """With one rank, it starts no thread.
+
+    Args:
+        object_to: Joins the save that others wait in, given this rank's step, and so raises.
+        rescue: Joins the last save of a rank that is leaving.
+    """
+
+    def __init__(
+        self, peers: Peers, object_to: Callable[[int], None], rescue: Callable[[], None]
+    ) -> None:
+        self._peers, self._object_to, self._rescue = peers, object_to, rescue
+        self._turn, self._stop = threading.Lock(), threading.Event()
+        self._step, self._num_calls, self._last_joined = 0, 0, 0
+        self._error: PeerError | None = None
+        self._thread = threading.Thread(target=self._watch, name="perturbax-lookout", daemon=True)
+        self.has_rescued = False
+        if peers.size > 1:
+            self._thread.start()
+            atexit.register(self.close)  # Before JAX takes the coordinator away.
+
+    def passed(self, step: int) -> None:
+        """Note a call of `save` with nothing due."""
+        self._step, self._num_calls = step, self._num_calls + 1
+        self._raise_error()
+
+    @contextlib.contextmanager
+    def talking(self) -> Iterator[None]:
+        """Surrounds a call of `save` in which the main thread speaks for itself."""
+        with self._turn:
+            self._raise_error()
+            self._last_joined = self._num_calls = self._num_calls + 1
+            yield
+
+    def announce_leaving(self) -> None:
+        if self._peers.size > 1:
+            with contextlib.suppress(PeerError):
+                self._peers.put(_ALARM, _LEAVING)
+
+    def close(self) -> None:
+        self._stop.set()
+        if self._thread.is_alive():
+            self._thread.join()
+            atexit.unregister(self.close)
+
+    def _raise_error(self) -> None:
+        error, self._error = self._error, None
+        if error:
+            raise error
+
+    def _watch(self) -> None:
+        seen, announced = -1, -1
+        while not self._stop.wait(_SECONDS * max(self._peers.size / _RANKS, 1)):
+            is_stuck, seen = seen == self._num_calls, self._num_calls
+            if not is_stuck:
+                continue
+            if self._turn.acquire(blocking=False):
+                try:
+                    self._answer(self._peers.get(_ALARM))
+                finally:
+                    self._turn.release()
+            elif announced != seen:
+                announced = seen
+                with contextlib.suppress(PeerError):
+                    self._peers.put(_ALARM, str(seen).encode())
+
+    def _answer(self, alarm: bytes | None) -> None:
+        if alarm == _LEAVING and not self.has_rescued:
+            self.has_rescued = True
+            self._rescue()
+        elif alarm and alarm.isdigit() and self._last_joined < int(alarm) <= self._num_calls:
+            self._last_joined = int(alarm)
+            try:
+                self._object_to(self._step)
+            except PeerError as error:
+                self._error = error

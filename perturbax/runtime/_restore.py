@@ -1,0 +1,88 @@
+"""A whole `restore`: recover the values, build the state, and protect it again."""
+
+import dataclasses
+import json
+from collections.abc import Callable
+
+import jax
+
+from perturbax.errors import InputError, StorageError
+from perturbax.layout.leaves import PyTree, describe
+from perturbax.runtime._build import build
+from perturbax.runtime._capture import Layout
+from perturbax.runtime._checks import describe_state
+from perturbax.runtime._decision import Decision, Request
+from perturbax.runtime._job import Job
+from perturbax.runtime._recovery import Recovered, Recovery
+from perturbax.runtime._report import Report
+
+
+@dataclasses.dataclass(frozen=True)
+class Restored:
+    state: PyTree
+    report: Report
+    decision: Decision
+
+
+def restore(
+    job: Job, request: Request, template: PyTree, init: Callable[[], PyTree] | None
+) -> Restored:
+    peers, treedef = job.peers, jax.tree.structure(template)
+    layout = Layout.of(treedef, describe_state(template), peers.rank, peers.size)
+    with jax.set_mesh(None):
+        recovery = Recovery(job, request, layout, template)
+        recovered = recovery.run()
+        decision, is_fresh = recovered.decision, recovered.decision.source == "fresh"
+        report = _report(decision, peers.rank, peers.size)
+        job.ever_approximate = report.ever_approximate
+        state = template if is_fresh else _build(recovered, layout, template, job)
+    if job.snapshots:
+        if (leaves := describe(state)) != layout.leaves:  # Scalars come back as they were saved.
+            layout = Layout.of(treedef, leaves, peers.rank, peers.size)
+        if lack := recovery.protect(recovered, layout, state, _own_extra(decision, peers.rank)):
+            if is_fresh:
+                job.snapshots.is_suspended = False
+                raise StorageError(lack)
+            decision.cautions.append(f"{lack} Until then, no snapshots are taken.")
+    if is_fresh:
+        state = init() if init else _check_concrete(template, job.catalog.where())
+    return Restored(state, report, decision)
+
+
+def _build(recovered: Recovered, layout: Layout, template: PyTree, job: Job) -> PyTree:
+    may_snapshot, values = recovered.decision.ticket and job.peers.size > 1, []
+    parts = jax.tree.leaves(template), layout.leaves, recovered.leaves, recovered.pieces
+    for x, leaf, stored, pieces in zip(*parts, strict=True):
+        values.append(build(x, leaf, stored, pieces))
+        if not may_snapshot:
+            pieces.clear()
+    return layout.treedef.unflatten(values)
+
+
+def _report(decision: Decision, rank: int, size: int) -> Report:
+    extras = tuple(json.loads(_own_extra(decision, n)) for n in range(decision.num_ranks))
+    return Report(
+        decision.stamp.step,
+        decision.source,
+        decision.lost_hosts,
+        decision.lost_fraction,
+        decision.stale_steps,
+        decision.stamp.ever_approximate or decision.source in ("partial", "patches"),
+        extra=extras[rank] if len(extras) == size else None,
+        extras=extras,
+    )
+
+
+def _own_extra(decision: Decision, rank: int) -> str:
+    if rank >= decision.num_ranks:
+        return "null"
+    return decision.extras[rank if len(decision.extras) > 1 else 0]
+
+
+def _check_concrete(template: PyTree, where: str) -> PyTree:
+    if any(isinstance(x, jax.ShapeDtypeStruct) for x in jax.tree.leaves(template)):
+        raise InputError(
+            f"Nothing was saved in {where}, and the template is abstract. Pass `init=`, a "
+            "function that makes the first state."
+        )
+    return template

@@ -1,0 +1,208 @@
+"""A save with something due: wait for room, capture once, agree, and hand the capture out."""
+
+import itertools
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple
+
+import jax
+from msgspec import Struct
+
+from perturbax.errors import PeerError, StorageError, SupersededError
+from perturbax.formats import Capture, Stamp
+from perturbax.layout.boxes import Pieces
+from perturbax.layout.leaves import PyTree
+from perturbax.runtime._capture import Capturer, Layout, Order
+from perturbax.runtime._checks import check_alive, describe_state, encode_extra, refuse_nan
+from perturbax.runtime._finite import NanSearch, find_on_host
+from perturbax.runtime._job import Job
+from perturbax.runtime._level import Level
+from perturbax.runtime._schedule import Due
+
+# Until the devices' search for NaN is compiled, the host searches a capture of up to this size
+# itself. A larger one would take it longer than the compiler needs.
+_MOST_SEARCHED_ON_HOST = 2**31
+
+
+class _Status(Struct, array_like=True):
+    doing: str
+    failure: str | None = None  # Of an earlier write.
+    lack_of_room: str | None = None
+    can_search: bool = False  # Whether its devices are ready to search for NaN.
+
+
+class _Verdict(Struct, array_like=True):
+    failure: str | None = None
+    lack_of_room: str | None = None
+    can_search: bool = False
+    epoch: str | None = None  # If the directory has just been claimed.
+
+
+class Latest(NamedTuple):
+    """The newest capture."""
+
+    due: Due
+    layout: Layout
+    capture: Capture
+
+
+class _Prepared:
+    """What is worked out once for each layout."""
+
+    def __init__(self, layout: Layout, search: NanSearch | None) -> None:
+        self.layout, self.search = layout, search
+        # All ranks must launch the same programs, so they start to use the devices together.
+        self.on_devices = layout.schema.nbytes > _MOST_SEARCHED_ON_HOST * layout.schema.num_ranks
+        self.orders: dict[tuple[bool, ...], Order] = {}
+
+
+class Saver:
+    """All ranks make the same calls in the same order."""
+
+    def __init__(self, job: Job, capturer: Capturer | None = None) -> None:
+        self._job, self._capturer = job, capturer or Capturer()
+        self._compiler = ThreadPoolExecutor(1, "perturbax-compiler")
+        self._prepared: _Prepared | None = None
+        self._serials = itertools.count(1)
+        self._superseded: SupersededError | None = None
+        self.latest: Latest | None = None
+
+    @property
+    def has_failed(self) -> bool:
+        return any(level.background.error for level in self._job.levels)
+
+    def save(self, due: Due, state: PyTree, extra: Any) -> None:
+        """Return once `state` may be donated."""
+        if self._superseded:
+            raise self._superseded
+        job, made = self._job, []
+
+        def work() -> _Status:
+            made.append(latest := self._capture(due, state, extra))
+            search = self._prepared and self._prepared.search
+            return _Status(
+                f"is saving step {due.step}{', in full' * latest.due.full}",
+                next((str(x.background.error) for x in job.levels if x.background.error), None),
+                job.snapshots.lack_of_room() if job.snapshots and latest.due.snapshot else None,
+                bool(search and search.is_compiled),
+            )
+
+        verdict = self._agree(due.step, work)
+        if verdict.failure:
+            self.wait()
+            raise PeerError(verdict.failure)
+        (latest,) = made
+        if job.snapshots and latest.due.snapshot:
+            job.snapshots.is_suspended = bool(verdict.lack_of_room)
+            latest = latest._replace(due=latest.due._replace(snapshot=not verdict.lack_of_room))
+        if verdict.epoch:
+            job.start_writing(verdict.epoch)
+        assert self._prepared is not None
+        self._prepared.on_devices |= verdict.can_search
+        self.latest, serial = latest, next(self._serials)
+        for level in job.levels:
+            level.save(*latest, serial, state)
+
+    def object_to(self, step: int) -> None:
+        """Join a save that other ranks wait in, though this one has passed it. All then raise."""
+        self._agree(step, lambda: _Status(f"passed step {step} with nothing to save"))
+
+    def save_latest_in_full(self) -> None:
+        """Make a full checkpoint of the newest capture. It needs no device."""
+        assert self.latest is not None
+        due, layout, capture = self.latest
+        due = due._replace(full=True, patch=False, follows=due.step - 1, counts=True)
+        self._job.durable.save_full(due, layout, capture, next(self._serials))
+
+    def wait(self) -> None:
+        """Return once all is written, or raise the first error."""
+        errors = [level.take_error() for level in self._job.levels]
+        if isinstance(errors[0], SupersededError):
+            self._superseded = errors[0]
+        if error := next(filter(None, errors), None):
+            raise error
+
+    def drain(self, *, but_raise: Level | None = None) -> None:
+        """As `wait`, for a job that is being ended. Errors have been logged, and are dropped.
+
+        Args:
+            but_raise: A level whose error is raised all the same.
+        """
+        for level in self._job.levels:
+            error = level.take_error()
+            if isinstance(error, SupersededError):
+                self._superseded = error
+            if error and level is but_raise:
+                raise error
+
+    def settle(self) -> None:
+        """Return once all ranks are here, and have used up their captures."""
+        self._job.peers.together("settle", lambda: [level.settle() for level in self._job.levels])
+
+    def restart(self) -> None:
+        """Forget all that was saved, and free its memory for a recovery."""
+        self._job.durable.resign()
+        self._capturer.release()
+        self._superseded = self.latest = None
+
+    def close(self) -> None:
+        self._compiler.shutdown(cancel_futures=True)
+        for level in self._job.levels:
+            level.close()
+        self.restart()
+
+    def _capture(self, due: Due, state: PyTree, extra: Any) -> Latest:
+        job, prepared = self._job, self._prepare(state)
+        layout, values, text = prepared.layout, jax.tree.leaves(state), encode_extra(extra)
+        check_alive(layout.leaves, values)
+        for level in job.levels:
+            due = level.prepare(due, layout, state)
+        self.latest = None  # So that its memory can be used again.
+        pieces = self._copy(prepared, due, values)
+        stamp = Stamp(due.step, time.time(), job.ever_approximate)
+        return Latest(due, layout, Capture(layout.schema, pieces, stamp, text))
+
+    def _copy(self, prepared: _Prepared, due: Due, values: list[Any]) -> list[Pieces]:
+        """The shards that the levels need, unless the state holds NaN."""
+        layout, search, on_devices = prepared.layout, prepared.search, prepared.on_devices
+        on_host = [] if search is None else search.on_host if on_devices else search.floats
+        key = due.full, due.patch, due.snapshot, on_devices
+        if key not in prepared.orders:
+            needed = [level.shards(due, layout) for level in self._job.levels if due.anything]
+            prepared.orders[key] = layout.order(itertools.chain(*needed, layout.held(on_host)))
+        finish = search.start_on_devices(values) if search and on_devices else list
+        pieces = self._capturer.copy(layout, prepared.orders[key], values)
+        refuse_nan(due.step, layout.leaves, sorted(finish() + find_on_host(pieces, on_host)))
+        return pieces
+
+    def _prepare(self, state: PyTree) -> _Prepared:
+        leaves, treedef, old = describe_state(state), jax.tree.structure(state), self._prepared
+        if old is None or old.layout.leaves != leaves:
+            peers, allow_nan = self._job.peers, self._job.settings.allow_nan
+            layout = Layout.of(treedef, leaves, peers.rank, peers.size)
+            old = self._prepared = _Prepared(
+                layout, None if allow_nan else NanSearch(leaves, self._compiler)
+            )
+        return old
+
+    def _agree(self, step: int, work: Callable[[], _Status]) -> _Verdict:
+        job = self._job
+
+        def judge(statuses: list[_Status]) -> _Verdict:
+            for rank, status in enumerate(statuses):
+                if status.failure:
+                    return _Verdict(failure=f"A write failed on rank {rank}: {status.failure}")
+            for rank, status in enumerate(statuses):
+                if status.doing != statuses[0].doing:
+                    raise PeerError(
+                        f"Rank 0 {statuses[0].doing}, but rank {rank} {status.doing}. Call `save` "
+                        "with the same step and `force` on every rank."
+                    )
+            lack = next(filter(None, (status.lack_of_room for status in statuses)), None)
+            if lack and job.snapshots and not job.snapshots.is_suspended:
+                raise StorageError(lack)
+            epoch = None if job.durable.writer else job.claim(step)
+            return _Verdict(None, lack, all(status.can_search for status in statuses), epoch)
+
+        return job.peers.agree("reach the next save", work, judge, (_Status, _Verdict))

@@ -1,0 +1,78 @@
+"""A Manager's arguments, checked."""
+
+import dataclasses
+import math
+import os
+
+import jax
+
+from perturbax.checkpoint import Policy
+from perturbax.checkpoint.batches import host_device
+from perturbax.checkpoint.policy import settings_of
+from perturbax.counts import whole_number
+from perturbax.durable import is_url
+from perturbax.errors import InputError
+
+_PATCHES_PER_CHAIN = 48
+_LEAST = {"full_every": 1, "patch_every": 1, "keep": 1, "snapshot_every": 1}
+_LEAST |= {"tolerate": 0, "group_size": 2}
+
+
+@dataclasses.dataclass
+class Settings:
+    """`Manager` documents them."""
+
+    full_every: int
+    policy: Policy | None = None
+    patch_every: int = None  # type: ignore
+    keep: int = 2
+    local_dir: str | None = None
+    snapshot_every: int = 1
+    tolerate: int = 1
+    group_size: int = 8
+    timeout: float = 600.0
+    allow_nan: bool = False
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.policy, Policy | None):
+            raise InputError(
+                f"`policy` is {self.policy!r}. Pass one such as `checkpoint.delta(2)`."
+            )
+        if self.policy is None and self.patch_every is not None:
+            raise InputError("`patch_every` needs a `policy`, such as `checkpoint.delta(2)`.")
+        if self.local_dir is not None:
+            if is_url(self.local_dir):
+                raise InputError(
+                    f"`local_dir` is {self.local_dir}. Use a folder on the host's own disk."
+                )
+            self.local_dir = os.path.abspath(os.path.expanduser(self.local_dir))
+        if not self.timeout > 0:
+            raise InputError(f"`timeout` is {self.timeout!r}. Pass a positive number of seconds.")
+        if self.patch_every is None:
+            full_every = whole_number("full_every", self.full_every)
+            self.patch_every = math.ceil(full_every / _PATCHES_PER_CHAIN)
+        for name, least in _LEAST.items():
+            setattr(self, name, whole_number(name, getattr(self, name), least))
+        platforms = jax.config.jax_platforms  # type: ignore
+        if platforms and "cpu" not in platforms.split(","):
+            self._refuse_without_cpu()
+
+    def check_back_ends(self) -> None:
+        """Call it once JAX may start them."""
+        if self.policy and host_device() is None:
+            self._refuse_without_cpu()
+
+    def shared(self) -> str:
+        """Those on which all ranks must agree."""
+        values = {name: getattr(self, name) for name in _LEAST if name != "keep"}
+        values |= {"policy": bool(self.policy), "local_dir": self.local_dir is not None}
+        values["allow_nan"] = bool(self.allow_nan)
+        return ", ".join(f"{name}={value}" for name, value in values.items())
+
+    def _refuse_without_cpu(self) -> None:
+        if self.policy and settings_of(self.policy).offload is not False:
+            platforms = jax.config.jax_platforms or "cuda"  # type: ignore
+            raise InputError(
+                "Patches are made on the host's CPU, but JAX's CPU back end is switched off. Add "
+                f"it, as in JAX_PLATFORMS={platforms},cpu, or give the policy offload=False."
+            )

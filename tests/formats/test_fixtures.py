@@ -1,0 +1,62 @@
+"""What any release wrote, this one opens. The fixtures are never changed to make a test pass."""
+
+import os
+import shutil
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+import xxhash
+from fixtures.make import POLICIES, state
+from jax.sharding import Mesh
+from states import assert_same_bits
+
+import perturbax as px
+from perturbax.durable import inspect_directory
+from perturbax.experiments._journal import Journal
+from perturbax.formats import FORMAT
+
+FIXTURES = Path(__file__).parents[1] / "fixtures"
+
+
+@pytest.fixture(params=range(1, FORMAT + 1))
+def folder(request, tmp_path):
+    return shutil.copytree(FIXTURES / f"format-{request.param}", tmp_path / "copy")
+
+
+@pytest.fixture
+def mesh():
+    return Mesh(np.array(jax.devices()[:2]), ("hosts",))
+
+
+@pytest.mark.parametrize("name", POLICIES)
+def test_a_full_checkpoint_and_its_patches_open_and_the_run_goes_on(folder, mesh, name):
+    assert not inspect_directory(folder / name).damage
+    with px.Manager(folder / name, full_every=9, policy=POLICIES[name]) as manager:
+        assert_same_bits(manager.restore(state(0, mesh), exact=True)[0], state(1, mesh))
+        restored, report = manager.restore(state(0, mesh))
+        assert (report.source, report.extras) == ("patches", ([0, 3], [1, 3], [2, 3]))
+        expected = state(3, mesh)
+        with np.load(folder / "replayed.npz") as replayed:
+            for key in "params", "mu", "nu":
+                expected[key] = replayed[f"{name}.{key}"].view(expected[key].dtype)
+        assert_same_bits(restored, expected)
+        manager.save(4, state(4, mesh))
+        assert_same_bits(manager.restore(state(0, mesh))[0], state(4, mesh))
+
+
+@pytest.mark.parametrize(("lost", "source"), [(None, "local"), (0, "checksums"), (2, "checksums")])
+def test_snapshots_open_and_decode(folder, mesh, monkeypatch, lost, source):
+    monkeypatch.setenv("PERTURBAX_HOST", "here")
+    run = xxhash.xxh3_64_hexdigest(os.fsencode(folder / "delta"))
+    ignore = shutil.ignore_patterns(f"*.rank{lost}")
+    shutil.copytree(folder / "snapshots", folder / "local" / "here" / run, ignore=ignore)
+    manager = px.Manager(folder / "delta", full_every=9, local_dir=folder / "local")
+    restored, report = manager.restore(state(0, mesh))
+    assert (report.step, report.source) == (3, source)
+    assert_same_bits(restored, state(3, mesh))
+
+
+def test_a_journal_of_trials_opens(folder):
+    assert Journal(folder / "trials.jsonl", {"seed": 0}).get("trial 0") == {"cost": 1.5}
