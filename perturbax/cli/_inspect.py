@@ -45,6 +45,8 @@ def _show(directory: str, info: DirectoryInfo) -> None:
         print(f"State: {newest.num_leaves} leaves, {decimal(newest.state_bytes)}.")
         if newest.ever_approximate:
             print("This run has been through an approximate recovery.")
+            if true := next((x for x in info.chains if not x.ever_approximate), None):
+                print(f"The last checkpoint from before that is of step {true.step}.")
     if info.exact_step is not None:
         print(f"Exact restore: step {info.exact_step}.")
     elif not info.plain_steps:
@@ -53,6 +55,10 @@ def _show(directory: str, info: DirectoryInfo) -> None:
         print(f"Written by plain Orbax, not checked: {', '.join(map(str, info.plain_steps))}.")
     if info.approximate_step is not None:
         print(f"Approximate restore, with a policy: step {info.approximate_step}.")
+    if info.aside_steps:
+        print(f"Set aside by a rollback, not checked: {', '.join(map(str, info.aside_steps))}.")
+    for root in info.runs_below:
+        print(f"There is a run in {root}.")
     for line in info.damage:
         print(f"Damage: {line}")
     if info.chains and not info.damage:

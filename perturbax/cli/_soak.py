@@ -1,5 +1,6 @@
 """`perturbax soak`."""
 
+import random
 import shutil
 import tempfile
 from pathlib import Path
@@ -10,50 +11,68 @@ from rich.console import Console
 from rich.filesize import decimal
 from rich.progress import MofNCompleteColumn, Progress, TimeElapsedColumn
 
+from perturbax.durable.stores import in_parallel, is_url, open_store
+from perturbax.errors import InputError, StorageError
+from perturbax.experiments.promises import SoakError
+
 app = typer.Typer()
 
 
 @app.command()
 def soak(
-    kills: Annotated[int, typer.Option(min=1, help="How often to kill the job.")] = 200,
+    kills: Annotated[int, typer.Option(min=1, help="How often to kill or freeze the job.")] = 200,
     hosts: Annotated[int, typer.Option(min=1, max=8, help="Processes, each a host.")] = 3,
     seed: Annotated[int, typer.Option(help="Of the moments and the victims.")] = 0,
     patience: Annotated[
         float, typer.Option(min=1, help="Seconds without progress that count as a hang.")
     ] = 120,
     parent: Annotated[
-        Path | None,
+        str | None,
         typer.Option(
             "--dir",
-            exists=True,
-            file_okay=False,
-            help="Work in a new folder here, to try this file system. By default, a temporary one.",
+            help="Save to a new folder in this folder, or gs:// or s3:// URL, to try that storage.",
         ),
     ] = None,
 ) -> None:
-    """SIGKILL a job at random moments, and check every state that it comes back with."""
+    """Kill and freeze a job at random moments, and check every state that it comes back with."""
     from perturbax.experiments import soak as experiment
 
-    folder = Path(tempfile.mkdtemp(prefix="perturbax-soak-", dir=parent)).resolve()
+    bucket = parent if parent and is_url(parent) else None
+    if parent and not bucket and not Path(parent).is_dir():
+        raise InputError(f"--dir is {parent}, which is no folder. Make it, or pass a URL.")
+    folder = Path(
+        tempfile.mkdtemp(prefix="perturbax-soak-", dir=None if bucket else parent)
+    ).resolve()
+    store = open_store(f"{bucket}/{folder.name}" if bucket else folder / "durable")
     columns = *Progress.get_default_columns()[:2], MofNCompleteColumn(), TimeElapsedColumn()
+
+    def clear() -> None:
+        in_parallel(store.delete, store.files(""))
+        shutil.rmtree(folder)
+
     try:
         with Progress(*columns, console=Console()) as bar:
             task = bar.add_task("Kills", total=kills)
-            results = experiment.run_soak(
-                folder, kills, hosts, seed, patience, lambda n: bar.update(task, completed=n)
-            )
-    except experiment.SoakError as error:
-        raise experiment.SoakError(
-            f"{error}. The files and the ranks' log stay in {folder}."
+            soak = experiment.Soak(folder, store, hosts, random.Random(seed), patience)
+            results = soak.run(kills, lambda n: bar.update(task, completed=n))
+    except SoakError as error:
+        raise SoakError(
+            f"{error}. The files stay in {store.root}, and the log in {folder}."
         ) from None
+    except OSError as error:
+        raise StorageError(f"Cannot use {store.root}: {error}. Check --dir.") from error
     except KeyboardInterrupt:
-        shutil.rmtree(folder)
+        clear()
         raise
-    shutil.rmtree(folder)
+    clear()
 
     print(f"{results.kills} kills: no wrong state, no lost commit, no hang, no growth on disk.")
     print(f"The job reached step {results.last_step}.")
-    for label, counts in ("Killed", results.moments), ("Restored from", results.sources):
+    for label, counts in (
+        ("Killed", results.moments),
+        ("Restored from", results.sources),
+        ("Besides", results.accidents),
+    ):
         print(f"{label}: {', '.join(f'{name} {n}' for name, n in counts.most_common())}.")
     early, late = results.sizes[: (kills + 1) // 2], results.sizes[kills // 2 :]
     for n, label in enumerate(("Durable storage", "Snapshots")):

@@ -1,8 +1,11 @@
-"""One rank of the soak test. The state is a function of the step, so any restore can be checked."""
+"""The soak test's processes. The state is a function of the step, so any restore can be checked."""
 
+import contextlib
+import dataclasses
 import itertools
 import json
-import os
+import time
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +18,28 @@ import perturbax as px
 FULL_EVERY, PATCH_EVERY, KEEP, BITS = 12, 2, 2, 8
 _SHAPE = 840, 64  # Any number of hosts up to 8 divides it.
 STATE_BYTES = 2 * 4 * _SHAPE[0] * _SHAPE[1]
+_READER_PAUSE = 0.5
 _ROUNDING = 0.05  # Of a patch. Two steps' values differ by 0.67 on average.
+
+
+@dataclasses.dataclass(frozen=True)
+class Life:
+    """One start of the job, or the reader that runs beside them all."""
+
+    number: int
+    folder: Path  # For snapshots, events and the log.
+    directory: str
+    quantises: bool = False  # Or else its patches are exact, and need no time to compile.
+    rolls_back: bool = False
+
+    def record(self, **event: Any) -> None:
+        with (self.folder / "events.jsonl").open("ab", buffering=0) as events:
+            events.write(json.dumps({"life": self.number, **event}).encode() + b"\n")
+
+    def manager(self, **options: Any) -> px.Manager:
+        policy = px.checkpoint.delta(BITS) if self.quantises else px.checkpoint.round_robin(1)
+        intervals = {"full_every": FULL_EVERY, "patch_every": PATCH_EVERY}
+        return px.Manager(self.directory, policy=policy, keep=KEEP, **intervals | options)
 
 
 def _values(step: int) -> dict[str, Any]:
@@ -36,7 +60,7 @@ def _state(step: int, mesh: Mesh) -> Any:
 
 def find_wrong(state: Any, report: px.Report) -> list[str]:
     """The leaves with a shard that is not what `report` says it is."""
-    wrong = [] if report.extras == (report.step,) * len(report.extras) else ["extra"]
+    wrong = ["extra"] * any(x != [report.step, report.extras[0][1]] for x in report.extras)
     truths = map(jax.tree.leaves, map(_values, (report.step, report.step - report.stale_steps)))
     for (path, x), new, old in zip(jax.tree.leaves_with_path(state), *truths, strict=True):
         for shard in x.addressable_shards:
@@ -49,34 +73,54 @@ def find_wrong(state: Any, report: px.Report) -> list[str]:
     return wrong
 
 
-def main(folder: Path) -> None:
+def write(life: Life) -> None:
+    """One rank of the job: it saves without pause, until it is killed or fails."""
+    mesh = _start()
+    manager = life.manager(local_dir=life.folder / "local")
+    step = _restore(life, "restored", manager, mesh).step
+    if life.rolls_back:
+        with contextlib.suppress(px.InputError):  # There may be no such step.
+            step = _restore(
+                life, "rolled_back", manager, mesh, (step // FULL_EVERY - 1) * FULL_EVERY
+            ).step
+    try:
+        for done in itertools.count(step + 1):
+            manager.save(done, _state(done, mesh), extra=[done, life.number])
+            metrics = manager.metrics
+            life.record(saved=done, full=metrics["full/step"], patch=metrics["patch/step"])
+    except px.PerturbaxError as error:
+        life.record(failed=type(error).__name__)
+        raise
+
+
+def read(life: Life) -> None:
+    """A job of its own that restores from the live run again and again."""
+    mesh = _start()
+    while True:
+        with life.manager() as manager:
+            _restore(life, "read", manager, mesh)
+        time.sleep(_READER_PAUSE)
+
+
+def _start() -> Mesh:
     jax.config.update("jax_platforms", "cpu")
     jax.config.update("jax_num_cpu_devices", 1)
     jax.config.update("jax_disable_most_optimizations", True)  # Each life compiles, and is short.
+    warnings.filterwarnings("ignore", "Saving step .* rolls the run back")
     px.initialize()
-    mesh = Mesh(np.array(jax.devices()), ("hosts",))
-    events = os.open(folder / "events.jsonl", os.O_WRONLY | os.O_APPEND)
+    return Mesh(np.array(jax.devices()), ("hosts",))
 
-    def record(**event: Any) -> None:
-        os.write(events, json.dumps(event).encode() + b"\n")
 
-    manager = px.Manager(
-        folder / "durable",
-        full_every=FULL_EVERY,
-        policy=px.checkpoint.delta(BITS),
-        patch_every=PATCH_EVERY,
-        keep=KEEP,
-        local_dir=folder / "local",
-    )
-    state, report = manager.restore(_state(0, mesh))
-    record(
-        restored=report.step,
+def _restore(
+    life: Life, event: str, manager: px.Manager, mesh: Mesh, step: int | None = None
+) -> px.Report:
+    state, report = manager.restore(_state(0, mesh), step=step)
+    life.record(
+        **{event: report.step},
         source=report.source,
         exact=report.exact,
+        saved_by=report.extras[0][1] if report.extras else -1,
         wrong=find_wrong(state, report),
         damage=manager.metrics["restore/damage"],
     )
-    for step in itertools.count(report.step + 1):
-        manager.save(step, _state(step, mesh), extra=step)
-        done = manager.metrics
-        record(saved=step, full=done["full/step"], patch=done["patch/step"])
+    return report

@@ -1,6 +1,11 @@
-"""The soak test: kill a job at random moments, and hold each restart to what had been promised."""
+"""The soak test: accidents at random moments, with every restore held to what had been promised.
+
+A job is killed, or frozen and then woken beside its successor. Now and then it rolls back, or
+crashes again and again just after its first commit. All the while another job reads the run.
+"""
 
 import collections
+import contextlib
 import dataclasses
 import json
 import random
@@ -9,170 +14,222 @@ import signal
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import IO, Any
 
-from perturbax.errors import PerturbaxError
+from perturbax.durable import inspect_directory
+from perturbax.durable.stores import Store, in_parallel
 from perturbax.experiments import _soak_worker
-from perturbax.experiments._soak_worker import BITS, FULL_EVERY, KEEP, PATCH_EVERY, STATE_BYTES
+from perturbax.experiments._soak_worker import FULL_EVERY, KEEP, PATCH_EVERY, STATE_BYTES, Life
+from perturbax.experiments.promises import Promises, SoakError
 from perturbax.experiments.results import size_on_disk
 from perturbax.launch.processes import Rank, forked, running, send
 
 _METADATA = 2**13  # A generous size for what each rank adds to a checkpoint besides values.
-
-
-class SoakError(PerturbaxError):
-    """A promise was broken."""
-
-
-@dataclasses.dataclass
-class Promises:
-    """What the job has said is safe, and so what a restart must at least come back with."""
-
-    tolerate: int
-    full: int = 0
-    durable: int = 0
-    snapshot: int | None = None
-    wiped: set[str] = dataclasses.field(default_factory=set)  # Since that snapshot.
-    restored: int = 0
-
-    def note(self, event: dict[str, Any]) -> None:
-        if "restored" in event:
-            self._check(event)
-            self.restored = event["restored"]
-            self.durable = min(self.durable, self.restored)  # The rest is about to be abandoned.
-            return
-        self.full = max(self.full, event["full"])
-        self.durable = max(self.durable, event["full"], event["patch"])
-        if event["saved"] - 1 > self.restored:  # A `save` returns once the one before is whole.
-            self.snapshot, self.wiped = max(self.snapshot or 0, event["saved"] - 1), set()
-
-    def _check(self, event: dict[str, Any]) -> None:
-        step, exact = event["restored"], event["exact"]
-        found = f"step {step} from {event['source']}"
-        if event["wrong"]:
-            raise SoakError(f"Wrong state: {', '.join(event['wrong'])} of {found}")
-        if event["damage"]:
-            raise SoakError(f"A kill left damage behind, found on restoring {found}")
-        if step < max(self.full, self.durable - PATCH_EVERY * exact):
-            raise SoakError(f"Lost commit: step {self.durable} was durable, but {found} came back")
-        if len(self.wiped) > self.tolerate:
-            self.snapshot = None
-        elif self.snapshot and not (exact and step >= self.snapshot):
-            raise SoakError(f"Lost snapshot: step {self.snapshot} had one, but {found} came back")
+_READER = -1  # Its life's number.
+_MOMENTS = {"starting or restoring": 1, "in the first saves": 1, "later": 3}  # With their weights.
+# The chance, for each life:
+_FREEZE, _ROLL_BACK, _CRASH_LOOP, _QUANTISE = 0.2, 0.05, 0.03, 0.1
 
 
 @dataclasses.dataclass
 class Results:
-    kills: int = 0
+    kills: int = 0  # Freezes included.
     sources: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)
     moments: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)
+    accidents: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)
     last_step: int = 0
     sizes: list[tuple[int, int]] = dataclasses.field(default_factory=list)  # Durable, local.
 
 
 def disk_limits(num_hosts: int) -> tuple[int, int]:
-    """The most bytes of durable storage and of snapshots, however often the job is killed."""
-    patch = (BITS + 1) / 32 * STATE_BYTES + num_hosts * _METADATA
-    chain = STATE_BYTES + num_hosts * _METADATA + FULL_EVERY / PATCH_EVERY * patch
-    # Beside the kept chains, one being written and one being removed. A generation of snapshots
-    # is at most twice the state, and a recovery adds one to the two.
-    return int((KEEP + 2) * chain), 3 * (2 * STATE_BYTES + 2 * num_hosts * _METADATA)
+    """The most bytes of durable storage and of snapshots, whatever happens to the job."""
+    chain = (1 + FULL_EVERY // PATCH_EVERY) * (STATE_BYTES + num_hosts * _METADATA)
+    # Chains that fell due and that restarts caused, live and set aside; one from before any
+    # approximate recovery; and two being written. A generation of snapshots is at most twice the
+    # state. A recovery adds one to the two, and a frozen job two more.
+    return (4 * KEEP + 3) * chain, 5 * (2 * STATE_BYTES + 2 * num_hosts * _METADATA)
 
 
-def run_soak(
-    folder: Path,
-    num_kills: int,
-    num_hosts: int,
-    seed: int,
-    patience: float,
-    progress: Callable[[int], None],
-) -> Results:
-    """Run in the empty `folder`. The first broken promise raises `SoakError`."""
-    rng, results = random.Random(seed), Results()
-    hosts = everyone = [f"host-{n}" for n in range(num_hosts)]
-    launch = forked(folder / "ranks.log", _soak_worker.main, folder)
-    with (folder / "events.jsonl").open("w+") as feed:
-        watch = _Watch(feed, Promises(min(num_hosts - 1, 1)), results, patience)
-        for restart in range(num_kills + 1):
-            with running(launch, hosts, restart) as (ranks, _):
-                if restart == num_kills:
-                    watch.wait(ranks, num_saves=FULL_EVERY + 1)
-                    break
-                results.moments[_await_moment(watch, ranks, rng)] += 1
+@dataclasses.dataclass
+class _Frozen:
+    ranks: Sequence[Rank]
+    stack: contextlib.ExitStack
+
+
+class Soak:
+    """Runs in an empty `folder` and `store`. The first broken promise raises `SoakError`."""
+
+    def __init__(
+        self, folder: Path, store: Store, num_hosts: int, rng: random.Random, patience: float
+    ) -> None:
+        self._folder, self._store, self._rng = folder, store, rng
+        self._everyone = [f"host-{n}" for n in range(num_hosts)]
+        self._results, self._promises = Results(), Promises(min(num_hosts - 1, 1))
+        self._watch = _Watch(folder / "events.jsonl", self._promises, self._results, patience)
+        self._frozen: _Frozen | None = None
+        self._crashes_left = 0
+
+    def run(self, num_kills: int, progress: Callable[[int], None]) -> Results:
+        self._store.files("")  # So that storage that does not work says so itself.
+        with contextlib.ExitStack() as stack:
+            stack.callback(lambda: self._frozen and self._frozen.stack.close())
+            reader = Life(_READER, self._folder, self._store.root)
+            (self._watch.reader,) = self._start(stack, _soak_worker.read, reader, ["reader"])
+            hosts = self._everyone
+            for number in range(num_kills):
+                hosts = self._live(number, hosts)
+                self._results.kills += 1
+                self._check_storage()
+                progress(self._results.kills)
+            ranks = self._start(stack, _soak_worker.write, self._begin(num_kills), hosts)
+            self._wake_frozen(ranks)
+            self._watch.wait(ranks, lambda: self._watch.num_saves > FULL_EVERY)
+        return self._results
+
+    def _live(self, number: int, hosts: list[str]) -> list[str]:
+        """Start the job, and end it by an accident. Returns the hosts of its next life."""
+        rng, wiped = self._rng, []
+        with contextlib.ExitStack() as stack:
+            ranks = self._start(stack, _soak_worker.write, self._begin(number), hosts)
+            self._wake_frozen(ranks)
+            self._results.moments[self._await_moment(ranks)] += 1
+            if self._watch.has_restored and rng.random() < _FREEZE:
+                for rank in ranks:
+                    send(rank, signal.SIGSTOP)
+                self._frozen = _Frozen(ranks, stack.pop_all())
+                self._results.accidents["frozen and woken"] += 1
+            else:
                 count = rng.choice([1, 1, 1, min(2, len(hosts)), len(hosts)])
                 victims = rng.sample(range(len(hosts)), count)
                 for victim in victims:
                     send(ranks[victim], signal.SIGKILL)
-                time.sleep(rng.uniform(0, 0.1))  # The others go on until the scheduler notices.
-            watch.read()
-            results.kills += 1
-            results.sizes.append(_check_disk(folder, num_hosts))
-            wiped = [hosts[victim] for victim in victims] if rng.random() < 0.75 else []
-            for host in wiped:
-                shutil.rmtree(folder / "local" / host, ignore_errors=True)
-            watch.promises.wiped.update(wiped)
-            absent = wiped[:1] if num_hosts > 2 and rng.random() < 0.25 else []
-            hosts = rng.sample([h for h in everyone if h not in absent], num_hosts - len(absent))
-            progress(results.kills)
-    return results
+                wiped = [hosts[victim] for victim in victims] if rng.random() < 0.75 else []
+            time.sleep(rng.uniform(0.02, 0.1))  # The others go on until the scheduler notices.
+        self._watch.read()
+        for host in wiped:
+            shutil.rmtree(self._folder / "local" / host, ignore_errors=True)
+        self._promises.wiped.update(wiped)
+        absent = wiped[:1] if len(self._everyone) > 2 and rng.random() < 0.25 else []
+        left = [host for host in self._everyone if host not in absent]
+        return rng.sample(left, len(left))
+
+    def _begin(self, number: int) -> Life:
+        self._watch.follow(number)
+        draws = (self._rng.random() < chance for chance in (_QUANTISE, _ROLL_BACK))
+        return Life(number, self._folder, self._store.root, *draws)
+
+    def _start(
+        self,
+        stack: contextlib.ExitStack,
+        main: Callable[[Life], None],
+        life: Life,
+        hosts: list[str],
+    ) -> list[Rank]:
+        launch = forked(self._folder / "ranks.log", main, life)
+        return stack.enter_context(running(launch, hosts, max(life.number, 0)))[0]
+
+    def _wake_frozen(self, ranks: Sequence[Rank]) -> None:
+        """Once its successor has claimed the directory, a job that wakes must fail by itself."""
+        if self._frozen is None:
+            return
+        watch, frozen, num_saves = self._watch, self._frozen.ranks, self._rng.randrange(1, 5)
+        watch.wait(ranks, lambda: watch.num_saves >= num_saves)
+        for rank in frozen:
+            send(rank, signal.SIGCONT)
+        deadline = time.monotonic() + watch.patience
+
+        def has_failed() -> bool:
+            if time.monotonic() > deadline:
+                raise SoakError("No fence: a woken job went on saving beside its successor")
+            return any(rank.poll() is not None for rank in frozen)
+
+        watch.wait(ranks, has_failed)
+        self._frozen.stack.close()
+        self._frozen = None
+
+    def _await_moment(self, ranks: Sequence[Rank]) -> str:
+        rng, watch = self._rng, self._watch
+        if not self._crashes_left and rng.random() < _CRASH_LOOP:
+            self._crashes_left = 2 * KEEP
+            self._results.accidents["crash loops"] += 1
+        if self._crashes_left:
+            self._crashes_left -= 1
+            watch.wait(ranks, lambda: self._promises.committed_by == watch.life)
+            return "just after the first commit"
+        (moment,) = rng.choices(list(_MOMENTS), list(_MOMENTS.values()))
+        if watch.has_restored:  # It has already outlasted a frozen job.
+            moment = "later"
+        if moment == "starting or restoring":
+            time.sleep(rng.uniform(0.4, 1) * watch.startup)
+        else:
+            count = rng.randrange(2, FULL_EVERY + 4) if moment == "later" else rng.randrange(2)
+            watch.wait(ranks, lambda: watch.has_restored and watch.num_saves >= count)
+            time.sleep(rng.uniform(0, 0.2))
+        return moment
+
+    def _check_storage(self) -> None:
+        store = self._store
+        if self._promises.last_due is not None:
+            info = inspect_directory(store.root, quick=True)
+            self._promises.check_kept([chain.step for chain in info.chains] + info.aside_steps)
+        durable = sum(in_parallel(lambda key: len(store.read(key) or b""), store.files(""), 4))
+        sizes, limits = (
+            (durable, size_on_disk(self._folder / "local")),
+            disk_limits(len(self._everyone)),
+        )
+        for name, size, limit in zip(("durable", "local"), sizes, limits, strict=True):
+            if size > limit:
+                raise SoakError(f"Growth: {name} holds {size:,} bytes, over the bound of {limit:,}")
+        self._results.sizes.append(sizes)
 
 
-@dataclasses.dataclass
 class _Watch:
-    """Follows what the ranks report."""
+    """Follows what the reader and the job's current life report."""
 
-    feed: IO[str]
-    promises: Promises
-    results: Results
-    patience: float
-    num_saves: int | None = None  # In this life of the job; None until it has restored.
-    startup: float = 1.0  # How long the last restore took to come.
+    def __init__(self, feed: Path, promises: Promises, results: Results, patience: float) -> None:
+        feed.touch()
+        self._feed, self._offset = feed, 0
+        self._promises, self._results, self.patience = promises, results, patience
+        self.reader: Rank | None = None
+        self.startup = 1.0  # How long the last restore took to come.
+        self.follow(0)
+
+    def follow(self, life: int) -> None:
+        self.life, self.has_restored, self.num_saves = life, False, 0
+        self._begun, self._has_rolled_back = time.monotonic(), False
 
     def read(self) -> bool:
-        """Take in the new events, and say whether there were any."""
-        events = [json.loads(line) for line in self.feed.readlines()]
+        """Take in the new events, and say whether the job had any."""
+        with self._feed.open("rb") as feed:
+            feed.seek(self._offset)
+            lines = [line for line in feed if line.endswith(b"\n")]
+        self._offset += sum(map(len, lines))
+        events = [x for x in map(json.loads, lines) if x["life"] in (self.life, _READER)]
         for event in events:
-            self.promises.note(event)
-            if "saved" in event:
-                self.num_saves = event["saved"] - self.promises.restored
-                self.results.last_step = event["saved"]
-            elif self.num_saves is None:
-                self.num_saves = 0
-                self.results.sources[event["source"]] += 1
-        return bool(events)
+            self._promises.note(event)
+            self._count(event)
+        return any(event["life"] == self.life for event in events)
 
-    def wait(self, ranks: Sequence[Rank], *, num_saves: int) -> None:
-        """Let a new life of the job run until it has restored and saved so often."""
-        self.num_saves = None
-        start = heard = time.monotonic()
-        while self.num_saves is None or self.num_saves < num_saves:
-            if self.num_saves is None:
-                self.startup = time.monotonic() - start
+    def wait(self, ranks: Sequence[Rank], is_done: Callable[[], bool]) -> None:
+        heard = time.monotonic()
+        while not is_done():
             heard = time.monotonic() if self.read() else heard
             if any(rank.poll() is not None for rank in ranks):
                 raise SoakError("Crash: a rank ended without being killed")
+            if self.reader and self.reader.poll() is not None:
+                raise SoakError("Crash: the reader of the live run failed")
             if time.monotonic() - heard > self.patience:
                 raise SoakError(f"Hang: no rank got any further for {self.patience:g} s")
             time.sleep(0.01)
 
-
-def _await_moment(watch: _Watch, ranks: Sequence[Rank], rng: random.Random) -> str:
-    (moment,) = rng.choices(["starting or restoring", "in the first saves", "later"], [1, 1, 3])
-    if moment == "starting or restoring":
-        watch.num_saves = None
-        time.sleep(rng.uniform(0.4, 1) * watch.startup)
-    elif moment == "in the first saves":
-        watch.wait(ranks, num_saves=rng.randrange(2))
-        time.sleep(rng.uniform(0, 0.4))
-    else:
-        watch.wait(ranks, num_saves=rng.randrange(2, FULL_EVERY + 4))
-        time.sleep(rng.uniform(0, 0.2))
-    return moment
-
-
-def _check_disk(folder: Path, num_hosts: int) -> tuple[int, int]:
-    sizes = size_on_disk(folder / "durable"), size_on_disk(folder / "local")
-    for name, size, limit in zip(("durable", "local"), sizes, disk_limits(num_hosts), strict=True):
-        if size > limit:
-            raise SoakError(f"Growth: {name} holds {size:,} bytes, over the bound of {limit:,}")
-    return sizes
+    def _count(self, event: dict) -> None:
+        if "saved" in event:
+            self.num_saves = event["saved"] - self._promises.restored
+            self._results.last_step = event["saved"]
+        elif "read" in event:
+            self._results.accidents["restores by a reader"] += 1
+        elif "rolled_back" in event and not self._has_rolled_back:
+            self._has_rolled_back = True
+            self._results.accidents["rollbacks"] += 1
+        elif "restored" in event and not self.has_restored:
+            self.has_restored, self.startup = True, time.monotonic() - self._begun
+            self._results.sources[event["source"]] += 1

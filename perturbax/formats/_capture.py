@@ -30,6 +30,7 @@ class Capture:
     pieces: Sequence[Pieces]  # For each leaf, the shards that some level asked for.
     stamp: Stamp
     extra: str  # This rank's, as JSON.
+    inherited: tuple[str, ...] | None = None  # As in a snapshot's `GroupMember`.
 
     def shard(self, i: int, n: int) -> np.ndarray:
         return self.pieces[i][self.schema.leaves[i].box(n)]

@@ -53,6 +53,9 @@ class GroupMember(Struct, frozen=True):
     rank: Count
     host: str
     extra: str
+    # If a job of another size has snapshotted the state again: the extras of the ranks that had
+    # saved it, from this rank's number on, one in every so many as there now are ranks.
+    inherited: tuple[str, ...] | None = None
 
 
 class SnapshotHeader(Struct, frozen=True, kw_only=True):

@@ -64,6 +64,10 @@ class Decision(Struct, kw_only=True):
     damage: list[str] = []
     cautions: list[str] = []
 
+    def extras_of(self, ranks: range) -> tuple[str, ...]:
+        """What these ranks of the job that saved had passed, as JSON."""
+        return tuple(self.extras[rank % len(self.extras)] for rank in ranks)
+
 
 class Judge:
     """Remembers, from one attempt to the next, what has turned out to be of no use."""
@@ -147,8 +151,8 @@ class Judge:
             return decision
         rule, retake = remains.placement.rule, 1 + max(x.generation.retake for x in stock.remains)
         parts = remains.generation, rule, remains.servers, remains.counters, remains.durable
-        decision.ticket, decision.num_ranks = Ticket(*parts, retake), rule.schema.num_ranks
-        extras = tuple(remains.members[rank].extra for rank in range(decision.num_ranks))
+        extras = tuple(remains.extras())
+        decision.ticket, decision.num_ranks = Ticket(*parts, retake), len(extras)
         decision.extras = extras[:1] if len(set(extras)) == 1 else extras
         if chain:
             decision.lost_fraction = remains.loss.lost_bytes / rule.schema.nbytes

@@ -56,9 +56,7 @@ class Recovery:
             pieces |= own
         return recovered
 
-    def protect(
-        self, recovered: Recovered, layout: Layout, state: PyTree, extra: str
-    ) -> str | None:
+    def protect(self, recovered: Recovered, layout: Layout, state: PyTree) -> str | None:
         """Go on with snapshots from a recovery. Returns why not, if a host has no room for them.
 
         A state that now has one copy too few is snapshotted again, in the background. The shards
@@ -87,9 +85,11 @@ class Recovery:
                 decision.stamp, ever_approximate=self._job.ever_approximate
             )
             generation = Generation(*ticket.generation[:2], ticket.retake, tag)
-            level.take(
-                Capture(layout.schema, recovered.pieces, stamp, extra), generation, ticket.durable
-            )
+            rank, size = self._peers.rank, self._peers.size
+            own = decision.extras_of(range(rank, decision.num_ranks, size))
+            extras = (own[0], None) if decision.num_ranks == size else ("null", own)
+            capture = Capture(layout.schema, recovered.pieces, stamp, *extras)
+            level.take(capture, generation, ticket.durable)
         return lack
 
     def _look(self) -> list[str]:

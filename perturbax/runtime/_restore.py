@@ -39,7 +39,7 @@ def restore(
     if job.snapshots:
         if (leaves := describe(state)) != layout.leaves:  # Scalars come back as they were saved.
             layout = Layout.of(treedef, leaves, peers.rank, peers.size)
-        if lack := recovery.protect(recovered, layout, state, _own_extra(decision, peers.rank)):
+        if lack := recovery.protect(recovered, layout, state):
             if is_fresh:
                 job.snapshots.is_suspended = False
                 raise StorageError(lack)
@@ -60,7 +60,7 @@ def _build(recovered: Recovered, layout: Layout, template: PyTree, job: Job) -> 
 
 
 def _report(decision: Decision, rank: int, size: int) -> Report:
-    extras = tuple(json.loads(_own_extra(decision, n)) for n in range(decision.num_ranks))
+    extras = tuple(map(json.loads, decision.extras_of(range(decision.num_ranks))))
     return Report(
         decision.stamp.step,
         decision.source,
@@ -71,12 +71,6 @@ def _report(decision: Decision, rank: int, size: int) -> Report:
         extra=extras[rank] if len(extras) == size else None,
         extras=extras,
     )
-
-
-def _own_extra(decision: Decision, rank: int) -> str:
-    if rank >= decision.num_ranks:
-        return "null"
-    return decision.extras[rank if len(decision.extras) > 1 else 0]
 
 
 def _check_concrete(template: PyTree, where: str) -> PyTree:

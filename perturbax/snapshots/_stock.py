@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import functools
+import itertools
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
@@ -66,6 +67,12 @@ class Remains:
             if turn is None
         )
         return (len(self.members), len(self.counters)) == (rule.schema.num_ranks, sum(shards))
+
+    def extras(self) -> list[str]:
+        """What each rank passed to `save`, as JSON."""
+        members = [self.members[rank] for rank in range(len(self.members))]
+        lists = [(x.extra,) if x.inherited is None else x.inherited for x in members]
+        return [x for turn in itertools.zip_longest(*lists) for x in turn if x is not None]
 
     def lost_hosts(self, names: Sequence[str]) -> tuple[str, ...]:
         """Where a whole group is gone, only `names`, those of all hosts in order, can tell."""

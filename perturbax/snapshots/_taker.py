@@ -133,7 +133,7 @@ class _Draft:
     def card(self) -> dict[str, Source]:
         shards = self._placement.counters(self._rank)
         counters = tuple((i, n, self._capture.shard(i, n).tobytes()) for i, n in shards)
-        member = GroupMember(self._rank, self._host, self._capture.extra)
+        member = GroupMember(self._rank, self._host, self._capture.extra, self._capture.inherited)
         data = msgspec.msgpack.encode(_Card(member, counters))
         data = len(data).to_bytes(8, "little") + data
         return {f"{self._generation}/card": Source.of(np.frombuffer(data, np.uint8))}

@@ -11,11 +11,13 @@ from typer.testing import CliRunner
 import perturbax as px
 from perturbax.cli._app import app
 from perturbax.experiments._soak_worker import _state, find_wrong
-from perturbax.experiments.soak import Promises, SoakError
+from perturbax.experiments.promises import Promises, SoakError
 
 
 def test_a_few_kills(tmp_path):
-    result = CliRunner().invoke(app, ["soak", "--kills", "4", "--hosts", "2", "--dir", tmp_path])
+    result = CliRunner().invoke(
+        app, ["soak", "--kills", "4", "--hosts", "2", "--dir", str(tmp_path)]
+    )
     assert result.exit_code == 0, result.exception
     assert "4 kills: no wrong state, no lost commit, no hang" in result.output
     assert not os.listdir(tmp_path)
@@ -25,10 +27,11 @@ def test_a_wrong_value_or_step_is_seen():
     mesh = Mesh(np.array(jax.devices()[:2]), ("hosts",))
     state, nudged = _state(5, mesh), _state(5, mesh)
     nudged["params"]["w"] = nudged["params"]["w"].at[3, 3].add(1e-3)
-    assert not find_wrong(state, px.Report(5, "full", extras=(5, 5)))
+    assert not find_wrong(state, px.Report(5, "full", extras=([5, 0], [5, 0])))
     assert not find_wrong(nudged, px.Report(5, "patches"))
     assert find_wrong(nudged, px.Report(5, "full")) == ["['params']['w']"]
-    assert find_wrong(state, px.Report(5, "full", extras=(5, 4))) == ["extra"]
+    for other in [4, 0], [5, 1]:
+        assert find_wrong(state, px.Report(5, "full", extras=([5, 0], other))) == ["extra"]
     assert "['momentum']['w']" in find_wrong(state, px.Report(6, "patches"))
 
 
@@ -45,12 +48,26 @@ def test_a_wrong_value_or_step_is_seen():
 )
 def test_lost_work_is_seen(wiped, step, exact, message):
     promises = Promises(tolerate=1)
-    promises.note({"saved": 21, "full": 12, "patch": 18})
+    promises.note({"life": 3, "saved": 21, "full": 12, "patch": 18})
     promises.wiped.update(wiped)
     event = {"restored": step, "exact": exact, "source": "some", "wrong": [], "damage": 0}
+    event["saved_by"] = 3
     if message:
         with pytest.raises(SoakError, match=message):
             promises.note(event)
     else:
         promises.note(event)
         assert promises.restored == step
+
+
+def test_an_abandoned_state_a_lost_checkpoint_and_a_fresh_reader_are_seen():
+    promises = Promises(tolerate=1)
+    promises.note({"life": 3, "saved": 13, "full": 12, "patch": -1})
+    found = {"exact": True, "source": "full", "wrong": [], "damage": 0, "saved_by": 2}
+    with pytest.raises(SoakError, match="had been abandoned"):
+        promises.note(found | {"restored": 24})
+    with pytest.raises(SoakError, match="step 12 is gone"):
+        promises.check_kept([13, 14])
+    promises.note(found | {"read": 12})
+    with pytest.raises(SoakError, match="told that it is fresh"):
+        promises.note(found | {"read": 0, "source": "fresh"})
