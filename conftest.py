@@ -17,7 +17,7 @@ hypothesis.settings.register_profile(
 )
 hypothesis.settings.load_profile("seeded")
 
-QUICK = "cli", "durable", "faults", "formats", "layout", "runtime", "snapshots", "tests"
+QUICK = "cli", "cluster", "durable", "faults", "formats", "layout", "runtime", "snapshots", "tests"
 
 # The search for doctests imports every module; these must be imported only by their own tests.
 collect_ignore = ["perturbax/models/nnx_transformer.py", "tests/runtime/worker.py"]

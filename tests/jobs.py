@@ -36,13 +36,19 @@ def work(folder, settings):
     runpy.run_path(str(WORKER))
 
 
-def run_job(folder, size, kills="", supervisor=None, expect=0, **settings):
-    """What `perturbax run` does, but with forked ranks, which start seconds sooner."""
-    said, deadline = [], time.monotonic() + 600
+def deadline(seconds):
+    """A `tick` for a supervisor, which fails the test if the job hangs."""
+    end = time.monotonic() + seconds
 
     def tick():
-        assert time.monotonic() < deadline, "The job hangs."
+        assert time.monotonic() < end, "The job hangs."
 
+    return tick
+
+
+def run_job(folder, size, kills="", supervisor=None, expect=0, **settings):
+    """What `perturbax run` does, but with forked ranks, which start seconds sooner."""
+    said, tick = [], deadline(600)
     launch = forked(log := folder / "ranks.log", work, folder, settings)
     staged = [_parse_kill(text, size) for text in kills.split()]
     status = Supervisor(

@@ -72,6 +72,8 @@ class Catalog:
         self._check_unchanged(self.scan(), listing)
         try:
             self.store.write(_keys.claim(epoch), b"")
+            if _keys.BEACON not in listing.keys:
+                self.store.write(_keys.BEACON, b"", replace=False)
             now = self.scan().keys - {_keys.claim(epoch)}
             self._check_unchanged(Listing(now), listing)
             # An earlier writer finds this in its own claim, even where listings are stale.

@@ -1,6 +1,7 @@
 """Removing saves. Rank 0 says which and takes their records away; each rank deletes its own."""
 
 import dataclasses
+import logging
 from typing import NamedTuple
 
 from perturbax.cluster import Peers
@@ -10,8 +11,9 @@ from perturbax.durable._history import look
 from perturbax.durable._retention import choose_kept
 from perturbax.durable.stores import in_parallel
 from perturbax.errors import DamageError
-from perturbax.formats import Name
+from perturbax.formats import Name, Record
 
+_log = logging.getLogger("perturbax")
 # An earlier writer that was only frozen may wake and write more. Its marker tells that from
 # damage, so the newest few markers stay until this writer has committed.
 _MARKERS_LEFT = 4
@@ -65,7 +67,7 @@ class Cleaner:
         for name in kept & history.aside.keys():
             if not name.is_patch:
                 _places.hide(store, name, self._shown)
-        in_parallel(lambda record: _places.show(store, record), live)
+        in_parallel(self._show, live)
         self._shown = {record.name.step for record in live}
         self._litter = [_keys.pending(removal.name) for removal in removals]
         self._litter += [
@@ -95,6 +97,14 @@ class Cleaner:
             in_parallel(store.delete, set(self._litter))
 
         self.peers.agree("clean up", delete_own, finish, (None, None))
+
+    def _show(self, record: Record) -> None:
+        try:
+            _places.show(self.catalog.store, record)
+        except OSError as error:
+            _log.warning(
+                "Step %d is saved, but plain Orbax cannot see it: %s", record.name.step, error
+            )
 
     def _is_committed(self, name: Name) -> bool:
         try:

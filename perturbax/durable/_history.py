@@ -67,6 +67,8 @@ def read_history(catalog: Catalog) -> History:
     last = None
     for attempt in range(_MOST_LOOKS):
         history, is_whole = look(catalog, catalog.scan())
+        if not history.records and _keys.BEACON not in history.listing.keys:
+            is_whole &= catalog.store.read(_keys.BEACON) is None
         # A writer at work can look like damage, or like nothing at all, but not twice alike.
         settled = bool(history.records and not history.damage) or history.damage == last
         if is_whole and settled:
@@ -74,8 +76,8 @@ def read_history(catalog: Catalog) -> History:
         last = history.damage
         time.sleep(_PAUSE * (2**attempt - 1) * (not is_whole))
     raise StorageError(
-        f"The records listed in {catalog.where()} keep turning out to be gone. Its listings are "
-        "stale, or its writer removes them faster than they can be read: raise its `keep`."
+        f"What is listed in {catalog.where()} is not what is there. Either its listings are stale: "
+        "mount it without that cache. Or its writer removes records at once: raise its `keep`."
     )
 
 

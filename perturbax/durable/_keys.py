@@ -4,6 +4,7 @@ from perturbax.formats import Name
 
 COMMITS, FULL, SPARE, PATCHES = "commits/", "full/", "spare/", "patches/"
 PARTS = COMMITS, FULL, SPARE, PATCHES
+BEACON = f"{COMMITS}beacon"  # Empty. If it can be read but is not listed, the listing is stale.
 
 # In a full checkpoint's folder:
 ITEM = "default"  # Where Orbax's `CheckpointManager` looks for a lone item.

@@ -223,7 +223,7 @@ class Manager:
             return
         try:
             joined.lookout.close()
-            if not self._should_stop and self._listener.has_notice():
+            if not self._should_stop and self._listener.has_notice(is_failing=is_failing):
                 self._rescue(joined)
                 if (
                     is_failing

@@ -8,7 +8,9 @@ import ctypes
 import os
 import signal
 import threading
+import time
 import warnings
+import weakref
 from collections.abc import Callable
 from types import FrameType
 from typing import Any
@@ -16,12 +18,14 @@ from typing import Any
 import jax
 from jax.experimental import multihost_utils
 
+_SPREADING = 0.5  # Seconds in which JAX tells all ranks of a notice.
+
 
 class _Process:
     """What all Managers of this process share."""
 
     def __init__(self) -> None:
-        self.listeners: set[Listener] = set()
+        self.listeners: weakref.WeakSet[Listener] = weakref.WeakSet()
         self.num_notices = 0
         self.acted_on = 0  # The number of the last notice for which a Manager has saved.
         self.num_calls = 0  # JAX agrees on a count, which must rise by one a call; steps need not.
@@ -41,6 +45,9 @@ class _Process:
                 self.num_notices += 1
             if callable(self.previous):
                 self.previous(number, frame)
+            elif not (self.listeners or self.jax_handler):  # A Manager was dropped, not closed.
+                signal.signal(number, self.previous)
+                signal.raise_signal(number)
         finally:
             self._is_handling = False
 
@@ -60,7 +67,7 @@ class _Process:
             current = signal.getsignal(signal.SIGTERM)
             current = self.previous if current == self.handle else current
             signal.signal(signal.SIGTERM, current or signal.SIG_DFL)
-            self.listeners, self.jax_handler = set(), None
+            self.listeners, self.jax_handler = weakref.WeakSet(), None
             unblock()
 
         os.register_at_fork(before=block, after_in_parent=unblock, after_in_child=in_child)
@@ -100,9 +107,14 @@ class Listener:
             _process.num_calls += 1
         return _process.num_notices > self._before
 
-    def has_notice(self) -> bool:
-        """Whether one has come, even if the step that the ranks agreed on is not yet reached."""
+    def has_notice(self, *, is_failing: bool) -> bool:
+        """Whether one has come, even if the step that the ranks agreed on is not yet reached.
+
+        Args:
+            is_failing: Whether the script has raised, maybe of a notice that is still going round.
+        """
         if self._is_shared and _process.num_notices == self._before:
+            time.sleep(_SPREADING * is_failing)
             _process.num_notices += any(_reached(_process.num_calls + n) for n in range(3))
         return self._is_shared is not None and _process.num_notices > self._before
 

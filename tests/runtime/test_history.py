@@ -14,31 +14,14 @@ import numpy as np
 import orbax.checkpoint as ocp
 import pytest
 from disks import LAST_OF_A_FULL, PACK, PATCH, before_writes, no_space
+from runs import EXACT_PATCHES, full_steps, load, save
 from states import assert_same_bits, small
 
 import perturbax as px
 
-EXACT_PATCHES = {"policy": px.checkpoint.round_robin(1), "patch_every": 2}
-
-
-def save(folder, steps, *, offset=0, start=None, **options):
-    with px.Manager(folder, **{"full_every": 10} | options) as manager:
-        manager.restore(small(0), step=start)
-        for step in steps:
-            manager.save(step, small(step + offset), extra=step)
-
-
-def load(folder, *, exact=False, step=None, **options):
-    manager = px.Manager(folder, **{"full_every": 10} | options)
-    return manager.restore(small(0), exact=exact, step=step)
-
 
 def listing(folder):
     return {path: path.stat().st_mtime_ns for path in folder.rglob("*")}
-
-
-def full_steps(folder):
-    return sorted(int(name) for name in os.listdir(folder / "full") if name.isdigit())
 
 
 @pytest.mark.parametrize(

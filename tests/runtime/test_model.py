@@ -1,6 +1,8 @@
 """Random histories of a Manager, against a model that is a list of what was saved."""
 
+import copy
 import dataclasses
+import itertools
 import shutil
 import tempfile
 import warnings
@@ -11,9 +13,11 @@ from disks import before_each_change, read_tree, write_tree
 from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition, rule
+from runs import Freezer
 from states import assert_same_bits, assert_same_types, make_mesh, small
 
 import perturbax as px
+from perturbax.formats import Name
 
 FULL_EVERY, PATCH_EVERY, KEEP = 8, 2, 2
 MESHES = st.sampled_from([None, (2, 1), (2, 2)])
@@ -24,24 +28,55 @@ class Saved:
     step: int
     value: int  # Rises with every save, so a step that is saved twice can be told apart.
     damaged: bool = False
+    aside_since: int | None = None  # How many checkpoints had fallen due when it was set aside.
+    # Of a full checkpoint:
+    due: bool = False
+    num_due: int = 0
+    true: bool = True  # Whether no approximate recovery came before it.
 
 
 @dataclasses.dataclass
 class Model:
+    """The manual's rules on what is kept, and on what comes back."""
+
     chains: list[list[Saved]] = dataclasses.field(default_factory=list)
     snapshots: list[Saved] = dataclasses.field(default_factory=list)
+    num_due: int = 0
 
-    def add_full(self, saved, follows):
-        chains = ([x for x in chain if x.step <= follows] for chain in self.chains)
-        self.chains = [*filter(None, chains), [saved]][-KEEP:]
+    def add_full(self, new, follows):
+        self.num_due = new.num_due = self.num_due + new.due
+        for saved in itertools.chain(*self.chains):
+            if saved.step > follows and saved.aside_since is None:
+                saved.aside_since = self.num_due
+        self.chains.append([new])
+        live = [chain[0] for chain in reversed(self.chains) if chain[0].aside_since is None]
+        due = [x for x in live if x.due][:KEEP]
+        restarts = [x for x in live if not x.due]
+        stay = due + [x for x in restarts[:KEEP] if not due or x.value > due[0].value]
+        stay += [x for x in restarts if x not in stay][: max(KEEP - len(stay), 0)]
+        stay += [x for x in live if x.true and self.num_due - x.num_due < KEEP][:1]
 
-    def options(self):
+        def waits(saved):
+            return saved.aside_since is not None and self.num_due - saved.aside_since < KEEP
+
+        waiting = [chain[0] for chain in self.chains if any(map(waits, chain))]
+        dropped = [x for x in waiting if not x.due][:-KEEP]
+        for chain in self.chains:
+            root = chain[0]
+            while chain and not (
+                (waits(chain[-1]) and root not in dropped)
+                or (chain[-1].aside_since is None and root in stay)
+            ):
+                chain.pop()
+        self.chains = list(filter(None, self.chains))
+
+    def options(self, *, aside=False):
         """What can be restored, and whether it is exact."""
         found = [(x, True) for x in self.snapshots if not x.damaged]
         for chain in self.chains:
             sound = next((n for n, x in enumerate(chain) if x.damaged), len(chain))
             found += [(x, n == 0) for n, x in enumerate(chain[:sound])]
-        return [(x.step, x.value, exact) for x, exact in found]
+        return [(x.step, x.value, exact) for x, exact in found if aside or x.aside_since is None]
 
     def best(self):
         if not (options := self.options()):
@@ -65,32 +100,44 @@ class History(RuleBasedStateMachine):
         if self.manager:
             self.manager.close()
 
-    def restore(self, step=None):
-        self.stop()
-        self.manager = px.Manager(
+    def make_manager(self, *, local=True):
+        return px.Manager(
             self.root / "run",
             full_every=FULL_EVERY,
             policy=px.checkpoint.round_robin(1),  # Its patches are exact, so every bit is known.
             patch_every=PATCH_EVERY,
             keep=KEEP,
-            local_dir=self.root / "local",
+            local_dir=self.root / "local" if local else None,
         )
+
+    def restore_with(self, manager, step=None):
         template = small(0, self.mesh)
         with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Restored step .* snapshots")  # After `write_tree`.
             if any(x.damaged for xs in (*self.model.chains, self.model.snapshots) for x in xs):
                 warnings.simplefilter("ignore", px.DamageWarning)
-            state, report = self.manager.restore(template, step=step)
+            state, report = manager.restore(template, step=step)
         assert_same_bits(state, small(report.extra or 0))
         assert_same_types(state, template)
+        return report
+
+    def restore(self, step=None):
+        self.stop()
+        self.manager = self.make_manager()
+        self.report = report = self.restore_with(self.manager, step)
         self.step, self.first = report.step, True
         return report.step, report.extra or 0, report.exact
 
     def save(self):
         self.step, self.value = self.step + 1, self.value + 1
-        self.manager.save(self.step, small(self.value, self.mesh), extra=self.value)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Saving step .* rolls the run back")
+            self.manager.save(self.step, small(self.value, self.mesh), extra=self.value)
         self.manager.wait()
         if self.first or self.step % FULL_EVERY == 0:
-            self.model.add_full(Saved(self.step, self.value), self.step - 1)
+            due = self.step % FULL_EVERY == 0 or (self.first and self.report.source == "fresh")
+            new = Saved(self.step, self.value, due=due, true=not self.report.ever_approximate)
+            self.model.add_full(new, self.step - 1)
         elif self.step % PATCH_EVERY == 0:
             self.model.chains[-1].append(Saved(self.step, self.value))
         earlier = [] if self.first else self.model.snapshots[-1:]
@@ -132,19 +179,70 @@ class History(RuleBasedStateMachine):
 
     @rule(data=st.data())
     def roll_back(self, data):
-        step = data.draw(st.sampled_from(sorted({o[0] for o in self.model.options()})))
-        assert self.restore(step) in [o for o in self.model.options() if o[0] == step]
+        options = self.model.options(aside=True)
+        step = data.draw(st.sampled_from(sorted({option[0] for option in options})))
+        live = [option for option in self.model.options() if option[0] == step]
+        assert self.restore(step) in (live or [option for option in options if option[0] == step])
         self.save()
+
+    @rule(count=st.integers(2, 5))
+    def crash_again_and_again(self, count):
+        for _ in range(count):
+            self.lose_the_host()
+            self.save()
+
+    @precondition(lambda self: not self.first)
+    @rule(moment=st.integers(0, 30), count=st.integers(1, 9))
+    def read_slowly(self, moment, count):
+        reader, before = (
+            self.make_manager(local=False),
+            dataclasses.replace(self.model, snapshots=[]),
+        )
+        least, restore = before.best(), lambda: self.restore_with(reader)
+        with warnings.catch_warnings(action="ignore", category=px.DamageWarning):
+            report, _ = Freezer(reader._store, moment).run(restore, lambda: self.train(count))
+        assert report.extra >= least[1]
+
+    @precondition(lambda self: not self.first)
+    @rule(count=st.integers(1, 9))
+    def sleep_after_restoring(self, count):
+        with self.make_manager(local=False) as sleeper:
+            step = self.restore_with(sleeper).step
+            self.restart()
+            self.train(count)
+            with pytest.raises(px.SupersededError):
+                sleeper.save(step + 1, small(0))
+
+    @precondition(lambda self: not self.first)
+    @rule(moment=st.integers(0, 20), count=st.integers(1, 9))
+    def freeze_in_a_write_and_wake(self, moment, count):
+        """Before its commit, so the model needs to know nothing of it."""
+        old, self.manager = self.manager, None
+        freezer, snapshots = Freezer(old._store, moment), read_tree(self.root / "local")
+        old.save(self.step + 1, small(0), force=True)
+        old._joined.job.snapshots.settle()
+        write_tree(self.root / "local", snapshots)
+
+        def succeed():
+            self.restart()
+            self.train(count)
+
+        error, _ = freezer.run(old.wait, succeed)
+        old.close()
+        assert isinstance(error, px.SupersededError)
 
     @precondition(lambda self: not self.first)
     @rule(data=st.data(), how=st.sampled_from(["flip", "cut", "delete"]), wipe=st.booleans())
     def corrupt(self, data, how, wipe):
-        saved = data.draw(st.sampled_from([x for chain in self.model.chains for x in chain]))
+        live = [x for x in itertools.chain(*self.model.chains) if x.aside_since is None]
+        saved = data.draw(st.sampled_from(live))
         if saved.damaged:
             return
         is_full = any(chain[0] is saved for chain in self.model.chains)
-        pattern = f"full/{saved.step}/**/*" if is_full else f"patches/*-{saved.step}/**/*"
+        pattern = f"full/{saved.step}/**/*" if is_full else f"patches/*/*-{saved.step}"
         paths = sorted(path for path in (self.root / "run").glob(pattern) if path.is_file())
+        if not is_full:  # Others of this step are set aside, and so older.
+            paths = [max(paths, key=lambda path: Name.parse(path.name))]
         path = paths[data.draw(st.integers(0, 99)) % len(paths)]
         old = path.read_bytes()
         path.write_bytes(old[:-1] + (bytes([old[-1] ^ 1]) if how == "flip" else b""))
@@ -156,7 +254,7 @@ class History(RuleBasedStateMachine):
     @rule(moment=st.integers(0, 99))
     def crash_in_a_save(self, moment):
         """The host dies, and leaves the directory as it was at some moment of the next save."""
-        before, images = [chain.copy() for chain in self.model.chains], []
+        before, images = copy.deepcopy(self.model), []
         with before_each_change(lambda: images.append(read_tree(self.root / "run"))):
             self.save()
         image = images[moment * len(images) // 100]
@@ -169,9 +267,14 @@ class History(RuleBasedStateMachine):
         except px.DamageError:
             found = None
         if found != self.model.best():  # The save is whole or absent.
-            self.model.chains = before
+            self.model = dataclasses.replace(before, snapshots=[])
         self.restart()
         self.save()  # It ends the clean-up that the crash may have cut short.
+
+
+@pytest.fixture(autouse=True)
+def no_syncs(monkeypatch):
+    monkeypatch.setattr("os.fsync", lambda _: None)  # They are most of the time that it takes.
 
 
 TestHistory = History.TestCase

@@ -1,0 +1,138 @@
+"""Short scripts for the two ranks of the jobs in `test_pairs`. Each asserts what its rank sees."""
+
+import contextlib
+import multiprocessing
+import os
+import signal
+import time
+
+import jax
+import numpy as np
+import pytest
+from jax.experimental import multihost_utils
+from jax.sharding import Mesh, NamedSharding
+from states import assert_same_bits, normal
+
+import perturbax as px
+from perturbax.checkpoint import apply, delta, priority, random
+
+
+def main(script, folder):
+    jax.config.update("jax_platforms", "cpu")
+    jax.config.update("jax_num_cpu_devices", 2)
+    jax.config.update("jax_disable_most_optimizations", True)
+    px.initialize()
+    globals()[script](folder, jax.process_index())
+
+
+def put(x, *spec):
+    sharding = NamedSharding(Mesh(np.reshape(jax.devices(), (2, 2)), ("x", "y")), jax.P(*spec))
+    return jax.make_array_from_callback(x.shape, sharding, lambda index: x[index or ()])
+
+
+def at(step):
+    return {"w": put(np.full((4, 256), step, np.float32), "x")}
+
+
+def own(state):
+    return [[shard.data for shard in x.addressable_shards] for x in jax.tree.leaves(state)]
+
+
+def meet():
+    multihost_utils.sync_global_devices("a training step")
+
+
+def mistakes(folder, rank):
+    """The timeout is far longer than the test may take."""
+    with px.Manager(folder / "run", full_every=100, timeout=3600) as manager:
+        manager.save(1, at(1))
+        if rank == 1:
+            manager.save(2, at(2))
+            meet()
+        with pytest.raises(px.PeerError, match="step 2, in full, but rank 1 passed step 2 with"):
+            manager.save(2 + rank, at(2), force=rank == 0)
+        if rank == 0:
+            meet()
+            manager.save(3, at(3))
+        with pytest.raises(px.PeerError, match="saving step 100, in full, but rank 1 .* step 101"):
+            manager.save(100 + rank, at(100))
+        with pytest.raises(px.InputError, match=r"Step 100 has NaN in state\['w'\]"):
+            manager.save(100, {"w": put(np.repeat([[0], [np.nan]], 256, 1).astype("f4"), "x")})
+        manager.save(100, at(100) | {"own": np.int32(rank)})
+        with pytest.raises(px.InputError, match=r"state\['own'\] differs between ranks 0 and 1"):
+            manager.wait()
+        assert manager.restore(at(0))[1].step == 1
+    with pytest.raises(px.InputError, match="Pass the same settings on every rank"):
+        px.Manager(folder / "run", full_every=100 + rank).restore(at(0))
+
+
+def policies(folder, rank):
+    """On the host, or on the devices where hosts must talk: the pure transforms' bits."""
+
+    def state(step, mu=("x", "y")):
+        w = normal(0, 16, 64) + normal(step, 16, 64) * np.linspace(0, 1, 16, dtype="f4")[:, None]
+        return {"params": put(w, "x"), "mu": put(2 * w, *mu), "bias": put(w[0])}
+
+    cases = [
+        (random(1 / 2), {}, "_OnHost"),
+        (priority(1 / 4, reference="copy", blocks="row"), {}, "_OnHost"),
+        (priority(1 / 4, reference="copy", scope="global"), {}, "_OnDevices"),
+        (delta(8), {"mu": ("y", "x")}, "_OnDevices"),
+    ]
+    for n, (policy, specs, place) in enumerate(cases):
+        states = [state(step, **specs) for step in range(3)]
+        with px.Manager(folder / str(n), full_every=9, policy=policy, patch_every=1) as manager:
+            for step, each in enumerate(states):
+                manager.save(step, each)
+            assert type(manager._joined.job.durable._patcher).__name__ == place
+            restored, report = manager.restore(states[0])
+        carry, expected = policy.init(states[0]), states[0]
+        for each in states[1:]:
+            carry, patch = policy.update(carry, each)
+            expected = apply(expected, patch)
+        assert report.source == "patches"
+        assert_same_bits(own(restored), own(expected))
+
+
+def notice_with_a_handler_and_two_managers(folder, rank):
+    heard = []
+    signal.signal(signal.SIGTERM, lambda *_: heard.append(1))
+    with (
+        px.Manager(folder / "a", full_every=10**6) as a,
+        px.Manager(folder / "b", full_every=10**6) as b,
+    ):
+        for step in range(1, 5000):
+            a.save(step, at(step))
+            b.save(step, at(step))
+            if a.should_stop and b.should_stop:
+                break
+            if (step, rank) == (3, 1):
+                os.kill(os.getpid(), signal.SIGTERM)
+            time.sleep(0.01)
+            meet()
+        assert step < 4999 and heard == [1] * rank
+        assert a.restore(at(0))[1].step == b.restore(at(0))[1].step == step
+
+
+def a_data_worker_dies_of_the_notice(folder, rank):
+    """Rank 1 leaves by an exception, while rank 0 waits for it in the next step."""
+    options = {"full_every": 100, "local_dir": folder / "local"}
+    with contextlib.suppress(ChildProcessError), px.Manager(folder / "run", **options) as manager:
+        for step in 1, 2, 3:
+            manager.save(step, at(step))
+        manager.wait()
+        worker = multiprocessing.get_context("fork").Process(target=time.sleep, args=(60,))
+        worker.start()
+        meet()
+        worker.terminate()
+        worker.join()
+        assert worker.exitcode == -signal.SIGTERM
+        if rank == 1:
+            os.kill(os.getpid(), signal.SIGTERM)
+            raise ChildProcessError
+        meet()
+    if rank == 1:
+        meet()
+    state, report = px.Manager(folder / "run", full_every=100).restore(at(0))
+    assert (report.step, report.source) == (3, "full")
+    assert_same_bits(own(state), own(at(3)))

@@ -1,0 +1,80 @@
+"""Short runs in one process, for tests of what a directory keeps."""
+
+import itertools
+import os
+import threading
+
+from states import assert_same_bits, small
+
+import perturbax as px
+
+EXACT_PATCHES = {"policy": px.checkpoint.round_robin(1), "patch_every": 2}
+
+
+def manager(folder, **options):
+    return px.Manager(folder, **{"full_every": 10} | options)
+
+
+def save(folder, steps, *, offset=0, start=None, **options):
+    with manager(folder, **options) as writer:
+        writer.restore(small(0), step=start)
+        for step in steps:
+            writer.save(step, small(step + offset), extra=step)
+
+
+def load(folder, *, exact=False, step=None, **options):
+    return manager(folder, **options).restore(small(0), exact=exact, step=step)
+
+
+def assert_loads(folder, expected, *, offset=0, **options):
+    """The step that is `expected` comes back, with the values that were saved for it."""
+    state, report = load(folder, **options)
+    assert report.step == expected
+    assert_same_bits(state, small(expected + offset))
+    return report
+
+
+def full_steps(folder):
+    """Those that plain Orbax sees."""
+    return sorted(int(name) for name in os.listdir(folder / "full") if name.isdigit())
+
+
+class Freezer:
+    """Stops a Manager's store before its `count`-th call from now, until `thaw` is set."""
+
+    def __init__(self, store, count):
+        self.frozen, self.thaw, calls = threading.Event(), threading.Event(), itertools.count()
+
+        def stopping(call):
+            def run(*args, **options):
+                if next(calls) >= count:
+                    self.frozen.set()
+                    self.thaw.wait(120)
+                return call(*args, **options)
+
+            return run
+
+        for name in "read", "read_into", "write", "delete", "files", "folders", "move":
+            setattr(store, name, stopping(getattr(store, name)))
+
+    def run(self, work, meanwhile):
+        """Do `meanwhile` while `work` is frozen. Returns its result or error, and if it froze."""
+        results = []
+
+        def attempt():
+            try:
+                results.append(work())
+            except px.PerturbaxError as error:
+                results.append(error)
+            self.frozen.set()
+
+        (thread := threading.Thread(target=attempt)).start()
+        self.frozen.wait(120)
+        try:
+            has_frozen = not results
+            if has_frozen:
+                meanwhile()
+        finally:
+            self.thaw.set()
+            thread.join()
+        return results[0], has_frozen

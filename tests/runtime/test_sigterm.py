@@ -1,0 +1,193 @@
+"""A preemption notice saves the step and stops every Manager, or a warning says that it cannot."""
+
+import gc
+import multiprocessing
+import signal
+import subprocess
+import sys
+import threading
+import time
+import weakref
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from disks import LAST_OF_A_FULL, before_writes, no_space
+from runs import assert_loads, load, manager
+from states import small
+
+import perturbax as px
+
+
+def notice():
+    signal.raise_signal(signal.SIGTERM)
+
+
+@pytest.fixture(autouse=True)
+def heard():
+    """The script's own handler, which also keeps a notice that is passed on from ending pytest."""
+    calls = []
+    before = signal.signal(signal.SIGTERM, lambda *_: calls.append(1))
+    yield calls
+    signal.signal(signal.SIGTERM, before)
+
+
+@pytest.fixture(autouse=True)
+def alone(monkeypatch):
+    """Without the Managers that other tests have left open."""
+    monkeypatch.setattr("perturbax.runtime._preemption._process.listeners", weakref.WeakSet())
+
+
+def test_every_open_manager_stops_and_the_handler_comes_back(tmp_path, heard):
+    before = signal.getsignal(signal.SIGTERM)
+    with manager(tmp_path / "a") as a, manager(tmp_path / "b") as b, manager(tmp_path / "c") as c:
+        b.save(1, small(1))
+        a.save(1, small(1))
+        notice()
+        for each in a, b, c:
+            assert not each.should_stop
+            each.save(2, small(2))
+            assert each.should_stop
+    for name in "abc":
+        assert_loads(tmp_path / name, 2)
+    assert (signal.getsignal(signal.SIGTERM), heard) == (before, [1])
+    with manager(tmp_path / "later") as later:
+        later.save(1, small(1))
+        assert not later.should_stop
+
+
+@pytest.mark.parametrize("chains", [False, True])
+def test_a_handler_that_the_script_installs_later_runs_too(tmp_path, chains):
+    calls = []
+    with manager(tmp_path) as writer:
+        writer.save(1, small(1))
+        ours = signal.getsignal(signal.SIGTERM)
+        theirs = lambda *args: (calls.append(1), chains and ours(*args))  # noqa: E731
+        signal.signal(signal.SIGTERM, theirs)
+        writer.save(2, small(2))
+        notice()
+        writer.save(3, small(3))
+        assert writer.should_stop and calls == [1]
+    assert signal.getsignal(signal.SIGTERM) == theirs
+    assert_loads(tmp_path, 3)
+
+
+@pytest.mark.parametrize(("step", "num_written"), [(2, 2), (10, 2)])
+def test_a_long_evaluation_can_call_save_again(tmp_path, step, num_written):
+    with manager(tmp_path) as writer:
+        writer.save(1, small(1))
+        for n in range(6):
+            if n == 3:
+                notice()
+            writer.save(step, small(step))
+            assert writer.should_stop == (n >= 3)
+    assert writer.metrics["full/count"] == writer.metrics["save/count"] == num_written
+    assert_loads(tmp_path, step)
+
+
+def test_an_earlier_failed_write_does_not_cost_the_last_step(tmp_path, monkeypatch):
+    failures = [no_space]
+    before_writes(LAST_OF_A_FULL, lambda: failures and failures.pop()(), monkeypatch.setattr)
+    with manager(tmp_path) as writer:
+        writer.save(1, small(1))
+        notice()
+        writer.save(2, small(2))
+        assert writer.should_stop and writer.metrics["full/errors"] == 1
+    assert_loads(tmp_path, 2)
+
+
+def test_if_the_last_write_fails_it_raises_and_does_not_say_stop(tmp_path, monkeypatch):
+    with manager(tmp_path) as writer:
+        writer.save(1, small(1))
+        writer.wait()
+        notice()
+        with monkeypatch.context() as patched, pytest.raises(px.StorageError, match="No space"):
+            before_writes(LAST_OF_A_FULL, no_space, patched.setattr)
+            writer.save(2, small(2))
+        assert not writer.should_stop
+
+
+@pytest.mark.parametrize(
+    ("fate", "step"), [("alive", 7), ("donated", 6), ("dropped", 6), ("numpy", 6)]
+)
+def test_an_exception_after_a_notice_writes_what_can_be_trusted(tmp_path, fate, step):
+    writer = manager(tmp_path / "run", local_dir=tmp_path / "local", snapshot_every=3)
+    with pytest.raises(ChildProcessError), writer:
+        for n in range(1, 8):
+            state, extra = small(n), {"row": n}
+            if fate == "numpy":
+                state["w"] = np.array(state["w"])
+            writer.save(n, state, extra=extra)
+        extra["row"] = -1
+        if fate == "donated":
+            state["w"].delete()
+        elif fate == "dropped":
+            state = None
+        notice()
+        raise ChildProcessError("The signal has killed a data worker.")
+    report = assert_loads(tmp_path / "run", step)
+    assert (report.source, report.extra) == ("full", {"row": step})
+
+
+def test_an_exception_without_a_notice_writes_nothing(tmp_path):
+    with pytest.raises(KeyError), manager(tmp_path) as writer:
+        for step in 1, 2:
+            writer.save(step, state := small(step))
+        raise KeyError(state)
+    assert load(tmp_path)[1].step == 1
+
+
+def test_no_array_is_kept_alive_between_saves(tmp_path):
+    with manager(tmp_path) as writer:
+        for step in 1, 2:
+            writer.save(step, {"w": (w := jnp.full(8, step))})
+            alive = weakref.ref(w)
+            del w
+            gc.collect()
+            assert alive() is None
+
+
+def test_a_manager_on_another_thread_warns_unless_one_on_the_main_thread_listens(tmp_path):
+    def save_on_a_thread(writer, step):
+        (thread := threading.Thread(target=writer.save, args=(step, small(step)))).start()
+        thread.join()
+
+    with manager(tmp_path / "a") as a, pytest.warns(UserWarning, match="only the main thread"):
+        save_on_a_thread(a, 1)
+    with manager(tmp_path / "b") as b, manager(tmp_path / "c") as c:
+        b.save(1, small(1))
+        save_on_a_thread(c, 1)
+        notice()
+        save_on_a_thread(c, 2)
+        assert c.should_stop
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_forked_worker_can_be_ended_at_once(tmp_path):
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    with manager(tmp_path) as writer:
+        writer.save(1, small(1))
+        writer.wait()
+        for delay in 0, 0.2:
+            worker = multiprocessing.get_context("fork").Process(target=time.sleep, args=(60,))
+            worker.start()
+            time.sleep(delay)
+            worker.terminate()
+            worker.join()
+            assert worker.exitcode == -signal.SIGTERM
+        writer.save(2, small(2))
+        assert not writer.should_stop
+
+
+def test_a_notice_after_the_last_save_is_saved_for_and_passed_on(tmp_path):
+    script = """
+import signal, sys, jax.numpy as jnp, perturbax as px
+with px.Manager(sys.argv[1], full_every=10) as manager:
+    for step in 1, 2:
+        manager.save(step, state := jnp.full(3, step))
+    signal.raise_signal(signal.SIGTERM)
+print("went on")
+"""
+    done = subprocess.run([sys.executable, "-c", script, tmp_path], capture_output=True)
+    assert (done.returncode, done.stdout) == (-signal.SIGTERM, b"")
+    assert manager(tmp_path).restore(jnp.zeros(3, int))[0].tolist() == [2, 2, 2]
