@@ -1,7 +1,9 @@
 """What the benchmarks share: devices, data, a scratch folder, and tables."""
 
 import contextlib
+import ctypes
 import functools
+import gc
 import gzip
 import logging
 import os
@@ -57,15 +59,9 @@ def run_ranks(size, main, *arguments):
     with scratch() as folder:
         launch = forked(log := folder / "log", main, *arguments)
         status = Supervisor(launch, size, print, "abort", hang_timeout=600).run()
-        print(
-            *(
-                x
-                for x in log.read_text().splitlines()
-                if "peer ranks" not in x and "[Gloo]" not in x
-            ),
-            sep="\n",
-            flush=True,
-        )
+        for line in log.read_text().splitlines():
+            if line.strip() and "peer ranks" not in line and "[Gloo]" not in line:
+                print(line, flush=True)
     if status:
         raise SystemExit(status)
 
@@ -88,6 +84,43 @@ def normal(mesh, rows, seed):
 def make_state(mesh, megabytes, num_leaves):
     rows = megabytes * 2**8 // num_leaves // mesh.size * mesh.size
     return {f"layer{n}": normal(mesh, rows, n) for n in range(num_leaves)}
+
+
+def adam_template(mesh, megabytes, num_leaves):
+    """Parameters of six shapes and Adam's two moments, split over the mesh by rows."""
+    unit = megabytes * 2**8 / num_leaves / 3.5 / mesh.size
+    heights = [max(round(unit * (1 + n % 6)), 1) * mesh.size for n in range(num_leaves // 3)]
+    sharding = NamedSharding(mesh, jax.P("devices"))
+    shapes = [jax.ShapeDtypeStruct((rows, 1024), np.float32, sharding=sharding) for rows in heights]
+    return {part: {f"layer{n}": x for n, x in enumerate(shapes)} for part in ("params", "mu", "nu")}
+
+
+def make_adam_state(mesh, megabytes, num_leaves):
+    state = {
+        part: {name: normal(mesh, len(x), n) for n, (name, x) in enumerate(shapes.items())}
+        for part, shapes in adam_template(mesh, megabytes, num_leaves).items()
+    }
+    for name, x in state["nu"].items():
+        state["nu"][name] = 1 + x * x
+    return advance(state, 0)
+
+
+class PeakMemory:
+    """How far this process's resident size rises from now on."""
+
+    def __init__(self):
+        gc.collect()
+        ctypes.CDLL(None).malloc_trim(
+            0
+        )  # Or else memory that is free but resident would hide some.
+        Path("/proc/self/clear_refs").write_text("5")  # Forget the peak so far.
+        self.before = self.peak()
+
+    def peak(self):
+        return 1024 * int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0])
+
+    def rise(self):
+        return self.peak() - self.before
 
 
 @functools.partial(jax.jit, donate_argnums=0)

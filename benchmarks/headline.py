@@ -24,10 +24,10 @@ import jax
 import numpy as np
 import orbax.checkpoint as ocp
 from jax.flatten_util import ravel_pytree
-from perturbax.storage import _orbax
 
 import perturbax as px
 from perturbax.durable import inspect_directory
+from perturbax.durable.stores import Folder
 from perturbax.experiments.results import new_figure, save_figure, size_on_disk, write_results
 from perturbax.launch.processes import forked, running
 from perturbax.models.transformer import Corpus, Decoder, Trainer
@@ -97,17 +97,14 @@ def with_orbax(job, template, init):
 
 
 def with_perturbax(job, template, init):
-    def slowly(write):
-        def run(folder, *args):
-            write(folder, *args)
-            job.transfer(size_on_disk(Path(folder)), writing=True)
+    write, one_at_a_time = Folder.write, threading.Lock()
 
-        return run
+    def slowly(store, key, *parts, **options):
+        write(store, key, *parts, **options)
+        with one_at_a_time:  # Writes share the bandwidth.
+            job.transfer(sum(map(len, parts)), writing=True)
 
-    # Both come before the record that commits a checkpoint.
-    _orbax.finish_state, _orbax.write_packed = map(
-        slowly, (_orbax.finish_state, _orbax.write_packed)
-    )
+    Folder.write = slowly
     options = dict(job.settings)
     options["policy"] = (bits := options.pop("bits")) and px.checkpoint.delta(bits)
     if "snapshots" in job.contender:

@@ -8,6 +8,8 @@ twice its size. Times are medians of 7 calls, taking turns, and include dispatch
 
 import argparse
 import functools
+import itertools
+from concurrent.futures import ThreadPoolExecutor
 
 import codes as code_cases
 import common
@@ -15,26 +17,39 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
-from perturbax.storage._staging import stage, stage_patch
 
 from perturbax import codes
 from perturbax.checkpoint import apply, delta, priority
+from perturbax.checkpoint.block_map import map_blocks
+from perturbax.checkpoint.host import HostPolicy
+from perturbax.checkpoint.policy import settings_of
 from perturbax.layout.leaves import describe
-from perturbax.runtime._finite import find_nan
+from perturbax.runtime._capture import Capturer, Layout
+from perturbax.runtime._finite import NanSearch
 
 DELTA = 2.25 / 32  # A patch of delta(2), in states.
 
 
 def updating(policy, state, other):
-    """A case that makes one patch a call, as a Manager does, of two states in turn."""
+    """A case that makes one patch a call on the device, of two states in turn."""
     box = [policy.init(state), other, state]
 
     def call():
-        carry, patch = stage_patch(policy, box[0], box[1])
+        carry, patch = policy.update(box[0], box[1], donate=True)
         box[:] = carry, box[2], box[1]
-        return carry, patch.chosen
+        return carry, patch
 
     return call
+
+
+def on_the_host(policy, state, other):
+    """The same, as a Manager does it by default."""
+    settings = settings_of(policy)
+    host = HostPolicy(settings, map_blocks(settings, state), [[0]])
+    captures = itertools.cycle([list(map(np.asarray, jax.tree.leaves(x))) for x in (state, other)])
+    reader = lambda values: lambda i, _: values[i]  # noqa: E731
+    host.start(reader(next(captures)))
+    return lambda: host.update(reader(next(captures)))
 
 
 def cases(megabytes):
@@ -45,7 +60,9 @@ def cases(megabytes):
     leaves, values = describe(state), jax.tree.leaves(state)
     shards = jnp.concatenate(values).reshape(8, -1)
     yield "Copy", 2, code_cases.in_place(lambda _, x: x + 1, shards + 1, shards)
-    yield "Search for NaN", 1, lambda: find_nan(leaves, values)
+    with ThreadPoolExecutor() as compiler:
+        search = NanSearch(leaves, compiler)
+    yield "Search for NaN", 1, lambda: search.start_on_devices(values)()
     yield "delta(2): a patch", 3 + DELTA, updating(delta(2), state, other)
     _, patch = delta(2).update(delta(2).init(state), other)
     yield "delta(2): `apply`", 2 + DELTA, lambda: apply(state, patch)
@@ -58,9 +75,15 @@ def cases(megabytes):
         yield f"{name} 8+2: encode", 1.25, code_cases.in_place(encode, code.encode(shards), shards)
         decode = code_cases.in_place(code.decode, shards + 0, checksums, plan)
         yield f"{name} 8+2: decode 2", 1.25, decode
-    # On an accelerator the link to the host bounds these two, so compare them with each other.
-    yield "Copy to the host", 2, lambda: stage(leaves, values)
-    yield "delta(2), offloaded: a patch", 3 + DELTA, updating(delta(2, offload=True), state, other)
+    layout, capturer = Layout.of(jax.tree.structure(state), leaves, 0, 1), Capturer()
+    order = layout.order(layout.held())
+    yield "A capture", 2, lambda: len(capturer.copy(layout, order, values))
+    yield "delta(2) on the host: a patch", 3 + DELTA, on_the_host(delta(2), state, other)
+    yield (
+        "priority(1/8) on the host: a patch",
+        1 + 2 / 8,
+        on_the_host(priority(1 / 8), state, other),
+    )
 
 
 def main():

@@ -15,15 +15,12 @@ import orbax.checkpoint as ocp
 
 import perturbax as px
 from perturbax.checkpoint import _choose, _kernels, delta, priority
-from perturbax.runtime import _finite
+from perturbax.runtime import _finite, _saver
 
 POLICIES = {
-    "No policy": None,
-    "delta(2), offloaded": delta(2, offload=True),
-    "priority(1/8), offloaded": priority(1 / 8, offload=True),
-    'priority(1/8, reference="copy"), offloaded': priority(1 / 8, reference="copy", offload=True),
-    "delta(2), not offloaded": delta(2, offload=False),
-    "priority(1/8), not offloaded": priority(1 / 8, offload=False),
+    "No policy, or any on the host": None,
+    "delta(2, offload=False)": delta(2, offload=False),
+    "priority(1/8, offload=False)": priority(1 / 8, offload=False),
 }
 needs, peaks = {}, []
 
@@ -39,7 +36,8 @@ def watched(program):
     def run(*args):
         key = program, str(jax.tree.map(lambda x: getattr(x, "shape", x), args))
         if key not in needs:
-            found = program.lower(*args).compile().memory_analysis()
+            compiled = program.lower(*args).compile() if hasattr(program, "lower") else program
+            found = compiled.memory_analysis()
             fresh = found.output_size_in_bytes - found.alias_size_in_bytes
             needs[key] = found.temp_size_in_bytes + fresh
         peaks.append(live_bytes() + needs[key])
@@ -75,10 +73,12 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--megabytes", type=int, default=256)
     megabytes, mesh = parser.parse_args().megabytes, common.start()
-    for name in "filler", "rememberer", "scorer", "packer", "streamer":
+    for name in "filler", "rememberer", "scorer", "packer":
         make = getattr(_kernels, name)
         setattr(_kernels, name, lambda *args, make=make: watched(make(*args)))
-    _choose.highest, _finite._has_nan = watched(_choose.highest), watched(_finite._has_nan)
+    _choose.highest, compile_search = watched(_choose.highest), _finite._compile
+    _finite._compile = lambda *args: watched(compile_search(*args))
+    _saver._MOST_SEARCHED_ON_HOST = 0  # So that the first save searches on the devices too.
     for num_leaves in 64, 1:
         header = [f"{megabytes} MB in {num_leaves}", "Between saves", "Peak"]
         common.table(header, rows(common.make_state(mesh, megabytes, num_leaves)))

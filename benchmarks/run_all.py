@@ -12,9 +12,9 @@ import subprocess
 import sys
 from pathlib import Path
 
-SIZED = "kernels", "memory", "speed", "codes", "hosts", "overhead"
+SIZED = "kernels", "memory", "speed", "codes", "overhead"
 TRAINING = "headline", "recoveries", "rework"
-NAMES = *SIZED, "scale", "planner", *TRAINING
+NAMES = *SIZED, "capture", "scale", "simulated", "planner", *TRAINING
 
 
 def commands(name, megabytes):

@@ -11,7 +11,6 @@ import argparse
 import contextlib
 import functools
 import io
-from pathlib import Path
 
 import common
 import jax
@@ -26,16 +25,7 @@ CASES = (256, 63), (2560, 63), (256, 2001)
 def prepare(megabytes, num_leaves):
     with contextlib.redirect_stdout(io.StringIO()):
         mesh = common.start()
-    count = num_leaves // 3
-    unit = megabytes * 2**8 / num_leaves / 3.5 / mesh.size
-    heights = [max(round(unit * (1 + n % 6)), 1) * mesh.size for n in range(count)]
-    state = {
-        part: {f"layer{n}": common.normal(mesh, rows, n) for n, rows in enumerate(heights)}
-        for part in ("params", "mu", "nu")
-    }
-    for name, x in state["nu"].items():
-        state["nu"][name] = 1 + x * x
-    return common.advance(state, 0)
+    return common.make_adam_state(mesh, megabytes, num_leaves)
 
 
 class Watch:
@@ -43,19 +33,14 @@ class Watch:
 
     def __init__(self, state):
         self.size, self.compiled = sum(x.nbytes for x in jax.tree.leaves(state)), 0
-        Path("/proc/self/clear_refs").write_text("5")  # Forget the peak so far.
-        self.resident = self.peak()
+        self.peak = common.PeakMemory()
         jax.monitoring.register_event_duration_secs_listener(self.note)
 
     def note(self, event, *_, **__):
         self.compiled += event.endswith("backend_compile_duration")
 
-    def peak(self):
-        status = Path("/proc/self/status").read_text()
-        return 1024 * int(status.split("VmHWM:")[1].split()[0])
-
     def memory(self):
-        return f"{(self.peak() - self.resident) / self.size:.2f}"
+        return f"{self.peak.rise() / self.size:.2f}"
 
 
 def show(name, state, times, *rest):

@@ -225,9 +225,8 @@ class Manager:
             joined.lookout.close()
             if not self._should_stop and self._listener.has_notice(is_failing=is_failing):
                 self._rescue(joined)
-                if (
-                    is_failing
-                ):  # The exception ends the script, and says more than the signal would.
+                # An exception, here or on another rank, ends the job and says more than the signal.
+                if is_failing or joined.lookout.has_rescued:
                     self._listener.acted()
             joined.saver.wait()
         finally:

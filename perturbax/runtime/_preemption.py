@@ -18,7 +18,7 @@ from typing import Any
 import jax
 from jax.experimental import multihost_utils
 
-_SPREADING = 0.5  # Seconds in which JAX tells all ranks of a notice.
+_SPREADING = 1.5  # Seconds in which JAX, which looks once a second, tells all ranks of a notice.
 
 
 class _Process:
