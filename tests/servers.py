@@ -1,0 +1,247 @@
+"""Run a command beside a server that has an empty bucket `lab`, cut off from every network.
+
+    python tests/servers.py s3 perturbax soak --dir s3://lab
+    python tests/servers.py gs pytest tests/buckets
+
+The command and the server share a new network namespace that has only loopback. Clients get dummy
+keys, and are told to look for no others. The exit status is the command's.
+"""
+
+import contextlib
+import functools
+import io
+import json
+import logging
+import os
+import shutil
+import signal
+import socket
+import struct
+import subprocess
+import sys
+import tempfile
+import threading
+import urllib.request
+from http.server import ThreadingHTTPServer
+from urllib.parse import parse_qsl, unquote, urlsplit
+
+BUCKET = "lab"
+SCHEME, ADDRESS = "PERTURBAX_TEST_SCHEME", "PERTURBAX_TEST_SERVER"
+_UNSHARE = ["unshare", "--map-root-user", "--net", sys.executable, os.path.abspath(__file__)]
+_GET_FLAGS, _SET_FLAGS, _UP = 0x8913, 0x8914, 1  # From Linux's sockios.h and if.h.
+
+
+@functools.cache
+def obstacle():
+    """Why this machine cannot make the namespace, or None if it can."""
+    if not shutil.which("unshare"):
+        return "there is no `unshare` program"
+    trial = subprocess.run([*_UNSHARE, "--inside"], capture_output=True, text=True)
+    return (trial.stderr.strip() or "`unshare` failed") if trial.returncode else None
+
+
+def current_scheme():
+    """In a command that this script runs, "gs" or "s3". Elsewhere, None."""
+    if scheme := os.environ.get(SCHEME):
+        _check_cut_off()
+    return scheme
+
+
+def endpoints(address):
+    """The variables that send every client to `address`, so that none uses its default host."""
+    names = "STORAGE_EMULATOR_HOST", "TENSORSTORE_GCS_HTTP_URL", "AWS_ENDPOINT_URL"
+    return dict.fromkeys(names, f"http://{address}")
+
+
+class Server(ThreadingHTTPServer):
+    """Serves on a free port of loopback, from threads that end with the process."""
+
+    request_queue_size = 256
+
+    def __init__(self, handler):
+        super().__init__(("127.0.0.1", 0), handler)
+        self.address = f"127.0.0.1:{self.server_port}"
+        threading.Thread(target=self.serve_forever, daemon=True).start()
+
+    def handle_error(self, request, client_address):
+        if not isinstance(sys.exception(), ConnectionError):  # Clients may be killed.
+            super().handle_error(request, client_address)
+
+
+def _interface(request, name, flags=0):
+    import fcntl
+
+    with socket.socket(type=socket.SOCK_DGRAM) as handle:
+        reply = fcntl.ioctl(handle, request, struct.pack("16sH22x", name.encode(), flags))
+    return struct.unpack("16sH22x", reply)[1]
+
+
+def _check_cut_off():
+    # Some kernels give every namespace a few tunnels, which are down.
+    names = (name for _, name in socket.if_nameindex() if name != "lo")
+    if others := [name for name in names if _interface(_GET_FLAGS, name) & _UP]:
+        raise RuntimeError(f"Refusing to use buckets within reach of a network: {others}.")
+
+
+def _isolate_clients(empty_folder):
+    for name in list(os.environ):
+        of_a_cloud = name.startswith(("AWS_", "GOOGLE_", "GCE_", "CLOUDSDK_", "FSSPEC_", "GCSFS_"))
+        if of_a_cloud or name.lower().endswith("_proxy"):
+            del os.environ[name]
+    os.environ.update(
+        AWS_ACCESS_KEY_ID="dummy",
+        AWS_SECRET_ACCESS_KEY="dummy",
+        AWS_REGION="us-east-1",
+        AWS_EC2_METADATA_DISABLED="true",
+        AWS_CONFIG_FILE=os.devnull,
+        AWS_SHARED_CREDENTIALS_FILE=os.devnull,
+        CLOUDSDK_CONFIG=empty_folder,
+        GOOGLE_AUTH_TOKEN_FOR_TESTING="dummy",
+        NO_GCE_CHECK="true",
+        FSSPEC_GCS_TOKEN="anon",
+        GCSFS_NO_TELEMETRY="1",
+        GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT="false",
+        TENSORSTORE_GCS_BACKEND="gcs",
+        EPATH_USE_TF="0",
+    )
+
+
+def _start_s3():
+    """Moto's S3, one request at a time: its writes are not atomic, as the service's are."""
+    from moto.moto_server.werkzeug_app import create_backend_app
+    from werkzeug.serving import make_server
+
+    app, lock = create_backend_app("s3"), threading.Lock()
+
+    def in_turn(environ, start_response):
+        with lock:
+            return list(app(environ, start_response))
+
+    server = make_server("127.0.0.1", 0, in_turn, threaded=True)
+    server.socket.listen(Server.request_queue_size)
+    threading.Thread(target=server.serve_forever, daemon=True).start()
+    address = f"127.0.0.1:{server.server_port}"
+    owner = {"Authorization": "AWS4-HMAC-SHA256 Credential=dummy/0/us-east-1/s3/aws4_request"}
+    request = urllib.request.Request(f"http://{address}/{BUCKET}", b"", owner, method="PUT")
+    urllib.request.urlopen(request).close()
+    return address
+
+
+def _start_gs():
+    """gcp-storage-emulator, with what it lacks of the service's JSON API."""
+    from gcp_storage_emulator.handlers import buckets, objects
+    from gcp_storage_emulator.server import RequestHandler, Router
+    from gcp_storage_emulator.storage import Storage
+
+    class Memory(Storage):
+        def _write_config_to_file(self):
+            """The original serialises every object's metadata at each change."""
+
+    storage, lock = Memory(use_memory_fs=True), threading.Lock()
+    buckets.create_bucket(BUCKET, storage)
+    storage.buckets[BUCKET]["softDeletePolicy"] = {"retentionDurationSeconds": "0"}
+
+    class Handler(RequestHandler):
+        protocol_version, disable_nagle_algorithm = "HTTP/1.1", True
+
+        def serve(self):
+            url = urlsplit(self.path)
+            query = dict(parse_qsl(url.query))
+            bucket, is_object, name = url.path.partition("/b/")[2].partition("/o")
+            name = query.get("name") or unquote(name[1:])
+            size, self.generation = int(self.headers.get("Content-Length", 0)), None
+            body, source = self.rfile.read(size), self.rfile
+            if len(body) < size:  # An upload that is cut off has no effect.
+                raise ConnectionError
+            with lock, contextlib.ExitStack() as stack:
+                stack.callback(setattr, self, "rfile", source)
+                self.rfile = io.BytesIO(body)
+                found = storage.objects.get(bucket, {}).get(name)
+                self.generation = found and found["generation"]
+                start = self.headers.get("Range", "").removeprefix("bytes=").partition("-")[0]
+                if is_object and bucket not in storage.buckets:
+                    self.fail(404, "The specified bucket does not exist.")
+                elif query.get("ifGenerationMatch") not in (None, self.generation or "0"):
+                    self.fail(412, "A precondition did not hold.")
+                elif found and start and int(start) >= int(found["size"]):
+                    self.fail(416, "The requested range cannot be satisfied.")
+                elif is_object and not name and self.command == "GET":
+                    self.reply(200, self.page(bucket, query))
+                elif query.get("uploadType") == "media" and not body:
+                    empty = objects._make_object_resource("", bucket, name, "text/plain", "0")
+                    storage.create_file(bucket, name, b"", objects._checksums(b"", empty))
+                    self.reply(200, empty)
+                else:
+                    Router(self).handle(self.command)
+
+        do_GET = do_POST = do_PUT = do_PATCH = do_DELETE = serve
+
+        def page(self, bucket, query):
+            start = max(query.get("startOffset", ""), query.get("pageToken", ""))
+            stop, size = query.get("endOffset"), int(query.get("maxResults", 1000))
+            items, folders = storage.get_file_list(
+                bucket, query.get("prefix"), query.get("delimiter"), query.get("matchGlob")
+            )
+            items = {item["name"]: item for item in items}
+            names = sorted(x for x in [*items, *folders] if x >= start and (not stop or x < stop))
+            page = {
+                "kind": "storage#objects",
+                "items": [items[x] for x in names[:size] if x in items],
+                "prefixes": [x for x in names[:size] if x not in items],
+                "nextPageToken": names[size] if len(names) > size else None,
+            }
+            return {field: value for field, value in page.items() if value}
+
+        def fail(self, status, message):
+            self.reply(status, {"error": {"code": status, "message": message}})
+
+        def reply(self, status, content):
+            body = json.dumps(content).encode()
+            self.send_response(status)
+            self.send_header("Content-Type", "application/json")
+            self.send_header("Content-Length", str(len(body)))
+            self.end_headers()
+            self.wfile.write(body)
+
+        def end_headers(self):
+            if self.command == "GET" and self.generation:
+                self.send_header("x-goog-generation", self.generation)
+            super().end_headers()
+
+        def log_message(self, *_):
+            pass
+
+    return Server(functools.partial(Handler, storage)).address
+
+
+_STARTERS = {"gs": _start_gs, "s3": _start_s3}
+
+
+def _run_inside(scheme=None, *command):
+    _check_cut_off()
+    _interface(_SET_FLAGS, "lo", _interface(_GET_FLAGS, "lo") | _UP)
+    if scheme is None:
+        return 0
+    logging.disable()  # The servers log every file that is missing.
+    with tempfile.TemporaryDirectory() as empty_folder:
+        _isolate_clients(empty_folder)
+        address = _STARTERS[scheme]()
+        os.environ.update(endpoints(address) | {SCHEME: scheme, ADDRESS: address})
+        with subprocess.Popen(command) as child:
+            signal.signal(signal.SIGINT, signal.SIG_IGN)  # A terminal sends it to the child too.
+            signal.signal(signal.SIGTERM, lambda number, _: child.send_signal(number))
+        return child.returncode if child.returncode >= 0 else 128 - child.returncode
+
+
+def main(arguments):
+    if arguments[:1] == ["--inside"]:
+        return _run_inside(*arguments[1:])
+    if len(arguments) < 2 or arguments[0] not in _STARTERS:
+        return __doc__
+    if reason := obstacle():
+        return f"Cannot make a network namespace: {reason}"
+    os.execvp("unshare", [*_UNSHARE, "--inside", *arguments])
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))
