@@ -37,5 +37,7 @@ def check_not_misplaced(store: Store) -> list[str]:
 def _holds_run(store: Store, *, plain: bool = False) -> bool:
     try:
         return bool(Catalog(store).scan().names() or (plain and list_plain(store, "")))
-    except OSError:  # It is not ours to look into.
-        return False
+    except OSError as error:
+        if store.can_move or isinstance(error, PermissionError):  # It is not ours to look into.
+            return False
+        raise

@@ -8,10 +8,11 @@ Readers try both folders, so a commit never depends on a move.
 """
 
 import json
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 
 from perturbax.durable import _keys
 from perturbax.durable.stores import Store, in_parallel
+from perturbax.errors import DamageError
 from perturbax.formats import Name, Record
 
 FOREIGN = "foreign"
@@ -30,11 +31,11 @@ def is_spare(store: Store, name: Name) -> bool:
 
 def read_label(store: Store, step: int) -> Name | str | None:
     """Whose view is in a step's folder: a name, `FOREIGN`, or None if it does not say."""
-    text = store.read(_keys.step_folder(step) + _keys.LABEL, 0, 2**20)
     try:
+        text = store.read(_keys.step_folder(step) + _keys.LABEL, limit=2**20)
         custom = json.loads(text or b"").get("custom_metadata") or {}
         return Name.parse(custom.get("perturbax", "")) or FOREIGN
-    except (ValueError, AttributeError, TypeError):
+    except (DamageError, ValueError, AttributeError, TypeError):
         return None
 
 
@@ -50,13 +51,10 @@ def show(store: Store, record: Record) -> None:
     if store.can_move:
         if is_spare(store, name) and _keys.ITEM not in store.folders(folder):
             _move(store, _keys.spare_folder(name), folder)
-    elif record.version > 1 and store.read(folder + _keys.MARKER, 0, 1) is None:
-        if read_label(store, name.step) not in (None, name):
-            return
-        for file in _keys.VIEW:
-            if (data := store.read(folder + _keys.view_copy(name, file))) is None:
-                return
-            store.write(folder + file, data, replace=False)
+    elif record.version > 1:
+        label = read_label(store, name.step)
+        if label is None or (label == name and store.read(folder + _keys.MARKER, 0, 1) is None):
+            _write_view(store, name)
 
 
 def hide(store: Store, name: Name, shown: Collection[int]) -> None:
@@ -86,6 +84,39 @@ def erase(store: Store, name: Name, shown: Collection[int]) -> None:
     labels = [key for key in keys if key.endswith(_keys.LABEL)]  # They say whose the rest is.
     in_parallel(store.delete, set(keys) - set(labels))
     in_parallel(store.delete, labels)
+
+
+def _write_view(store: Store, name: Name) -> None:
+    """In a bucket, copy a checkpoint's view into place: the label first, and the marker last.
+
+    A writer may freeze at any point, and wake after its successor has changed the folder. So it
+    replaces only what it found under its own label, and takes back what it wrote too late.
+    """
+    folder = _keys.step_folder(name.step)
+
+    def read(keys: Iterable[str]) -> list[bytes | None]:
+        return in_parallel(lambda key: store.read(folder + key), keys)
+
+    copies = read(_keys.view_copy(name, file) for file in _keys.VIEW)
+    view = {file: data for file, data in zip(_keys.VIEW, copies, strict=True) if data is not None}
+    if len(view) < len(_keys.VIEW):
+        return
+    label = view.pop(_keys.LABEL)
+    found = dict(zip(view, read(view), strict=True))
+    store.write(folder + _keys.LABEL, label, replace=False)
+    if read_label(store, name.step) != name or store.read(_keys.record(name), 0, 1) is None:
+        return
+
+    def put(file: str) -> None:
+        if found[file] != view[file]:
+            store.write(folder + file, view[file], replace=found[file] is not None)
+
+    in_parallel(put, view.keys() - {_keys.MARKER})
+    if read_label(store, name.step) == name:
+        put(_keys.MARKER)
+    if read_label(store, name.step) is None:
+        for file in reversed(view):
+            store.delete(folder + file)
 
 
 def _has_view(store: Store, name: Name, shown: Collection[int]) -> bool:

@@ -1,5 +1,6 @@
 """Reading arrays that Orbax itself laid out: plain checkpoints, and those of format 1."""
 
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,6 +12,8 @@ from perturbax.layout.boxes import Box
 
 _CONTEXT = {"cache_pool#ocdbt": {"total_bytes_limit": 10**8}}  # For the keys, not the values.
 _TRANSIENT = "UNAVAILABLE", "ABORTED", "DEADLINE", "RESOURCE", "PERMISSION", "UNAUTH"
+# A failed request, whatever TensorStore calls it: S3 answers an expired token with 400.
+_FAILED_REQUEST = re.compile(r"curl_code=|http_response_code='(?!404|416)")
 
 
 def open_arrays(
@@ -45,6 +48,6 @@ def _results(futures: Sequence[Any]) -> list[Any]:
     try:
         return [future.result() for future in futures]
     except ValueError as error:
-        if str(error).startswith(_TRANSIENT):  # Storage failed, which is no damage.
-            raise OSError(str(error)[:500]) from error
+        if str(error).startswith(_TRANSIENT) or _FAILED_REQUEST.search(str(error)):
+            raise OSError(str(error)[:500]) from error  # Storage failed, which is no damage.
         raise
