@@ -1,0 +1,122 @@
+"""An HTTP proxy that counts requests, and delays, refuses or drops them on demand."""
+
+import contextlib
+import http.client
+import socket
+import time
+from http.server import BaseHTTPRequestHandler
+from typing import NamedTuple
+from urllib.parse import parse_qsl, unquote, urlsplit
+
+from servers import Server
+
+# Faults other than a status: the connection is closed before the server hears of the request,
+# after it has acted, or in the middle of its reply.
+BEFORE, AFTER, MIDWAY = "before", "after", "midway"
+_S3_CODES = {
+    400: "ExpiredToken",
+    403: "AccessDenied",
+    429: "TooManyRequestsException",
+    503: "SlowDown",
+}
+_PER_HOP = "connection", "content-length", "transfer-encoding", "expect", "upgrade"
+
+
+class Request(NamedTuple):
+    action: str  # "read", "write", "delete" or "list".
+    key: str  # In the bucket. Of a listing, where it starts.
+
+
+class Proxy:
+    """Its attributes may be set at any time."""
+
+    def __init__(self, scheme, upstream):
+        self.scheme, self.upstream = scheme, upstream
+        self.reset()
+        self.address = Server(type("Handler", (_Handler,), {"proxy": self})).address
+
+    def reset(self):
+        self.requests = []
+        self.latency, self.page_size = 0, None
+        self.fault = lambda request: None  # Returns a fault, if any. It may also block.
+
+    @contextlib.contextmanager
+    def counting(self):
+        """A list that gets the requests of the `with` block, when that ends."""
+        found, start = [], len(self.requests)
+        yield found
+        found += self.requests[start:]
+
+    def describe(self, method, path):
+        url = urlsplit(path)
+        query = dict(parse_qsl(url.query))
+        if self.scheme == "gs":
+            key = query.get("name") or unquote(url.path.partition("/o/")[2])
+        else:
+            key = unquote(url.path[1:].partition("/")[2])
+        if method == "GET" and not key:
+            return Request("list", query.get("startOffset") or query.get("prefix", ""))
+        return Request(
+            {"GET": "read", "HEAD": "read", "DELETE": "delete"}.get(method, "write"), key
+        )
+
+
+class _Handler(BaseHTTPRequestHandler):
+    protocol_version, disable_nagle_algorithm = "HTTP/1.1", True
+    proxy: Proxy
+
+    def setup(self):
+        super().setup()
+        self.upstream = http.client.HTTPConnection(self.proxy.upstream)
+
+    def finish(self):
+        self.upstream.close()
+        super().finish()
+
+    def serve(self):
+        proxy, path = self.proxy, self.path
+        body = self.rfile.read(size := int(self.headers.get("Content-Length", 0)))
+        proxy.requests.append(request := proxy.describe(self.command, path))
+        time.sleep(proxy.latency)
+        fault = proxy.fault(request)
+        if fault == BEFORE or len(body) < size:
+            return self.hang_up()
+        if isinstance(fault, int):
+            return self.refuse(fault)
+        if request.action == "list" and proxy.page_size:
+            field = "maxResults" if proxy.scheme == "gs" else "max-keys"
+            path += f"{'&' if '?' in path else '?'}{field}={proxy.page_size}"
+        self.upstream.request(self.command, path, body or None, _end_to_end(self.headers))
+        with self.upstream.getresponse() as reply:
+            body = reply.read()
+        if fault == AFTER or (fault == MIDWAY and not body):
+            return self.hang_up()
+        size = int(reply.headers.get("Content-Length", len(body)))
+        self.reply(reply.status, _end_to_end(reply.headers), size)
+        self.wfile.write(body[: len(body) // 2] if fault == MIDWAY else body)
+        if fault == MIDWAY:
+            self.hang_up()
+
+    do_GET = do_HEAD = do_POST = do_PUT = do_DELETE = serve
+
+    def refuse(self, status):
+        body = f'{{"error": {{"code": {status}, "message": "Refused."}}}}'
+        if self.proxy.scheme == "s3":
+            body = f"<Error><Code>{_S3_CODES[status]}</Code><Message>Refused.</Message></Error>"
+        self.reply(status, {}, len(body))
+        if self.command != "HEAD":
+            self.wfile.write(body.encode())
+
+    def reply(self, status, headers, size):
+        self.send_response_only(status)
+        for name, value in (headers | {"Content-Length": size}).items():
+            self.send_header(name, value)
+        self.end_headers()
+
+    def hang_up(self):
+        self.close_connection = True
+        self.connection.shutdown(socket.SHUT_RDWR)
+
+
+def _end_to_end(headers):
+    return {name: value for name, value in headers.items() if name.lower() not in _PER_HOP}

@@ -1,0 +1,190 @@
+"""What a Manager does in every kind of directory."""
+
+import json
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import jax
+import numpy as np
+import orbax.checkpoint as ocp
+import pytest
+from buckets import worker
+from buckets.runs import PATCHES, assert_restores, copy, find, frozen, manager, save
+from disks import PACK, PATCH
+from fixtures import make
+from jax.sharding import Mesh
+from states import assert_same_bits, small
+from typer.testing import CliRunner
+
+import perturbax as px
+from perturbax.cli._app import app
+from perturbax.durable import inspect_directory
+from perturbax.launch.processes import forked, running
+
+
+def inspect(*arguments):
+    return CliRunner().invoke(app, ["inspect", *arguments])
+
+
+def test_saving_resuming_and_a_reader_that_restores_twice(root):
+    with manager(root, **PATCHES) as reader:
+        assert reader.restore(small(0))[1].source == "fresh"
+        for steps in [1, 2, 3], [4, 5, 6]:
+            save(root, steps, **PATCHES)
+            state, report = reader.restore(small(0))
+            assert (report.step, report.source, report.extra) == (steps[-1], "patches", steps[-1])
+            assert_same_bits(state, small(steps[-1]))
+
+
+def test_a_reader_of_a_live_run(root):
+    save(root, [1])
+    done, seen = threading.Event(), []
+
+    def read():
+        with manager(root, **PATCHES) as reader:
+            while not done.is_set() or not seen:
+                state, report = reader.restore(small(0))
+                assert_same_bits(state, small(report.step))
+                seen.append(report.step)
+
+    with ThreadPoolExecutor() as threads:
+        reading = threads.submit(read)
+        try:
+            save(root, range(2, 9), full_every=3, keep=1, **PATCHES)
+        finally:
+            done.set()
+        reading.result()
+    assert seen == sorted(seen)
+
+
+def test_a_job_that_wakes_before_its_first_save_fails(root):
+    with manager(root) as old:
+        old.restore(small(0))
+        save(root, [1], offset=100)
+        with pytest.raises(px.SupersededError, match="Another job has written"):
+            old.save(1, small(1))
+            old.wait()
+    assert_restores(root, 1, offset=100)
+
+
+@pytest.mark.parametrize(
+    ("step", "key"),
+    [(10, PACK), (10, "commits/*.commit"), (2, PATCH)],
+    ids=["pack", "record", "patch"],
+)
+def test_a_job_frozen_in_mid_write_fails_and_spoils_nothing(root, store, tmp_path, step, key):
+    with manager(root, **PATCHES) as old:
+        old.save(1, small(1))
+        old.wait()
+        with frozen(lambda: old.save(step, small(step)), key):
+            save(root, [step], offset=100)
+        with pytest.raises(px.SupersededError, match="Another job has taken over"):
+            old.wait()
+    assert_restores(root, step, offset=100, **PATCHES)
+    assert not inspect_directory(root).damage
+    copy(f"{root}/full/{step}", tmp_path / "copy")
+    theirs = ocp.StandardCheckpointer().restore(tmp_path / "copy/default", small(0))
+    assert_same_bits(theirs, small(100 + step))
+    save(root, [20], keep=1)
+    assert not [key for key in store.files("") if "000001-" in key and "full-10" not in key]
+
+
+def test_a_rollback_to_the_same_step(root):
+    save(root, [10, 20, 21], **PATCHES)
+    with pytest.warns(UserWarning, match="rolls the run back from step 20"):
+        save(root, [20], offset=100, start=10, **PATCHES)
+    assert_restores(root, 20, offset=100, **PATCHES)
+    assert_restores(root, 21, step=21, **PATCHES)
+
+
+def test_clean_up_leaves_nothing_behind_and_spares_the_users_files(root, store):
+    save(root, [1, 2], **PATCHES)
+    own = {"notes.txt", "full/notes.txt", "full/1/eval.json", "full/77/x", "patches/y", "commits/z"}
+    for key in own:
+        store.write(key, key.encode())
+    save(root, [3, 4, 10], keep=1, **PATCHES)
+    assert all(store.read(key) == key.encode() for key in own)
+    rest = [key for key in store.files("") if key not in own and not key.startswith("full/10/")]
+    assert sorted(key.rpartition(".")[2] for key in rest) == ["commit", "writer"]
+
+
+def test_damage_is_named_by_restore_and_inspect(root, store):
+    save(root, [1, 10, 11, 12], **PATCHES)
+    result = inspect(root)
+    assert result.exit_code == 0
+    for line in "Exact restore: step 10.", "with a policy: step 12.", "No damage found.":
+        assert line in result.output
+
+    (patch,), (pack,) = find(store, "patches/*-12"), find(store, "full/10/*ocdbt.process_0/*/d/*")
+    store.write(patch, store.read(patch)[:-1] + b"?")
+    result = inspect(root, "--json")
+    assert result.exit_code == 1
+    assert json.loads(result.output)["damage"] == [f"{root}/{patch} does not match its digest"]
+    store.write(pack, store.read(pack)[:-1])
+    assert f"Damage: {root}/{pack} does not have" in inspect(root, "--quick").output
+    with pytest.warns(px.DamageWarning, match=f"{root}/{pack} is cut short"):
+        assert_restores(root, 1, **PATCHES)
+    store.delete(index := find(store, "full/1/*/perturbax/*/index")[0])
+    with pytest.raises(px.DamageError, match=f"{root}/{index} is missing"):
+        assert_restores(root, 1)
+
+
+def test_adopting_a_run_of_plain_orbax(root, store, tmp_path):
+    with ocp.CheckpointManager(tmp_path / "plain") as plain:
+        for step in 5, 6:
+            plain.save(step, args=ocp.args.StandardSave(small(step)))
+    # Step 6 is as Orbax leaves one that it did not finish, where it cannot rename.
+    (tmp_path / "plain/5/commit_success.txt").touch()
+    (tmp_path / "plain/6/commit_success.txt").unlink(missing_ok=True)
+    (tmp_path / "plain/6/_CHECKPOINT_METADATA").write_text('{"init_timestamp_nsecs": 1}')
+    copy(tmp_path / "plain", root)
+    theirs = store.files("")
+    assert inspect(root).output == "Written by plain Orbax, not checked: 5.\n"
+    assert_restores(root, 5)
+    for part in "5", "5/default":
+        with pytest.raises(px.InputError, match=f"is one checkpoint.* such as {root},"):
+            assert_restores(f"{root}/{part}", 5)
+    save(root, [6], offset=100)
+    assert_restores(root, 6, offset=100)
+    assert set(theirs) <= set(store.files(""))
+
+
+def test_adopting_a_run_of_format_1(root, store):
+    fixture = Path(make.__file__).parent / "format-1"
+    copy(fixture / "delta", root)
+    assert not inspect_directory(root).damage
+    mesh = Mesh(np.array(jax.devices()[:2]), ("hosts",))
+    with manager(root, policy=make.POLICIES["delta"], keep=1) as run:
+        assert_same_bits(run.restore(make.state(0, mesh), exact=True)[0], make.state(1, mesh))
+        state, report = run.restore(make.state(0, mesh))
+        assert (report.step, report.source) == (3, "patches")
+        with np.load(fixture / "replayed.npz") as replayed:
+            assert np.asarray(state["params"]).tobytes() == replayed["delta.params"].tobytes()
+        for step in 4, 10, 20:
+            run.save(step, make.state(step, mesh))
+        assert_same_bits(run.restore(make.state(0, mesh))[0], make.state(20, mesh))
+    assert {key.split("/")[1] for key in store.files("full/")} == {"20"}
+    assert not store.files("patches/")
+
+
+def test_the_wrong_directory_is_never_silently_fresh(root):
+    save(root, [1, 2], **PATCHES)
+    for part in "full/1", "full/1/default", "commits", "patches":
+        with pytest.raises(px.InputError, match=f"is a part of the run in {root}\\."):
+            assert_restores(f"{root}/{part}", 1)
+    assert_restores(f"{root}/full", 1)
+    with pytest.warns(UserWarning, match=f"Starting afresh.*but {root} holds a run"):
+        assert_restores(root.rpartition("/")[0], 0)
+
+
+def test_two_ranks_save_restart_and_save_again(root, store, tmp_path):
+    launch = forked(log := tmp_path / "ranks.log", worker.main, root)
+    for restart in range(2):
+        with running(launch, ["a", "b"], restart) as (ranks, _):
+            assert [rank.wait() for rank in ranks] == [0, 0], log.read_text()[-6000:]
+    with manager(root, **PATCHES) as reader:
+        state, report = reader.restore({"w": worker.values(0)})
+    assert (report.step, report.extras) == (6, ([0, 6], [1, 6]))
+    np.testing.assert_array_equal(state["w"], worker.values(6))
+    assert not inspect_directory(root).damage

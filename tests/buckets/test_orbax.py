@@ -1,0 +1,101 @@
+"""What plain Orbax makes of a run in a bucket."""
+
+import orbax.checkpoint as ocp
+import pytest
+from buckets.runs import assert_restores, copy, frozen, manager, save
+from disks import PACK
+from orbax.checkpoint import v1
+from states import assert_same_bits, make_mesh, small
+
+from perturbax.durable import inspect_directory
+
+
+def seen_by_orbax(root):
+    """The steps that it lists, and the state of the latest."""
+    import gcsfs
+
+    for each in gcsfs.GCSFileSystem._cache.values():  # As in a new process: it keeps listings.
+        each.invalidate_cache()
+    options = ocp.CheckpointManagerOptions(read_only=True)
+    with ocp.CheckpointManager(f"{root}/full", options=options) as plain:
+        latest = plain.restore(plain.latest_step(), args=ocp.args.StandardRestore(small(0)))
+        return sorted(plain.all_steps()), latest
+
+
+def assert_orbax_sees(root, steps, offset=0):
+    found, latest = seen_by_orbax(root)
+    assert found == steps
+    assert_same_bits(latest, small(steps[-1] + offset))
+
+
+def test_a_downloaded_checkpoint_opens(root, tmp_path):
+    state = small(7, make_mesh())
+    with manager(root) as writer:
+        writer.save(7, state)
+    copy(f"{root}/full", folder := tmp_path / "downloaded")
+    with ocp.CheckpointManager(folder) as plain:
+        assert plain.latest_step() == 7
+        assert_same_bits(plain.restore(7, args=ocp.args.StandardRestore(state)), state)
+    assert_same_bits(v1.load(folder / "7", state, checkpointable_name="default"), state)
+
+
+def test_orbax_sees_only_finished_and_live_steps(root, gcs):
+    with manager(root, keep=3) as writer:
+        writer.save(10, small(10))
+        writer.wait()
+        with frozen(lambda: writer.save(20, small(20)), PACK):
+            assert_orbax_sees(root, [10])
+        writer.wait()
+        with frozen(lambda: writer.save(30, small(30)), "full/30/default/manifest.ocdbt"):
+            assert_orbax_sees(root, [10, 20])
+    assert_orbax_sees(root, [10, 20, 30])
+    with pytest.warns(UserWarning, match="rolls the run back"):
+        save(root, [20], start=10, offset=100, keep=3)
+    assert_orbax_sees(root, [10, 20], offset=100)
+    save(root, [40], keep=1)
+    assert_orbax_sees(root, [40])
+
+
+def test_a_run_that_orbax_wrote_in_the_bucket_goes_on(root, gcs):
+    with ocp.CheckpointManager(root) as plain:
+        plain.save(5, args=ocp.args.StandardSave(small(5)))
+    assert_restores(root, 5)
+    save(root, [6])
+    assert_orbax_sees(root, [6])
+
+
+@pytest.mark.parametrize("file", ["default/manifest.ocdbt", "commit_success.txt"])
+def test_a_job_frozen_while_showing_a_step_that_then_goes_leaves_nothing(root, store, gcs, file):
+    with manager(root) as old, frozen(lambda: old.save(10, small(10)), f"full/10/{file}"):
+        save(root, [20], keep=1)
+    assert not store.files("full/10/")
+    assert not inspect_directory(root).damage
+    assert_orbax_sees(root, [20])
+
+
+def test_a_late_file_of_an_abandoned_step_does_not_get_into_the_next_view(root, store, gcs):
+    save(root, [10, 20])
+    late = {
+        key: store.read(key)
+        for key in ["full/20/default/manifest.ocdbt", "full/20/commit_success.txt"]
+    }
+    with pytest.warns(UserWarning, match="rolls the run back"):
+        save(root, [15], start=10)
+    for key, data in late.items():
+        store.write(key, data)
+    save(root, [20], offset=100)
+    assert_orbax_sees(root, [10, 20], offset=100)
+
+
+def test_a_job_frozen_while_hiding_a_step_does_no_lasting_harm(root, gcs):
+    save(root, [10])
+    with manager(root, keep=1) as old:
+        old.restore(small(0))
+        hiding = frozen(lambda: old.save(20, small(20)), "full/10/default/_sharding", "delete")
+        with hiding, pytest.warns(UserWarning, match="rolls the run back"):
+            save(root, [10], offset=100)
+    assert_restores(root, 10, offset=100)
+    save(root, [11], offset=100)
+    assert_orbax_sees(root, [10, 11], offset=100)
+    with ocp.CheckpointManager(f"{root}/full") as plain:
+        assert_same_bits(plain.restore(10, args=ocp.args.StandardRestore(small(0))), small(110))
