@@ -78,8 +78,11 @@ def erase(store: Store, name: Name, shown: Collection[int]) -> None:
     """Delete whatever is left of a hidden checkpoint."""
     keys = own_files(store, _keys.spare_folder(name))
     if not store.can_move:
-        mine = (name, None) if _has_view(store, name, shown) else (name,)
+        mine = {name, None} if _has_view(store, name, shown) else {name}
         found = own_files(store, _keys.step_folder(name.step))
+        # What an earlier writer of this step added when it woke, too late to commit it.
+        earlier = {other for other in map(_keys.owner, found) if other and other < name}
+        mine |= {other for other in earlier if store.read(_keys.record(other), 0, 1) is None}
         keys += [key for key in found if _keys.owner(key) in mine]
     labels = [key for key in keys if key.endswith(_keys.LABEL)]  # They say whose the rest is.
     in_parallel(store.delete, set(keys) - set(labels))

@@ -132,8 +132,6 @@ class Bucket:
         try:
             yield
         except (ValueError, OSError) as error:
-            for name in "_files", "_gcs_lister":  # The next call looks for credentials anew.
-                vars(self).pop(name, None)
             raise _explain(error, f"could not {action} {self.root}/{key}") from error
 
 

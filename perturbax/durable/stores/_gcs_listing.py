@@ -4,6 +4,7 @@ TensorStore (0.1.87) takes a refusal for the end of a listing. To it, a bucket t
 closed to us is empty, and a run would start afresh.
 """
 
+import functools
 import os
 import random
 import threading
@@ -21,6 +22,7 @@ _SCOPE = "https://www.googleapis.com/auth/devstorage.read_only"
 _TRANSIENT = 408, 429, 500, 502, 503, 504
 _TIMEOUT = 60  # Seconds of silence.
 _MOST_CONNECTIONS = 64
+_CREDENTIALS_LOCK = threading.Lock()
 
 
 class GcsLister:
@@ -29,12 +31,12 @@ class GcsLister:
     def __init__(self, bucket: str, retries: Mapping[str, Any]) -> None:
         host = os.environ.get("TENSORSTORE_GCS_HTTP_URL") or "https://storage.googleapis.com"
         self._url, self._retries = f"{host.rstrip('/')}/storage/v1/b/{bucket}/o", retries
-        self._session, self._lock = requests.Session(), threading.Lock()
-        self._session.mount(host, requests.adapters.HTTPAdapter(pool_maxsize=_MOST_CONNECTIONS))
-        try:
-            self._credentials: Any = google.auth.default([_SCOPE])[0]
-        except google.auth.exceptions.DefaultCredentialsError:
-            self._credentials = None  # A public bucket needs none.
+        self._session = session = requests.Session()
+        session.mount(host, requests.adapters.HTTPAdapter(pool_maxsize=_MOST_CONNECTIONS))
+        # Reading the environment for each request would cost more than the rest of it.
+        found = session.merge_environment_settings(self._url, {}, None, None, None)
+        session.proxies, session.verify = found["proxies"], found["verify"]
+        session.trust_env = False
 
     def __del__(self) -> None:
         self._session.close()
@@ -45,7 +47,11 @@ class GcsLister:
         query |= {} if deep else {"delimiter": "/"}
         keys = []
         while True:
-            page = self._get(query)
+            try:
+                page = self._get(query)
+            except PermissionError:
+                _find_credentials.cache_clear()  # They may be put right before the next call.
+                raise
             keys += [item["name"] for item in page.get("items", ())] + page.get("prefixes", [])
             if not page.get("nextPageToken"):
                 return keys
@@ -62,7 +68,7 @@ class GcsLister:
                 delay *= 2
             try:
                 reply = self._session.get(
-                    self._url, params=query, headers=self._authorization(), timeout=_TIMEOUT
+                    self._url, params=query, headers=_authorization(), timeout=_TIMEOUT
                 )
                 if reply.status_code == 200:
                     return reply.json()
@@ -79,13 +85,22 @@ class GcsLister:
                 raise (PermissionError if reply.status_code in (401, 403) else OSError)(cause)
         raise OSError(f"All {most} retry attempts failed: {cause}")
 
-    def _authorization(self) -> dict[str, str]:
-        if self._credentials is None:
+
+@functools.cache
+def _find_credentials() -> Any:
+    try:
+        return google.auth.default([_SCOPE])[0]
+    except google.auth.exceptions.DefaultCredentialsError:
+        return None  # A public bucket needs none.
+
+
+def _authorization() -> dict[str, str]:
+    with _CREDENTIALS_LOCK:
+        if (credentials := _find_credentials()) is None:
             return {}
-        with self._lock:
-            if not self._credentials.valid:
-                self._credentials.refresh(google.auth.transport.requests.Request())
-            return {"Authorization": f"Bearer {self._credentials.token}"}
+        if not credentials.valid:
+            credentials.refresh(google.auth.transport.requests.Request())
+        return {"Authorization": f"Bearer {credentials.token}"}
 
 
 def _seconds(duration: str) -> float:
