@@ -1,7 +1,7 @@
 """Run a command beside a server that has an empty bucket `lab`, cut off from every network.
 
     python tests/servers.py s3 perturbax soak --dir s3://lab
-    python tests/servers.py gs pytest tests/buckets
+    python tests/servers.py gs,s3 pytest tests/buckets
 
 The command and the server share a new network namespace that has only loopback. Clients get dummy
 keys, and are told to look for no others. The exit status is the command's.
@@ -9,6 +9,7 @@ keys, and are told to look for no others. The exit status is the command's.
 
 import contextlib
 import functools
+import http.client
 import io
 import json
 import logging
@@ -21,12 +22,11 @@ import subprocess
 import sys
 import tempfile
 import threading
-import urllib.request
 from http.server import ThreadingHTTPServer
 from urllib.parse import parse_qsl, unquote, urlsplit
 
 BUCKET = "lab"
-SCHEME, ADDRESS = "PERTURBAX_TEST_SCHEME", "PERTURBAX_TEST_SERVER"
+VARIABLE = "PERTURBAX_TEST_SERVERS"
 _UNSHARE = ["unshare", "--map-root-user", "--net", sys.executable, os.path.abspath(__file__)]
 _GET_FLAGS, _SET_FLAGS, _UP = 0x8913, 0x8914, 1  # From Linux's sockios.h and if.h.
 
@@ -40,17 +40,33 @@ def obstacle():
     return (trial.stderr.strip() or "`unshare` failed") if trial.returncode else None
 
 
-def current_scheme():
-    """In a command that this script runs, "gs" or "s3". Elsewhere, None."""
-    if scheme := os.environ.get(SCHEME):
+def running():
+    """In a command that this script runs, each server's address by its scheme. Elsewhere, none."""
+    if addresses := json.loads(os.environ.get(VARIABLE, "{}")):
         _check_cut_off()
-    return scheme
+    return addresses
 
 
-def endpoints(address):
-    """The variables that send every client to `address`, so that none uses its default host."""
-    names = "STORAGE_EMULATOR_HOST", "TENSORSTORE_GCS_HTTP_URL", "AWS_ENDPOINT_URL"
-    return dict.fromkeys(names, f"http://{address}")
+def endpoints(scheme, address):
+    """The variables that send the clients of `scheme` to `address`."""
+    names = {
+        "gs": ["STORAGE_EMULATOR_HOST", "TENSORSTORE_GCS_HTTP_URL"],
+        "s3": ["AWS_ENDPOINT_URL"],
+    }
+    return dict.fromkeys(names[scheme], f"http://{address}")
+
+
+def make_bucket(scheme, name):
+    with contextlib.closing(http.client.HTTPConnection(running()[scheme])) as server:
+        if scheme == "gs":
+            bucket = {"name": name, "softDeletePolicy": {"retentionDurationSeconds": "0"}}
+            headers = {"Content-Type": "application/json"}
+            server.request("POST", "/storage/v1/b", json.dumps(bucket), headers)
+        else:
+            signature = "AWS4-HMAC-SHA256 Credential=dummy/0/us-east-1/s3/aws4_request"
+            server.request("PUT", f"/{name}", b"", {"Authorization": signature})
+        with server.getresponse() as reply:
+            assert reply.status == 200, reply.read()
 
 
 class Server(ThreadingHTTPServer):
@@ -61,7 +77,7 @@ class Server(ThreadingHTTPServer):
     def __init__(self, handler):
         super().__init__(("127.0.0.1", 0), handler)
         self.address = f"127.0.0.1:{self.server_port}"
-        threading.Thread(target=self.serve_forever, daemon=True).start()
+        threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
 
     def handle_error(self, request, client_address):
         if not isinstance(sys.exception(), ConnectionError):  # Clients may be killed.
@@ -108,6 +124,7 @@ def _isolate_clients(empty_folder):
 
 def _start_s3():
     """Moto's S3, one request at a time: its writes are not atomic, as the service's are."""
+    os.environ["MOTO_DISABLE_GLOBAL_CORS"] = "true"  # It only costs time.
     from moto.moto_server.werkzeug_app import create_backend_app
     from werkzeug.serving import make_server
 
@@ -120,16 +137,12 @@ def _start_s3():
     server = make_server("127.0.0.1", 0, in_turn, threaded=True)
     server.socket.listen(Server.request_queue_size)
     threading.Thread(target=server.serve_forever, daemon=True).start()
-    address = f"127.0.0.1:{server.server_port}"
-    owner = {"Authorization": "AWS4-HMAC-SHA256 Credential=dummy/0/us-east-1/s3/aws4_request"}
-    request = urllib.request.Request(f"http://{address}/{BUCKET}", b"", owner, method="PUT")
-    urllib.request.urlopen(request).close()
-    return address
+    return f"127.0.0.1:{server.server_port}"
 
 
 def _start_gs():
     """gcp-storage-emulator, with what it lacks of the service's JSON API."""
-    from gcp_storage_emulator.handlers import buckets, objects
+    from gcp_storage_emulator.handlers import objects
     from gcp_storage_emulator.server import RequestHandler, Router
     from gcp_storage_emulator.storage import Storage
 
@@ -138,8 +151,6 @@ def _start_gs():
             """The original serialises every object's metadata at each change."""
 
     storage, lock = Memory(use_memory_fs=True), threading.Lock()
-    buckets.create_bucket(BUCKET, storage)
-    storage.buckets[BUCKET]["softDeletePolicy"] = {"retentionDurationSeconds": "0"}
 
     class Handler(RequestHandler):
         protocol_version, disable_nagle_algorithm = "HTTP/1.1", True
@@ -217,16 +228,20 @@ def _start_gs():
 _STARTERS = {"gs": _start_gs, "s3": _start_s3}
 
 
-def _run_inside(scheme=None, *command):
+def _run_inside(schemes=None, *command):
     _check_cut_off()
     _interface(_SET_FLAGS, "lo", _interface(_GET_FLAGS, "lo") | _UP)
-    if scheme is None:
+    if schemes is None:
         return 0
     logging.disable()  # The servers log every file that is missing.
     with tempfile.TemporaryDirectory() as empty_folder:
         _isolate_clients(empty_folder)
-        address = _STARTERS[scheme]()
-        os.environ.update(endpoints(address) | {SCHEME: scheme, ADDRESS: address})
+        addresses = {scheme: _STARTERS[scheme]() for scheme in schemes.split(",")}
+        os.environ[VARIABLE] = json.dumps(addresses)
+        for scheme in _STARTERS:  # Even a client that has no server must not use its default host.
+            os.environ.update(endpoints(scheme, addresses.get(scheme, min(addresses.values()))))
+        for scheme in addresses:
+            make_bucket(scheme, BUCKET)
         with subprocess.Popen(command) as child:
             signal.signal(signal.SIGINT, signal.SIG_IGN)  # A terminal sends it to the child too.
             signal.signal(signal.SIGTERM, lambda number, _: child.send_signal(number))
@@ -236,7 +251,7 @@ def _run_inside(scheme=None, *command):
 def main(arguments):
     if arguments[:1] == ["--inside"]:
         return _run_inside(*arguments[1:])
-    if len(arguments) < 2 or arguments[0] not in _STARTERS:
+    if len(arguments) < 2 or not set(arguments[0].split(",")) <= set(_STARTERS):
         return __doc__
     if reason := obstacle():
         return f"Cannot make a network namespace: {reason}"

@@ -1,6 +1,5 @@
 """These tests run on a local folder; and in a bucket, when `servers.py` has started pytest."""
 
-import os
 import secrets
 from pathlib import Path
 
@@ -11,7 +10,7 @@ from buckets.proxy import Proxy
 
 from perturbax.durable.stores import _bucket, open_store
 
-HERE, SCHEME = Path(__file__).parent, servers.current_scheme()
+HERE, SERVERS = Path(__file__).parent, servers.running()
 
 
 def pytest_collection_modifyitems(config, items):
@@ -19,14 +18,19 @@ def pytest_collection_modifyitems(config, items):
 
     def is_for_here(item):
         names = getattr(item, "fixturenames", ())
-        if "gcs" in names:
-            return SCHEME == "gs"
-        return not SCHEME if "outside" in names else bool(SCHEME) or "proxy" not in names
+        if "root" not in names:
+            return not SERVERS
+        scheme = item.callspec.params["scheme"]
+        return scheme == "gs" if "gcs" in names else scheme in SERVERS or "proxy" not in names
 
-    own = [item for item in items if item.path.parent == HERE]
-    if others := [item for item in own if not is_for_here(item)]:
+    if others := [item for item in items if item.path.parent == HERE and not is_for_here(item)]:
         config.hook.pytest_deselected(items=others)
         items[:] = [item for item in items if item not in others]
+
+
+@pytest.fixture(params=list(SERVERS) or ["folder"])
+def scheme(request):
+    return request.param
 
 
 @pytest.fixture(autouse=True)
@@ -34,26 +38,17 @@ def optimisation():
     jax.config.update("jax_disable_most_optimizations", True)
 
 
-@pytest.fixture(scope="session")
-def _proxy():
-    """All clients go through it from the start, since TensorStore reads its address only once."""
-    if not SCHEME:
-        return None
-    proxy = Proxy(SCHEME, os.environ[servers.ADDRESS])
-    os.environ.update(servers.endpoints(proxy.address))
-    return proxy
-
-
 @pytest.fixture
-def root(_proxy, tmp_path, monkeypatch):
+def root(scheme, tmp_path, monkeypatch):
     """An empty directory."""
-    if not _proxy:
+    if scheme == "folder":
         return str(tmp_path / "run")
-    _proxy.reset()
     monkeypatch.setitem(_bucket.RETRIES, "max_retries", 3)
     monkeypatch.setitem(_bucket.RETRIES, "initial_delay", "0.001s")
     monkeypatch.setitem(_bucket.RETRIES, "max_delay", "0.004s")
-    return f"{SCHEME}://{servers.BUCKET}/{secrets.token_hex(4)}/run"
+    # The servers take longer to list a bucket, the more it holds.
+    servers.make_bucket(scheme, bucket := f"test-{secrets.token_hex(4)}")
+    return f"{scheme}://{bucket}/runs/run"
 
 
 @pytest.fixture
@@ -62,18 +57,16 @@ def store(root):
 
 
 @pytest.fixture
-def proxy(_proxy, root):
-    """Makes a test one for buckets only."""
-    assert _proxy, "Run this test through tests/servers.py."
-    return _proxy
+def proxy(scheme, root, monkeypatch):
+    """Makes a test one for buckets only, and sends its requests through a proxy."""
+    proxy = Proxy(scheme, SERVERS[scheme])
+    for name, value in servers.endpoints(scheme, proxy.address).items():
+        monkeypatch.setenv(name, value)
+    yield proxy
+    proxy.close()
 
 
 @pytest.fixture
-def gcs(proxy):
+def gcs(scheme):
     """Makes a test one for GCS only."""
-    assert proxy.scheme == "gs"
-
-
-@pytest.fixture
-def outside():
-    """Makes a test one that does not run in the namespace."""
+    assert scheme == "gs"

@@ -33,10 +33,15 @@ class Proxy:
     def __init__(self, scheme, upstream):
         self.scheme, self.upstream = scheme, upstream
         self.reset()
-        self.address = Server(type("Handler", (_Handler,), {"proxy": self})).address
+        self._server = Server(type("Handler", (_Handler,), {"proxy": self}))
+        self.address = self._server.address
+
+    def close(self):
+        self._server.shutdown()
+        self._server.server_close()
 
     def reset(self):
-        self.requests = []
+        self.requests, self.last_authorization = [], None
         self.latency, self.page_size = 0, None
         self.fault = lambda request: None  # Returns a fault, if any. It may also block.
 
@@ -77,6 +82,7 @@ class _Handler(BaseHTTPRequestHandler):
         proxy, path = self.proxy, self.path
         body = self.rfile.read(size := int(self.headers.get("Content-Length", 0)))
         proxy.requests.append(request := proxy.describe(self.command, path))
+        proxy.last_authorization = self.headers.get("Authorization")
         time.sleep(proxy.latency)
         fault = proxy.fault(request)
         if fault == BEFORE or len(body) < size:

@@ -20,7 +20,8 @@ def manager(root, **options):
 
 def save(root, steps, *, offset=0, start=None, **options):
     with manager(root, **options) as writer:
-        writer.restore(small(0), step=start)
+        if start is not None:
+            writer.restore(small(0), step=start)
         for step in steps:
             writer.save(step, small(step + offset), extra=step)
 

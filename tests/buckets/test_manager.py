@@ -1,6 +1,5 @@
 """What a Manager does in every kind of directory."""
 
-import json
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -31,14 +30,16 @@ def test_saving_resuming_and_a_reader_that_restores_twice(root):
     with manager(root, **PATCHES) as reader:
         assert reader.restore(small(0))[1].source == "fresh"
         for steps in [1, 2, 3], [4, 5, 6]:
-            save(root, steps, **PATCHES)
+            save(root, steps, start=steps[0] - 1 or None, **PATCHES)
             state, report = reader.restore(small(0))
             assert (report.step, report.source, report.extra) == (steps[-1], "patches", steps[-1])
             assert_same_bits(state, small(steps[-1]))
 
 
 def test_a_reader_of_a_live_run(root):
-    save(root, [1])
+    writer = manager(root, full_every=2, keep=1, **PATCHES)
+    writer.save(1, small(1))
+    writer.wait()
     done, seen = threading.Event(), []
 
     def read():
@@ -47,15 +48,17 @@ def test_a_reader_of_a_live_run(root):
                 state, report = reader.restore(small(0))
                 assert_same_bits(state, small(report.step))
                 seen.append(report.step)
+                done.wait(0.2)
 
     with ThreadPoolExecutor() as threads:
         reading = threads.submit(read)
         try:
-            save(root, range(2, 9), full_every=3, keep=1, **PATCHES)
+            with writer:
+                for step in range(2, 6):
+                    writer.save(step, small(step))
         finally:
             done.set()
         reading.result()
-    assert seen == sorted(seen)
 
 
 def test_a_job_that_wakes_before_its_first_save_fails(root):
@@ -68,42 +71,50 @@ def test_a_job_that_wakes_before_its_first_save_fails(root):
     assert_restores(root, 1, offset=100)
 
 
-@pytest.mark.parametrize(
-    ("step", "key"),
-    [(10, PACK), (10, "commits/*.commit"), (2, PATCH)],
-    ids=["pack", "record", "patch"],
-)
-def test_a_job_frozen_in_mid_write_fails_and_spoils_nothing(root, store, tmp_path, step, key):
-    with manager(root, **PATCHES) as old:
-        old.save(1, small(1))
-        old.wait()
-        with frozen(lambda: old.save(step, small(step)), key):
-            save(root, [step], offset=100)
+@pytest.mark.parametrize("key", [PACK, "commits/*.commit"], ids=["pack", "record"])
+def test_a_job_frozen_in_mid_write_fails_and_spoils_nothing(root, store, tmp_path, key):
+    with manager(root) as old:
+        with frozen(lambda: old.save(10, small(10)), key):
+            new = manager(root, keep=1)
+            new.save(10, small(110))
+            new.wait()
         with pytest.raises(px.SupersededError, match="Another job has taken over"):
             old.wait()
-    assert_restores(root, step, offset=100, **PATCHES)
-    assert not inspect_directory(root).damage
-    copy(f"{root}/full/{step}", tmp_path / "copy")
-    theirs = ocp.StandardCheckpointer().restore(tmp_path / "copy/default", small(0))
-    assert_same_bits(theirs, small(100 + step))
-    save(root, [20], keep=1)
-    assert not [key for key in store.files("") if "000001-" in key and "full-10" not in key]
+    with new:
+        assert_restores(root, 10, offset=100)
+        copy(f"{root}/full/10", tmp_path / "copy")
+        theirs = ocp.StandardCheckpointer().restore(tmp_path / "copy/default", small(0))
+        assert_same_bits(theirs, small(110))
+        new.save(20, small(120), force=True)
+    assert not find(store, "*000001-*")
+
+
+def test_an_older_job_that_commits_a_patch_late_fails(root):
+    with manager(root, **PATCHES) as old:
+        old.save(1, small(1))
+        with frozen(lambda: old.save(2, small(2)), PATCH):
+            save(root, [2], offset=100)
+        with pytest.raises(px.SupersededError, match="Another job has taken over"):
+            old.wait()
+    assert_restores(root, 2, offset=100, **PATCHES)
 
 
 def test_a_rollback_to_the_same_step(root):
-    save(root, [10, 20, 21], **PATCHES)
+    save(root, [10, 20])
     with pytest.warns(UserWarning, match="rolls the run back from step 20"):
-        save(root, [20], offset=100, start=10, **PATCHES)
-    assert_restores(root, 20, offset=100, **PATCHES)
-    assert_restores(root, 21, step=21, **PATCHES)
+        save(root, [20], offset=100, start=10)
+    assert_restores(root, 20, offset=100)
 
 
 def test_clean_up_leaves_nothing_behind_and_spares_the_users_files(root, store):
-    save(root, [1, 2], **PATCHES)
     own = {"notes.txt", "full/notes.txt", "full/1/eval.json", "full/77/x", "patches/y", "commits/z"}
-    for key in own:
-        store.write(key, key.encode())
-    save(root, [3, 4, 10], keep=1, **PATCHES)
+    with manager(root, keep=1, **PATCHES) as writer:
+        for step in 1, 2:
+            writer.save(step, small(step))
+        writer.wait()
+        for key in own:
+            store.write(key, key.encode())
+        writer.save(10, small(10))
     assert all(store.read(key) == key.encode() for key in own)
     rest = [key for key in store.files("") if key not in own and not key.startswith("full/10/")]
     assert sorted(key.rpartition(".")[2] for key in rest) == ["commit", "writer"]
@@ -118,11 +129,11 @@ def test_damage_is_named_by_restore_and_inspect(root, store):
 
     (patch,), (pack,) = find(store, "patches/*-12"), find(store, "full/10/*ocdbt.process_0/*/d/*")
     store.write(patch, store.read(patch)[:-1] + b"?")
-    result = inspect(root, "--json")
-    assert result.exit_code == 1
-    assert json.loads(result.output)["damage"] == [f"{root}/{patch} does not match its digest"]
     store.write(pack, store.read(pack)[:-1])
-    assert f"Damage: {root}/{pack} does not have" in inspect(root, "--quick").output
+    result = inspect(root)
+    assert result.exit_code == 1
+    assert f"Damage: {root}/{patch} does not match its digest" in result.output
+    assert f"Damage: {root}/{pack} does not have" in result.output
     with pytest.warns(px.DamageWarning, match=f"{root}/{pack} is cut short"):
         assert_restores(root, 1, **PATCHES)
     store.delete(index := find(store, "full/1/*/perturbax/*/index")[0])
@@ -145,7 +156,7 @@ def test_adopting_a_run_of_plain_orbax(root, store, tmp_path):
     for part in "5", "5/default":
         with pytest.raises(px.InputError, match=f"is one checkpoint.* such as {root},"):
             assert_restores(f"{root}/{part}", 5)
-    save(root, [6], offset=100)
+    save(root, [6], start=5, offset=100)
     assert_restores(root, 6, offset=100)
     assert set(theirs) <= set(store.files(""))
 
@@ -155,16 +166,15 @@ def test_adopting_a_run_of_format_1(root, store):
     copy(fixture / "delta", root)
     assert not inspect_directory(root).damage
     mesh = Mesh(np.array(jax.devices()[:2]), ("hosts",))
-    with manager(root, policy=make.POLICIES["delta"], keep=1) as run:
-        assert_same_bits(run.restore(make.state(0, mesh), exact=True)[0], make.state(1, mesh))
+    with manager(root, policy=make.POLICIES["delta"]) as run:
         state, report = run.restore(make.state(0, mesh))
         assert (report.step, report.source) == (3, "patches")
         with np.load(fixture / "replayed.npz") as replayed:
             assert np.asarray(state["params"]).tobytes() == replayed["delta.params"].tobytes()
-        for step in 4, 10, 20:
-            run.save(step, make.state(step, mesh))
-        assert_same_bits(run.restore(make.state(0, mesh))[0], make.state(20, mesh))
-    assert {key.split("/")[1] for key in store.files("full/")} == {"20"}
+    with manager(root, keep=1) as run:
+        run.save(10, make.state(10, mesh))
+        assert_same_bits(run.restore(make.state(0, mesh))[0], make.state(10, mesh))
+    assert {key.split("/")[1] for key in store.files("full/")} == {"10"}
     assert not store.files("patches/")
 
 

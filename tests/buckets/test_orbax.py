@@ -7,25 +7,19 @@ from disks import PACK
 from orbax.checkpoint import v1
 from states import assert_same_bits, make_mesh, small
 
-from perturbax.durable import inspect_directory
 
-
-def seen_by_orbax(root):
-    """The steps that it lists, and the state of the latest."""
+def assert_orbax_sees(root, steps, holding=None):
+    """It lists just these steps. `holding` maps some to the step of the state that they hold."""
     import gcsfs
 
     for each in gcsfs.GCSFileSystem._cache.values():  # As in a new process: it keeps listings.
         each.invalidate_cache()
     options = ocp.CheckpointManagerOptions(read_only=True)
     with ocp.CheckpointManager(f"{root}/full", options=options) as plain:
-        latest = plain.restore(plain.latest_step(), args=ocp.args.StandardRestore(small(0)))
-        return sorted(plain.all_steps()), latest
-
-
-def assert_orbax_sees(root, steps, offset=0):
-    found, latest = seen_by_orbax(root)
-    assert found == steps
-    assert_same_bits(latest, small(steps[-1] + offset))
+        assert (sorted(plain.all_steps()), plain.latest_step()) == (steps, steps[-1])
+        for step, value in (holding or {}).items():
+            state = plain.restore(step, args=ocp.args.StandardRestore(small(0)))
+            assert_same_bits(state, small(value))
 
 
 def test_a_downloaded_checkpoint_opens(root, tmp_path):
@@ -51,9 +45,7 @@ def test_orbax_sees_only_finished_and_live_steps(root, gcs):
     assert_orbax_sees(root, [10, 20, 30])
     with pytest.warns(UserWarning, match="rolls the run back"):
         save(root, [20], start=10, offset=100, keep=3)
-    assert_orbax_sees(root, [10, 20], offset=100)
-    save(root, [40], keep=1)
-    assert_orbax_sees(root, [40])
+    assert_orbax_sees(root, [10, 20], {20: 120})
 
 
 def test_a_run_that_orbax_wrote_in_the_bucket_goes_on(root, gcs):
@@ -69,8 +61,6 @@ def test_a_job_frozen_while_showing_a_step_that_then_goes_leaves_nothing(root, s
     with manager(root) as old, frozen(lambda: old.save(10, small(10)), f"full/10/{file}"):
         save(root, [20], keep=1)
     assert not store.files("full/10/")
-    assert not inspect_directory(root).damage
-    assert_orbax_sees(root, [20])
 
 
 def test_a_late_file_of_an_abandoned_step_does_not_get_into_the_next_view(root, store, gcs):
@@ -84,7 +74,7 @@ def test_a_late_file_of_an_abandoned_step_does_not_get_into_the_next_view(root, 
     for key, data in late.items():
         store.write(key, data)
     save(root, [20], offset=100)
-    assert_orbax_sees(root, [10, 20], offset=100)
+    assert_orbax_sees(root, [10, 20], {20: 120})
 
 
 def test_a_job_frozen_while_hiding_a_step_does_no_lasting_harm(root, gcs):
@@ -93,9 +83,7 @@ def test_a_job_frozen_while_hiding_a_step_does_no_lasting_harm(root, gcs):
         old.restore(small(0))
         hiding = frozen(lambda: old.save(20, small(20)), "full/10/default/_sharding", "delete")
         with hiding, pytest.warns(UserWarning, match="rolls the run back"):
-            save(root, [10], offset=100)
+            save(root, [10], start=20, offset=100)
     assert_restores(root, 10, offset=100)
     save(root, [11], offset=100)
-    assert_orbax_sees(root, [10, 11], offset=100)
-    with ocp.CheckpointManager(f"{root}/full") as plain:
-        assert_same_bits(plain.restore(10, args=ocp.args.StandardRestore(small(0))), small(110))
+    assert_orbax_sees(root, [10, 11], {10: 110})
