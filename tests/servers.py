@@ -122,22 +122,42 @@ def _isolate_clients(empty_folder):
     )
 
 
+def _read_body(handler):
+    body = handler.rfile.read(size := int(handler.headers.get("Content-Length", 0)))
+    if len(body) < size:  # An upload that is cut off has no effect.
+        raise ConnectionError
+    return body
+
+
 def _start_s3():
     """Moto's S3, one request at a time: its writes are not atomic, as the service's are."""
     os.environ["MOTO_DISABLE_GLOBAL_CORS"] = "true"  # It only costs time.
     from moto.moto_server.werkzeug_app import create_backend_app
-    from werkzeug.serving import make_server
+    from werkzeug.serving import WSGIRequestHandler
+    from werkzeug.test import run_wsgi_app
 
     app, lock = create_backend_app("s3"), threading.Lock()
 
-    def in_turn(environ, start_response):
-        with lock:
-            return list(app(environ, start_response))
+    class Handler(WSGIRequestHandler):
+        """Werkzeug's own takes a new connection and a new thread for each request."""
 
-    server = make_server("127.0.0.1", 0, in_turn, threaded=True)
-    server.socket.listen(Server.request_queue_size)
-    threading.Thread(target=server.serve_forever, daemon=True).start()
-    return f"127.0.0.1:{server.server_port}"
+        protocol_version, disable_nagle_algorithm = "HTTP/1.1", True
+
+        def run_wsgi(self):
+            environ = self.make_environ() | {"wsgi.input": io.BytesIO(_read_body(self))}
+            with lock:
+                parts, status, headers = run_wsgi_app(app, environ, buffered=True)
+            body = b"".join(parts)
+            headers.setdefault("Content-Length", str(len(body)))
+            self.send_response_only(int(status.split()[0]))
+            for name, value in headers:
+                self.send_header(name, value)
+            self.end_headers()
+            self.wfile.write(body)
+
+    server = Server(Handler)
+    vars(server).update(ssl_context=None, multithread=True, multiprocess=False, _server_version="")
+    return server.address
 
 
 def _start_gs():
@@ -154,16 +174,14 @@ def _start_gs():
 
     class Handler(RequestHandler):
         protocol_version, disable_nagle_algorithm = "HTTP/1.1", True
+        generation = None  # Of the object that is asked for.
 
         def serve(self):
             url = urlsplit(self.path)
             query = dict(parse_qsl(url.query))
             bucket, is_object, name = url.path.partition("/b/")[2].partition("/o")
             name = query.get("name") or unquote(name[1:])
-            size, self.generation = int(self.headers.get("Content-Length", 0)), None
-            body, source = self.rfile.read(size), self.rfile
-            if len(body) < size:  # An upload that is cut off has no effect.
-                raise ConnectionError
+            body, source = _read_body(self), self.rfile
             with lock, contextlib.ExitStack() as stack:
                 stack.callback(setattr, self, "rfile", source)
                 self.rfile = io.BytesIO(body)

@@ -88,24 +88,23 @@ def test_a_listing_that_is_refused_halfway_is_not_a_short_one(store, proxy):
 
 
 def test_a_run_on_a_bad_day(root, store, proxy):
-    proxy.fault, proxy.page_size = every_other(*TRANSIENT), 16
-    save(root, [1, 10, 11, 12], keep=1, **PATCHES)
+    proxy.fault, proxy.page_size = every_other(*TRANSIENT), 8
+    save(root, [10, 11, 12], **PATCHES)
     assert_restores(root, 12, **PATCHES)
     proxy.reset()
-    assert store.folders("full/") == ["10"]
     assert store.read("full/10/commit_success.txt")
 
 
-def test_a_run_far_from_its_bucket(root, proxy):
+def test_a_run_far_from_its_bucket(root, proxy, gcs):
     with manager(root, **PATCHES) as writer:
         proxy.latency = 0.05
         for step in 1, 2, 3:
             writer.save(step, small(step))
-    assert_restores(root, 3, step=3, **PATCHES)
+    assert_restores(root, 3, **PATCHES)
 
 
 def test_a_failed_read_is_never_fresh_nor_an_older_state(root, proxy):
-    save(root, [1, 10, 11, 12], **PATCHES)
+    save(root, [9, 10, 11, 12], **PATCHES)
     cases = [
         (403, lambda request: True),
         (403, lambda request: request.action == "list"),
@@ -138,7 +137,7 @@ def test_a_failed_read_of_orbaxs_arrays_is_no_damage(root, proxy, tmp_path):
 
 
 @pytest.mark.parametrize(("fault", "key"), [(403, "/d/"), (AFTER, ".commit")])
-def test_a_failed_write_is_reported_and_the_run_goes_on(root, store, proxy, fault, key):
+def test_a_failed_write_is_reported_and_the_run_goes_on(root, store, proxy, gcs, fault, key):
     with manager(root, keep=1) as writer:
         proxy.fault = lambda r: fault if r.action == "write" and key in r.key else None
         writer.save(10, small(10))

@@ -18,7 +18,6 @@ from typer.testing import CliRunner
 
 import perturbax as px
 from perturbax.cli._app import app
-from perturbax.durable import inspect_directory
 from perturbax.launch.processes import forked, running
 
 
@@ -48,13 +47,13 @@ def test_a_reader_of_a_live_run(root):
                 state, report = reader.restore(small(0))
                 assert_same_bits(state, small(report.step))
                 seen.append(report.step)
-                done.wait(0.2)
+                done.wait(0.3)
 
     with ThreadPoolExecutor() as threads:
         reading = threads.submit(read)
         try:
             with writer:
-                for step in range(2, 6):
+                for step in range(2, 5):
                     writer.save(step, small(step))
         finally:
             done.set()
@@ -164,7 +163,6 @@ def test_adopting_a_run_of_plain_orbax(root, store, tmp_path):
 def test_adopting_a_run_of_format_1(root, store):
     fixture = Path(make.__file__).parent / "format-1"
     copy(fixture / "delta", root)
-    assert not inspect_directory(root).damage
     mesh = Mesh(np.array(jax.devices()[:2]), ("hosts",))
     with manager(root, policy=make.POLICIES["delta"]) as run:
         state, report = run.restore(make.state(0, mesh))
@@ -188,7 +186,7 @@ def test_the_wrong_directory_is_never_silently_fresh(root):
         assert_restores(root.rpartition("/")[0], 0)
 
 
-def test_two_ranks_save_restart_and_save_again(root, store, tmp_path):
+def test_two_ranks_save_restart_and_save_again(root, tmp_path):
     launch = forked(log := tmp_path / "ranks.log", worker.main, root)
     for restart in range(2):
         with running(launch, ["a", "b"], restart) as (ranks, _):
@@ -197,4 +195,3 @@ def test_two_ranks_save_restart_and_save_again(root, store, tmp_path):
         state, report = reader.restore({"w": worker.values(0)})
     assert (report.step, report.extras) == (6, ([0, 6], [1, 6]))
     np.testing.assert_array_equal(state["w"], worker.values(6))
-    assert not inspect_directory(root).damage

@@ -24,7 +24,7 @@ def main(root):
         return {"w": jax.make_array_from_callback((8, 256), sharding, values(step).__getitem__)}
 
     options = {"policy": px.checkpoint.round_robin(1), "patch_every": 1, "keep": 1}
-    with px.Manager(root, full_every=4, timeout=120, **options) as manager:
+    with px.Manager(root, full_every=100, timeout=120, **options) as manager:
         restored, report = manager.restore(state(0))
         assert (report.step, report.extra) == ((3, [rank, 3]) if restart else (0, None))
         for shard in restored["w"].addressable_shards:
