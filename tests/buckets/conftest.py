@@ -21,7 +21,9 @@ def pytest_collection_modifyitems(config, items):
         if "root" not in names:
             return not SERVERS
         scheme = item.callspec.params["scheme"]
-        return scheme == "gs" if "gcs" in names else scheme in SERVERS or "proxy" not in names
+        if "gcs" in names:
+            return scheme == "gs"
+        return scheme in SERVERS or not {"bucket", "proxy"} & {*names}
 
     if others := [item for item in items if item.path.parent == HERE and not is_for_here(item)]:
         config.hook.pytest_deselected(items=others)
@@ -64,6 +66,12 @@ def proxy(scheme, root, monkeypatch):
         monkeypatch.setenv(name, value)
     yield proxy
     proxy.close()
+
+
+@pytest.fixture
+def bucket(scheme):
+    """Makes a test one for buckets only: it is slow, and other tests do the same in a folder."""
+    assert scheme in SERVERS
 
 
 @pytest.fixture

@@ -160,7 +160,7 @@ def test_adopting_a_run_of_plain_orbax(root, store, tmp_path):
     assert set(theirs) <= set(store.files(""))
 
 
-def test_adopting_a_run_of_format_1(root, store):
+def test_adopting_a_run_of_format_1(root, store, bucket):
     fixture = Path(make.__file__).parent / "format-1"
     copy(fixture / "delta", root)
     mesh = Mesh(np.array(jax.devices()[:2]), ("hosts",))
@@ -186,7 +186,7 @@ def test_the_wrong_directory_is_never_silently_fresh(root):
         assert_restores(root.rpartition("/")[0], 0)
 
 
-def test_two_ranks_save_restart_and_save_again(root, tmp_path):
+def test_two_ranks_save_restart_and_save_again(root, tmp_path, bucket):
     launch = forked(log := tmp_path / "ranks.log", worker.main, root)
     for restart in range(2):
         with running(launch, ["a", "b"], restart) as (ranks, _):
