@@ -1,6 +1,7 @@
 """Blocks to the rows of a patch and back. A row holds one block of every member of a group."""
 
 import dataclasses
+import functools
 import itertools
 from collections.abc import Sequence
 
@@ -31,7 +32,7 @@ class Codec:
     blocks: Blocks
     bits: int | None
 
-    @property
+    @functools.cached_property
     def row_size(self) -> int:
         return sum(map(self._size, self.blocks.members))
 
