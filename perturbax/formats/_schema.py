@@ -96,7 +96,7 @@ class StoredLeaf(Struct, frozen=True, array_like=True):
 
     @property
     def shard_shape(self) -> tuple[int, ...]:
-        return box_shape(self.box(0))
+        return _shard_shape(self.data_shape, self.grid)
 
     @property
     def nbytes(self) -> int:
@@ -219,6 +219,11 @@ def _check_leaf(shape: Shape, data_shape: Shape, dtype: str, data_dtype: str, gr
 
 
 _dtype = functools.lru_cache(maxsize=256)(jnp.dtype)
+
+
+@functools.lru_cache(maxsize=4096)
+def _shard_shape(shape: tuple[int, ...], grid: tuple[int, ...]) -> tuple[int, ...]:
+    return box_shape(_box(shape, grid, 0))
 
 
 @functools.lru_cache(maxsize=2**14)
