@@ -26,7 +26,7 @@ _ALIGNMENT = 16
 _MOST_COUNTED = 4096  # Values in a leaf that counts as a counter.
 _SLICES_PER_RANK, _LEAST_SLICE, _MOST_SLICE = 256, 2**18, 2**23
 Shard = tuple[int, int]  # A leaf's index, and the number of one of its shards.
-_Kind = tuple[int, int]  # Leaves with the same holders and turn have the same keepers.
+_Kind = tuple[int, int]  # A leaf's holders and turn.
 
 
 class SizedStripe(NamedTuple):
@@ -103,7 +103,12 @@ class Placement:
 
     def keepers(self, shard: Shard) -> np.ndarray:
         """The ranks that keep a shard: a row for each span of its holders. One alone codes it."""
-        return self._keepers(self._kind(shard[0]), shard[1])
+        return self._keepers(self.kind(shard[0]), shard[1])
+
+    def kind(self, i: int) -> _Kind:
+        """Leaves of one kind have the same keepers, shard by shard."""
+        holders = self.rule.schema.leaves[i].holders
+        return holders, (self.rule.turns[i] or 0) * self._has_replicas[holders]
 
     def offsets(self, rank: int) -> dict[Shard, int]:
         """Where each shard that `rank` keeps starts in its file's body, in that order."""
@@ -111,9 +116,10 @@ class Placement:
         def lay_out() -> dict[Shard, int]:
             offsets, end = {}, 0
             for coded in True, False:
-                for i, leaf in enumerate(self.rule.schema.leaves):
-                    for n in self._kept(rank, self._kind(i), coded) if self._is_kept(i) else ():
-                        offsets[i, n], end = end, end + _padded(leaf.shard_nbytes)
+                kept = {kind: self._kept(rank, kind, coded) for kind in self._kinds}
+                for i, (kind, size) in self._leaves.items():
+                    for n in kept[kind]:
+                        offsets[i, n], end = end, end + size
             return offsets
 
         return self._once(("offsets", rank), lay_out)
@@ -176,21 +182,25 @@ class Placement:
                 lost.update((kind, n) for n in copies if not present[self._keepers(kind, n)].any())
         return Loss(needs_decoding, sum(self._kinds[kind][0] for kind, _ in lost))
 
-    def _is_kept(self, i: int) -> bool:
-        return self.rule.turns[i] is not None and self.rule.schema.leaves[i].num_shards > 0
+    @functools.cached_property
+    def _has_replicas(self) -> list[bool]:
+        return [each.table.size > each.num_shards for each in self.rule.schema.holders]
 
-    def _kind(self, i: int) -> _Kind:
-        holders = self.rule.schema.leaves[i].holders
-        has_replicas = self.rule.schema.holders[holders].rows.shape[1] > 1
-        return holders, (self.rule.turns[i] or 0) * has_replicas
+    @functools.cached_property
+    def _leaves(self) -> dict[int, tuple[_Kind, int]]:
+        """The kind of each leaf that is kept in files' bodies, and the room that a shard takes."""
+        return {
+            i: (self.kind(i), _padded(leaf.shard_nbytes))
+            for i, leaf in enumerate(self.rule.schema.leaves)
+            if self.rule.turns[i] is not None and leaf.num_shards
+        }
 
     @functools.cached_property
     def _kinds(self) -> dict[_Kind, np.ndarray]:
         """For each kind, the bytes in one shard of all its leaves, without and with padding."""
         sizes = collections.defaultdict(lambda: np.zeros(2, object))
-        for i, leaf in enumerate(self.rule.schema.leaves):
-            if self._is_kept(i):
-                sizes[self._kind(i)] += leaf.shard_nbytes, _padded(leaf.shard_nbytes)
+        for i, (kind, padded) in self._leaves.items():
+            sizes[kind] += self.rule.schema.leaves[i].shard_nbytes, padded
         return dict(sizes)
 
     def _size(self, rank: int, *, coded: bool) -> int:

@@ -6,6 +6,7 @@ spread over the survivors of a group. Every rank then fetches the shards that it
 
 import dataclasses
 from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 import numpy as np
 
@@ -16,6 +17,13 @@ from perturbax.snapshots._folder import SnapshotFile
 from perturbax.snapshots._placement import Checksum, Placement, Shard, SizedStripe, rank_of
 from perturbax.snapshots._stock import Servers, Stocktaker
 from perturbax.snapshots._taker import matrix_text, segment_slice
+
+
+class _Segments(NamedTuple):
+    """Those of an absent rank, once they are decoded."""
+
+    length: int
+    places: dict[int, tuple[int, str]]  # By number: the rank that offers it, and its key.
 
 
 @dataclasses.dataclass
@@ -29,6 +37,8 @@ class Salvage:
     placement: Placement
     servers: Servers
     counters: Counters
+    _keepers: dict[object, int | None] = dataclasses.field(default_factory=dict, init=False)
+    _segments: dict[int, _Segments] = dataclasses.field(default_factory=dict, init=False)
 
     def read(self, wanted: Wanted) -> tuple[list[Pieces], list[list[Box]]] | None:
         """For each leaf, the shards that meet its `wanted` boxes, and those that nobody has.
@@ -88,6 +98,12 @@ class Salvage:
 
     def _choose_keeper(self, shard: Shard) -> int | None:
         """The rank whose file has the shard, or whose coded bytes are decoded for it."""
+        key = self.placement.kind(shard[0]), shard[1]
+        if key not in self._keepers:  # A search takes longer the more replicas there are.
+            self._keepers[key] = self._find_keeper(shard)
+        return self._keepers[key]
+
+    def _find_keeper(self, shard: Shard) -> int | None:
         spans, absent, me = self.placement.keepers(shard), self.servers.absent, self.peers.rank
         if spans.size == 1:
             rank = spans.item()
@@ -159,14 +175,23 @@ class Salvage:
 
     def _decoded(self, shard: Shard, rank: int, out: np.ndarray) -> Iterator[Part]:
         """Where to get a shard of an absent rank. It may lie in several of its segments."""
-        first = self.placement.offsets(rank)[shard]
-        for sized in self.placement.stripes(rank):
-            for piece in sized.stripe.data:
-                start = first - piece.number * sized.length  # Of the shard, in the segment.
-                if piece.host == rank and -len(out) < start < sized.length:
-                    part = out[max(-start, 0) : sized.length - start]
-                    server = self.servers.of(self._decoder(sized))
-                    yield Part(server, self._key(rank, piece.number), max(start, 0), part)
+        offset, (length, places) = self.placement.offsets(rank)[shard], self._segments_of(rank)
+        while len(out):
+            number, start = divmod(offset, length)
+            part, out = out[: length - start], out[length - start :]
+            yield Part(*places[number], start, part)
+            offset += len(part)
+
+    def _segments_of(self, rank: int) -> _Segments:
+        if rank not in self._segments:
+            length, places = 0, {}
+            for sized in self.placement.stripes(rank):
+                for piece in sized.stripe.data:
+                    if piece.host == rank:
+                        length, server = sized.length, self.servers.of(self._decoder(sized))
+                        places[piece.number] = server, self._key(rank, piece.number)
+            self._segments[rank] = _Segments(length, places)
+        return self._segments[rank]
 
     def _decoder(self, sized: SizedStripe) -> int:
         holders = map(rank_of, sized.stripe.checksums)
