@@ -15,6 +15,7 @@ from perturbax.formats import Counters, Generation, Wanted, digest
 from perturbax.layout.boxes import Box, Pieces, allocate, as_bytes
 from perturbax.snapshots._folder import SnapshotFile
 from perturbax.snapshots._placement import Checksum, Placement, Shard, SizedStripe, rank_of
+from perturbax.snapshots._runs import fetch_in_runs
 from perturbax.snapshots._stock import Servers, Stocktaker
 from perturbax.snapshots._taker import matrix_text, segment_slice
 
@@ -74,7 +75,7 @@ class Salvage:
             if self.servers.absent and not self._decode_and_fetch(parts):
                 return None
             own = (self._kept(rank, self.placement.offsets(rank)[x], room(x)) for x, rank in kept)
-            self.peers.together("fetch its shards", lambda: self.link.fetch(own))
+            self.peers.together("fetch its shards", lambda: fetch_in_runs(self.link, own))
         return pieces, missing
 
     def _decode_and_fetch(self, parts: Iterator[Part]) -> bool:
@@ -83,7 +84,7 @@ class Salvage:
             return False
         with self.link.offering(segments):
             self.peers.together("offer what it decoded")
-            self.peers.together("fetch what was decoded", lambda: self.link.fetch(parts))
+            self.peers.together("fetch what was decoded", lambda: fetch_in_runs(self.link, parts))
         return True
 
     def _all_agree(self, purpose: str, work: Callable[[], bool]) -> bool:
