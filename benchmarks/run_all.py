@@ -14,7 +14,7 @@ from pathlib import Path
 
 SIZED = "kernels", "memory", "speed", "codes", "hosts", "overhead"
 TRAINING = "headline", "recoveries", "rework"
-NAMES = *SIZED, "scale", "planner", *TRAINING
+NAMES = *SIZED, "scale", "simulated", "planner", *TRAINING
 
 
 def commands(name, megabytes):

@@ -74,14 +74,16 @@ class Simulation(contextlib.ExitStack):
         meter = Meter(latency)
         store = self._first_store = CountingStore(self._blobs, meter)
 
-        def life(name):
+        def life(name, store=store):
             watched = self._survivor, self._lost
             coordinator = Leading(self._size, meter, store, self._snapshots, watched)
             self._rounds[name] = coordinator.rounds
             return self._life(name, coordinator, store, meter, trace=False)
 
         def restore_chain():
-            with life("restore") as job:
+            self._replicas = self._write_replicas()
+            whole = CountingStore(self._blobs, meter, store.places | self._replicas)
+            with life("restore", whole) as job:
                 self._restore(job, meter, "restore")
 
         with contextlib.ExitStack() as stack:
@@ -110,7 +112,7 @@ class Simulation(contextlib.ExitStack):
                 self._restore(job, meter, phase)
         self._second_store = store
         if self._with_restore:
-            places = self._first_store.written | store.written | self._write_replicas()
+            places = self._first_store.written | store.written | self._replicas
             with life("restore", self._survivor, CountingStore(self._blobs, meter, places)) as job:
                 self._restore(job, meter, "restore")
         return meter.costs
@@ -228,19 +230,17 @@ class Simulation(contextlib.ExitStack):
         name = min(filter(None, (Name.parse(key.removesuffix(".commit")) for key in keys)))
         store = CountingStore(self._blobs, Meter())
         for rank in range(1, 16):
-            write_part(self.state, store, name, rank)
+            _write_part(self.state, store, name, rank)
         return store.written
 
 
-def write_part(state, store, name, rank):
-    """Write a rank's part of a full checkpoint with the real code. Returns its writer."""
+def _write_part(state, store, name, rank):
+    """Write a rank's part of a full checkpoint with the real code."""
     layout, capturer = state.layout(rank), Capturer()
     capturer.step = name.step
     pieces = capturer.copy(layout, layout.order(Writer.shards(layout.schema, rank)), None)
     capture = Capture(layout.schema, pieces, Stamp(name.step, 0.0, False), json.dumps(None))
-    writer = FullWriter(store, name, capture, Outline(layout.treedef, layout.leaves))
-    writer.write_part(rank)
-    return writer
+    FullWriter(store, name, capture, Outline(layout.treedef, layout.leaves)).write_part(rank)
 
 
 def _forget_layouts():
