@@ -8,7 +8,6 @@ job, and memory is the rise in the ranks' peak resident sizes, summed, in states
 """
 
 import argparse
-import collections
 import contextlib
 import functools
 import shutil
@@ -25,14 +24,14 @@ from jax.experimental import multihost_utils
 import perturbax as px
 from perturbax.experiments.results import size_on_disk
 
-NUM_LEAVES, NUM_ROUNDS = 63, 5
+NUM_LEAVES, NUM_ROUNDS = 63, 3
 DELTA = {"policy": px.checkpoint.delta(2), "patch_every": 1}
 LEVELS = {
     "Full": {"full_every": 1},
     "Patch": DELTA,
     "Snapshot": {"local_dir": True},
     "Patch and snapshot": DELTA | {"local_dir": True},
-    "Full, patch and snapshot": DELTA | {"full_every": 2, "local_dir": True},
+    "Full, new chain and snapshot": DELTA | {"full_every": 1, "local_dir": True},
 }
 
 
@@ -66,31 +65,25 @@ def show(*cells):
         print(f"| {' | '.join(map(str, cells))} |", flush=True)
 
 
+def plain_copy(state):
+    return [np.array(shard.data) for x in jax.tree.leaves(state) for shard in x.addressable_shards]
+
+
 def pauses(megabytes, durable, local):
     state = common.make_adam_state(common.join_on_cpu(), megabytes, NUM_LEAVES)
-    shards = [shard.data for x in jax.tree.leaves(state) for shard in x.addressable_shards]
-    copy = np.median(
-        [common.slowest(lambda: list(map(np.array, shards))) for _ in range(NUM_ROUNDS)]
-    )
-    show(jax.process_count(), "A plain copy", f"{copy:.3f}", "", "")
-    del shards
+    bar = np.median([common.slowest(lambda: len(plain_copy(state))) for _ in range(5)])
+    show(jax.process_count(), "A plain copy", f"{bar:.3f}", "", "")
     for name in "Orbax", *LEVELS:
         with open_manager(name, durable, local) as manager:
             paused, behind = [], []
-            for step in range(NUM_ROUNDS + 3):
+            for step in range(NUM_ROUNDS + 2):
                 state = common.advance(state, step)
                 paused.append(common.slowest(functools.partial(manager.save, step, state)))
                 behind.append(common.slowest(manager.wait))
-        pause = np.median(paused[3:])
-        bar = max(pause, copy) if name == "Orbax" else bar  # noqa: F821
-        show(
-            jax.process_count(),
-            name,
-            f"{pause:.3f}",
-            f"{pause / bar:.2f}",
-            f"{np.median(behind[3:]):.2f}",
-        )
-        if common.slowest() >= 0 and jax.process_index() == 0:
+        pause, rest = np.median(paused[2:]), np.median(behind[2:])
+        bar = max(pause, bar) if name == "Orbax" else bar
+        show(jax.process_count(), name, f"{pause:.3f}", f"{pause / bar:.2f}", f"{rest:.2f}")
+        if jax.process_index() == 0:
             for folder in durable, local:
                 shutil.rmtree(folder / name, ignore_errors=True)
 
@@ -101,19 +94,19 @@ def rise(memory, state):
 
 
 def saving(name, megabytes, durable, local):
-    """Six saves that each wait for the one before; then a full one, and three right behind it."""
+    """Four saves that each wait for the one before; then a full one, and two right behind it."""
     state = common.make_adam_state(common.join_on_cpu(), megabytes, NUM_LEAVES)
     common.slowest()
     memory, paused = common.PeakMemory(), []
     with open_manager(name, durable, local) as manager:
-        for step in range(6):
+        for step in range(4):
             state = common.advance(state, step)
             paused.append(common.slowest(functools.partial(manager.save, step, state)))
             manager.wait()
         spaced = rise(memory, state)
         size = size_on_disk(local / name) / 2 / sum(x.nbytes for x in jax.tree.leaves(state))
-        manager.save(6, state, **{"force": True} if name != "Orbax" else {})
-        for step in 7, 8, 9:
+        manager.save(4, state, **{"force": True} if name != "Orbax" else {})
+        for step in 5, 6:
             manager.save(step, state := common.advance(state, step))
     extra = sum(paused[:2]) - 2 * np.median(paused[2:])
     cells = (
@@ -129,22 +122,24 @@ def restoring(name, is_lost, megabytes, durable, local):
     """In a new job, from what `saving` left."""
     mesh, rank = common.join_on_cpu(), jax.process_index()
     template = common.adam_template(mesh, megabytes, NUM_LEAVES)
-    times, source = collections.deque(), "Orbax"
+    times, peaks, sources = [], [], []
+
+    def restore():
+        state, report = manager.restore(template)
+        sources.append(report.source if report else "Orbax")
+        return state
+
     with open_manager(name, durable, local) as manager:
         for turn in range(NUM_ROUNDS + 1):
             if is_lost and rank == turn % mesh.size:
                 shutil.rmtree(local / name / f"host-{rank}")
-            found = []
             common.slowest()
             memory = common.PeakMemory()
-            times.append(
-                common.slowest(lambda: found.append(manager.restore(template)) or found[0][0])
-            )
+            times.append(common.slowest(restore))
             manager.wait()
-            peak = rise(memory, template) if turn == 0 else peak  # noqa: F821
-            source = found[0][1].source if found[0][1] else source
-    first = times.popleft()
-    show(mesh.size, source, f"{first:.2f}", f"{np.median(times):.2f}", f"{peak:.2f}")
+            peaks.append(rise(memory, template))
+    (source,) = set(sources)
+    show(mesh.size, source, f"{times[0]:.2f}", f"{np.median(times[1:]):.2f}", f"{peaks[0]:.2f}")
 
 
 def many_leaves(megabytes, durable, local):

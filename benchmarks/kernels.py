@@ -24,7 +24,7 @@ from perturbax.checkpoint.block_map import map_blocks
 from perturbax.checkpoint.host import HostPolicy
 from perturbax.checkpoint.policy import settings_of
 from perturbax.layout.leaves import describe
-from perturbax.runtime._capture import Capturer, Layout
+from perturbax.runtime._capture import Capturer, StateLayout
 from perturbax.runtime._finite import NanSearch
 
 DELTA = 2.25 / 32  # A patch of delta(2), in states.
@@ -75,7 +75,7 @@ def cases(megabytes):
         yield f"{name} 8+2: encode", 1.25, code_cases.in_place(encode, code.encode(shards), shards)
         decode = code_cases.in_place(code.decode, shards + 0, checksums, plan)
         yield f"{name} 8+2: decode 2", 1.25, decode
-    layout, capturer = Layout.of(jax.tree.structure(state), leaves, 0, 1), Capturer()
+    layout, capturer = StateLayout.of(jax.tree.structure(state), leaves, 0, 1), Capturer()
     order = layout.order(layout.held())
     yield "A capture", 2, lambda: len(capturer.copy(layout, order, values))
     yield "delta(2) on the host: a patch", 3 + DELTA, on_the_host(delta(2), state, other)

@@ -15,7 +15,7 @@ import orbax.checkpoint as ocp
 
 import perturbax as px
 from perturbax.checkpoint import _choose, _kernels, delta, priority
-from perturbax.runtime import _finite, _saver
+from perturbax.runtime import _saver
 
 POLICIES = {
     "No policy, or any on the host": None,
@@ -32,7 +32,9 @@ def live_bytes():
     return sum({x.unsafe_buffer_pointer(): x.nbytes for x in shards}.values())
 
 
-def watched(program):
+def watched(program, call=lambda program, *args: program(*args)):
+    """`program`, jitted or compiled, which notes the memory that each of its calls needs."""
+
     def run(*args):
         key = program, str(jax.tree.map(lambda x: getattr(x, "shape", x), args))
         if key not in needs:
@@ -41,7 +43,7 @@ def watched(program):
             fresh = found.output_size_in_bytes - found.alias_size_in_bytes
             needs[key] = found.temp_size_in_bytes + fresh
         peaks.append(live_bytes() + needs[key])
-        return program(*args)
+        return call(program, *args)
 
     return run
 
@@ -76,8 +78,8 @@ def main():
     for name in "filler", "rememberer", "scorer", "packer":
         make = getattr(_kernels, name)
         setattr(_kernels, name, lambda *args, make=make: watched(make(*args)))
-    _choose.highest, compile_search = watched(_choose.highest), _finite._compile
-    _finite._compile = lambda *args: watched(compile_search(*args))
+    _choose.highest, call = watched(_choose.highest), jax.stages.Compiled.__call__
+    jax.stages.Compiled.__call__ = lambda program, *args: watched(program, call)(*args)
     _saver._MOST_SEARCHED_ON_HOST = 0  # So that the first save searches on the devices too.
     for num_leaves in 64, 1:
         header = [f"{megabytes} MB in {num_leaves}", "Between saves", "Peak"]

@@ -130,7 +130,10 @@ def a_data_worker_dies_of_the_notice(folder, rank):
         if rank == 1:
             os.kill(os.getpid(), signal.SIGTERM)
             raise ChildProcessError
-        meet()
+        # As on an accelerator, it waits for its step only once it is inside the next `save`.
+        with pytest.MonkeyPatch.context() as patched, pytest.raises(px.PeerError, match="has left"):
+            patched.setattr(jax, "block_until_ready", lambda _: (patched.undo(), meet()))
+            manager.save(4, at(4))
     if rank == 1:
         meet()
     state, report = px.Manager(folder / "run", full_every=100).restore(at(0))

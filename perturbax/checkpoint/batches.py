@@ -11,7 +11,7 @@ from perturbax.layout.boxes import allocate
 
 # Values in a batch: few enough to stay in the cache and take little memory, and enough to repay a
 # dispatch and to give several cores work.
-_LEAST_BATCH, _MOST_BATCH, _NUM_BATCHES = 2**18, 2**22, 256
+_LEAST_BATCH, _MOST_BATCH, _NUM_BATCHES = 2**19, 2**22, 128
 
 
 class Values(NamedTuple):

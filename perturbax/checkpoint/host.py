@@ -97,7 +97,7 @@ class HostPolicy:
         rows = (self._quantise if self._settings.bits else self._copy)(read, picks)
         for part, ids, found in zip(self._parts, picks, projections, strict=False):
             part.references[0][ids] = found[ids]
-        patch = {place: CellPatch(chosen and chosen[place], []) for place in self._cells}
+        patch = {place: CellPatch(chosen[place] if chosen else None, []) for place in self._cells}
         for part, some in zip(self._parts, rows, strict=True):
             patch[part.place].rows.append(some)  # type: ignore
         return patch
@@ -134,7 +134,8 @@ class HostPolicy:
         return rows
 
     def _project(self, read: Read) -> list[np.ndarray]:
-        seed, found = self._settings.seed, [np.empty(0)] * len(self._parts)
+        seed = self._settings.seed
+        found: list[np.ndarray] = [np.empty(0)] * len(self._parts)
 
         def task(n: int, part: _Part) -> Task:
             (blocks,) = part.blocks(read, 1)

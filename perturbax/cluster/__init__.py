@@ -2,8 +2,8 @@
 
 from perturbax.cluster._address import ADDRESS
 from perturbax.cluster._coordinator import Coordinator, JaxCoordinator
-from perturbax.cluster._link import Link, Part
-from perturbax.cluster._listener import Source
+from perturbax.cluster._link import Fetch, Link
+from perturbax.cluster._listener import Offer
 from perturbax.cluster._members import HOST, Members, host_name, join
 from perturbax.cluster._peers import Peers
 
@@ -11,12 +11,12 @@ __all__ = [
     "ADDRESS",
     "HOST",
     "Coordinator",
+    "Fetch",
     "JaxCoordinator",
     "Link",
     "Members",
-    "Part",
+    "Offer",
     "Peers",
-    "Source",
     "host_name",
     "join",
 ]

@@ -59,6 +59,10 @@ class JaxCoordinator:
     A round costs each rank three requests, and rank 0 five, at any size of job.
     """
 
+    def __init__(self) -> None:
+        # After a timeout, ranks no longer know which round the others are in.
+        self._broken: dict[str, PeerError] = {}
+
     @property
     def rank(self) -> int:
         return jax.process_index()
@@ -68,6 +72,22 @@ class JaxCoordinator:
         return jax.process_count()
 
     def decide(
+        self,
+        channel: str,
+        purpose: str,
+        report: bytes,
+        judge: Callable[[list[bytes]], bytes],
+        timeout: float,
+    ) -> bytes:
+        if error := self._broken.get(channel):
+            raise PeerError(f"This Manager cannot go on after an earlier failure. {error}")
+        try:
+            return self._run_round(channel, purpose, report, judge, timeout)
+        except PeerError as error:
+            self._broken[channel] = error
+            raise
+
+    def _run_round(
         self,
         channel: str,
         purpose: str,
@@ -86,6 +106,8 @@ class JaxCoordinator:
             if self.rank:
                 return client.blocking_key_value_get_bytes(f"{folder}/answer", milliseconds)
             reports = self._reports(folder)
+            if len(reports) < self.size:
+                raise _late(self._absent(folder), purpose, timeout)
             answer = judge([reports[rank] for rank in range(self.size)])
             client.key_value_set_bytes(f"{folder}/answer", answer)
             client.key_value_delete(f"perturbax/{channel}/{number - 1}/")  # All have read it.

@@ -14,7 +14,7 @@ import numpy as np
 import zmq
 
 from perturbax.cluster._address import ADDRESS, own_address
-from perturbax.cluster._listener import LARGEST_REPLY, USER, Listener, Request, Source
+from perturbax.cluster._listener import LARGEST_REPLY, USER, Listener, Offer, Request
 from perturbax.cluster._members import Members
 from perturbax.errors import PeerError
 
@@ -24,7 +24,7 @@ _GREETING, _GREETING_SECONDS = "greeting", 10.0
 _BREAKS = zmq.EVENT_DISCONNECTED | zmq.EVENT_CONNECT_RETRIED | zmq.EVENT_HANDSHAKE_FAILED_AUTH
 
 
-class Part(NamedTuple):
+class Fetch(NamedTuple):
     """Bytes to fetch: `len(out)` of what `rank` offers under `key`, from `offset` on."""
 
     rank: int
@@ -38,7 +38,7 @@ class Link:
 
     def __init__(self, members: Members) -> None:
         self._members, self._peers = members, members.peers
-        self._sources = {_GREETING: Source.of(np.zeros(1, np.uint8))}
+        self._offers = {_GREETING: Offer.of(np.zeros(1, np.uint8))}
         self._listener: Listener | None = None
         self._context: zmq.Context | None = None
         self._connections: dict[int, _Connection] = {}
@@ -47,7 +47,7 @@ class Link:
         """Start to listen, and make sure to reach these `partners`. All ranks call it."""
         if self._peers.size == 1 or self._listener:
             return
-        greetings = [Part(rank, _GREETING, 0, np.empty(1, np.uint8)) for rank in partners]
+        greetings = [Fetch(rank, _GREETING, 0, np.empty(1, np.uint8)) for rank in partners]
         seconds = min(self._peers.timeout, _GREETING_SECONDS)
         try:
             self._peers.together("start listening", self._listen)
@@ -57,16 +57,16 @@ class Link:
             raise
 
     @contextlib.contextmanager
-    def offering(self, sources: dict[str, Source]) -> Iterator[None]:
+    def offering(self, offers: dict[str, Offer]) -> Iterator[None]:
         """Let other ranks fetch these bytes, until the block is left."""
-        self._sources |= sources
+        self._offers |= offers
         try:
             yield
         finally:
-            for key in sources:
-                del self._sources[key]
+            for key in offers:
+                del self._offers[key]
 
-    def fetch(self, parts: Iterable[Part], timeout: float | None = None) -> None:
+    def fetch(self, parts: Iterable[Fetch], timeout: float | None = None) -> None:
         """Fill each part's `out`.
 
         Raises:
@@ -83,7 +83,7 @@ class Link:
         try:
             for rank, key, offset, out in parts:
                 if rank == self._peers.rank:
-                    self._sources[key].read(offset, out)
+                    self._offers[key].read(offset, out)
                     continue
                 if rank not in self._connections and len(self._connections) >= _MOST_CONNECTIONS:
                     receive(0)
@@ -114,10 +114,10 @@ class Link:
 
     def _listen(self) -> None:
         address = own_address(self._members.coordinator)
-        self._listener = Listener(address, self._members.secret, self._sources)
+        self._listener = Listener(address, self._members.secret, self._offers)
         self._peers.put(f"endpoint/{self._peers.rank}", self._listener.endpoint.encode())
 
-    def _greet(self, greetings: list[Part], seconds: float) -> None:
+    def _greet(self, greetings: list[Fetch], seconds: float) -> None:
         try:
             self.fetch(greetings, seconds)
         except PeerError as error:

@@ -18,14 +18,14 @@ _LARGEST_REQUEST = 512
 _DOORMAN = "inproc://zeromq.zap.01"  # Where ZeroMQ asks whether to admit a connection.
 
 
-class Source(NamedTuple):
+class Offer(NamedTuple):
     """Bytes on offer. `read(offset, out)` fills `out`."""
 
     size: int
     read: Callable[[int, np.ndarray], None]
 
     @classmethod
-    def of(cls, data: np.ndarray) -> "Source":
+    def of(cls, data: np.ndarray) -> "Offer":
         return cls(len(data), lambda offset, out: np.copyto(out, data[offset : offset + len(out)]))
 
 
@@ -42,8 +42,8 @@ class Listener:
     secret is refused in its handshake, and one that sends more than a request is dropped.
     """
 
-    def __init__(self, address: str, secret: str, sources: Mapping[str, Source]) -> None:
-        self._secret, self._sources = secret.encode(), sources
+    def __init__(self, address: str, secret: str, offers: Mapping[str, Offer]) -> None:
+        self._secret, self._offers = secret.encode(), offers
         self._context = zmq.Context()
         self._context.linger = 0
         doorman, server = self._context.socket(zmq.REP), self._context.socket(zmq.ROUTER)
@@ -84,17 +84,17 @@ class Listener:
         known = frames[5] == b"PLAIN" and hmac.compare_digest(frames[-1], self._secret)
         return [*frames[:2], b"200" if known else b"400", b"", b"", b""]
 
-    def _answer(self, frames: list[bytes]) -> tuple[bytes, bytes | np.ndarray]:
+    def _answer(self, frames: list[bytes]) -> tuple[bytes, bytes | memoryview]:
         try:
             (frame,) = frames
             request = msgspec.msgpack.decode(frame, type=Request)
         except (ValueError, msgspec.DecodeError):
             return b"the request makes no sense", b""
-        source = self._sources.get(request.key)
-        if source is None or request.offset + request.size > source.size:
+        offer = self._offers.get(request.key)
+        if offer is None or request.offset + request.size > offer.size:
             return b"it has no such bytes", b""
         try:
-            source.read(request.offset, out := np.empty(request.size, np.uint8))
+            offer.read(request.offset, out := np.empty(request.size, np.uint8))
         except Exception as error:  # The one who asked reports it, and this thread goes on.
             return str(error).encode(errors="replace") or b"it failed", b""
-        return b"", out
+        return b"", out.data

@@ -11,7 +11,8 @@ from perturbax import errors
 from perturbax.cluster._coordinator import Coordinator
 from perturbax.errors import PeerError, PerturbaxError
 
-_Report, _Answer = TypeVar("_Report"), TypeVar("_Answer")
+_Report = TypeVar("_Report")
+_Answer = TypeVar("_Answer")
 
 
 class _Failure(msgspec.Struct, array_like=True):

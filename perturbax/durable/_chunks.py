@@ -18,8 +18,8 @@ def pack_size(schema: Schema) -> int:
 
 
 def num_in_flight(schema: Schema) -> int:
-    """How many packs a rank reads or writes at a time: a twentieth of its bytes."""
-    return min(max(schema.nbytes // schema.num_ranks // 20 // pack_size(schema), 2), 32)
+    """How many packs a rank reads or writes at a time: about 3% of its bytes."""
+    return min(max(schema.nbytes // schema.num_ranks // 32 // pack_size(schema), 2), 32)
 
 
 def writer_of(schema: Schema, i: int, shard: int) -> int:

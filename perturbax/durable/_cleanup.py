@@ -43,11 +43,11 @@ class Cleaner:
         self._litter = [_keys.pending(name) for name in names if name not in left]
         return self._withdraw([Removal(n, self.catalog.num_ranks_pending(n)) for n in names])
 
-    def find_obsolete(self, last: Name) -> list[Removal]:
+    def find_obsolete(self, last: Name, *, thorough: bool) -> list[Removal]:
         """On rank 0, once `last` is committed: what may go. Orbax then sees just what is live."""
         catalog, store = self.catalog, self.catalog.store
         listing = catalog.check_writer(self.epoch)
-        history, _ = look(catalog, Listing(listing.keys | {_keys.record(last)}))
+        history, _ = look(catalog, Listing(listing.keys | {_keys.record(last)}), thorough=thorough)
         if last not in history.records:
             raise DamageError(f"{catalog.where(_keys.record(last))} cannot be read back")
         kept = choose_kept(history, self.keep)

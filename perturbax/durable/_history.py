@@ -4,7 +4,6 @@ import dataclasses
 import functools
 import re
 import time
-from collections.abc import Mapping
 
 from perturbax.durable import _keys, _places
 from perturbax.durable._catalog import Catalog, Listing
@@ -19,7 +18,7 @@ _MOST_LOOKS, _PAUSE = 12, 0.01  # The pause doubles, so a stale listing gets 20 
 @dataclasses.dataclass(frozen=True)
 class History:
     listing: Listing
-    records: Mapping[Name, Record]  # Those that could be read, oldest first.
+    records: dict[Name, Record]  # Those that could be read, oldest first.
     strays: list[Name]  # Saves that have files, but neither a record nor a marker.
     plain: list[Plain]  # What plain Orbax wrote before the run adopted perturbax, or after it left.
     damage: list[str]
@@ -32,17 +31,17 @@ class History:
         limit = float("inf")
         for name, record in reversed(self.records.items()):
             if name not in aside and name.step > limit:  # Its writer woke up too late.
-                aside[name] = self.num_due
+                aside[name] = self.num_counted
             elif name not in aside:
                 limit = record.follows
         for name, record in self.records.items():
-            if record.parent in aside:
+            if record.parent and record.parent in aside:
                 aside.setdefault(name, aside[record.parent])
         return aside
 
     @functools.cached_property
-    def num_due(self) -> int:
-        return max((record.num_due for record in self.records.values()), default=0)
+    def num_counted(self) -> int:
+        return max((record.num_counted for record in self.records.values()), default=0)
 
     @functools.cached_property
     def chains(self) -> dict[Name, tuple[Record, ...]]:
@@ -51,7 +50,7 @@ class History:
         for name, record in self.records.items():
             if not name.is_patch:
                 chains[name] = (record,)
-            elif record.parent in chains:
+            elif record.parent and record.parent in chains:
                 chains[name] = (*chains[record.parent], record)
         return chains
 
@@ -81,8 +80,12 @@ def read_history(catalog: Catalog) -> History:
     )
 
 
-def look(catalog: Catalog, listing: Listing) -> tuple[History, bool]:
-    """The history by `listing`, and whether the newest full checkpoint in it was still there."""
+def look(catalog: Catalog, listing: Listing, *, thorough: bool = True) -> tuple[History, bool]:
+    """The history by `listing`, and whether the newest full checkpoint in it was still there.
+
+    Args:
+        thorough: Also search the directory for what has no record, which lists all of it on S3.
+    """
     names, pending = listing.names(), set(listing.names("pending"))
 
     def read(name: Name) -> Record | DamageError | None:
@@ -94,7 +97,7 @@ def look(catalog: Catalog, listing: Listing) -> tuple[History, bool]:
     found = dict(zip(names, in_parallel(read, names), strict=True))
     records = {name: x for name, x in found.items() if isinstance(x, Record)}
     damage = [str(x) for n, x in found.items() if isinstance(x, DamageError) and n not in pending]
-    strays, plain, partial = _find_strays(catalog, {*names, *pending})
+    strays, plain, partial = _find_strays(catalog, {*names, *pending}) if thorough else ([], [], [])
     # What is missing from before the newest full checkpoint loses no work.
     newest = max((name for name in records if not name.is_patch), default=Name("", 0, "full", 0))
     missing = {name for name in strays if name > newest}

@@ -101,9 +101,10 @@ class Stored:
     def check(self, file: File, *, quick: bool) -> None:
         if self.entry.version == 1 and file.path == _keys.MARKER and not self.store.can_move:
             return  # Taking it away is how a checkpoint in a bucket is hidden from Orbax.
-        if len(self.read(file.path, max(file.size - 1, 0), file.size + 1)) != min(file.size, 1):
-            raise self.fault(file.path, f"does not have {file.size:,} bytes")
-        if not (quick and file.size > _SMALL_FILE) and digest(self.read(file.path)) != file.digest:
+        if quick and file.size > _SMALL_FILE:
+            if len(self.read(file.path, file.size - 1, file.size + 1)) != 1:
+                raise self.fault(file.path, f"does not have {file.size:,} bytes")
+        elif digest(self.read(file.path, limit=file.size)) != file.digest:
             raise self.fault(file.path, "does not match its digest")
 
     def full_index(self) -> FullIndex:

@@ -21,6 +21,7 @@ from perturbax.layout.leaves import Leaf
 from perturbax.layout.words import is_key
 
 _Path = tuple[Any, ...]
+_MOST_LISTED = 256  # Devices.
 _SEQUENCE, _DICT = 1, 2  # Orbax's two kinds of key.
 
 
@@ -147,10 +148,13 @@ def _sharding_text(sharding: Sharding | None) -> str | None:
         return found.to_serialized_string()
     if not isinstance(sharding, NamedSharding):
         return None
-    named = ocp.metadata.NamedShardingMetadata.from_jax_sharding(sharding)
-    if list(np.ravel(sharding.mesh.devices)) == jax.devices():  # type: ignore
-        named.device_mesh = None  # Orbax assumes this order, and would list it for every leaf.
-    return named.to_serialized_string()
+    mesh, kind = sharding.mesh, ocp.metadata.NamedShardingMetadata
+    # Orbax lists a mesh's devices for every leaf. Without the list it assumes their usual order,
+    # which matters only to a restore that is given no shardings.
+    if mesh.size <= _MOST_LISTED and list(np.ravel(mesh.devices)) != jax.devices():  # type: ignore
+        return kind.from_jax_sharding(sharding).to_serialized_string()
+    shape, spec = np.array(mesh.axis_sizes), tuple(sharding.spec)
+    return kind(shape, list(mesh.axis_names), spec, tuple(mesh.axis_types)).to_serialized_string()
 
 
 @functools.lru_cache(maxsize=4096)

@@ -15,12 +15,12 @@ from perturbax.durable.stores import Store, in_parallel
 from perturbax.errors import StorageError
 from perturbax.formats import (
     Capture,
-    Chunk,
     File,
     FullIndex,
     Name,
     RankIndex,
     StoredBlockMap,
+    StoredChunk,
     digest,
     seal,
 )
@@ -60,9 +60,14 @@ class FullWriter:
                     writes.popleft().result()
             for write in writes:
                 write.result()
-        numbers, places = {p.path: n for n, p in enumerate(packs)}, packs and database.locations()
+        numbers = {pack.path: n for n, pack in enumerate(packs)}
+        places = database.locations() if packs else {}
         shards = tuple(
-            (i, shard, tuple(Chunk(numbers[places[k][0]], places[k][1], x) for k, x in chunks))
+            (
+                i,
+                shard,
+                tuple(StoredChunk(numbers[places[k][0]], places[k][1], x) for k, x in chunks),
+            )
             for (i, shard), chunks in digests.items()
         )
         index = seal(RankIndex(self.name, rank, tuple(packs), shards))

@@ -55,6 +55,7 @@ class Writer:
         self._peers = members.peers.fork("durable")
         self._hosts = members.names if with_snapshots else ()
         self._cleaner = Cleaner(catalog, self._peers, epoch, keep)
+        self._plain_steps: tuple[int, ...] = ()  # On rank 0.
         self.last: Name | None = None  # The newest commit.
 
     @staticmethod
@@ -70,32 +71,38 @@ class Writer:
         copies: dict[str, str],
         *,
         follows: int,
-        due: bool,
+        counts: bool,
     ) -> int:
         """Commit a full checkpoint as the start of `chain`, then remove what it makes obsolete.
 
         Args:
             copies: A digest of each leaf that must be the same on all ranks, by its path.
             follows: The last step of the run that stays live. Later ones are set aside.
-            due: Whether it counts towards `keep`.
+            counts: Whether it counts towards `keep`.
         """
         name, peers = Name(self.epoch, serial, "full", capture.stamp.step), self._peers
         files = FullWriter(self._catalog.store, name, capture, chain.outline)
         guarded = lambda call: self._guarded(name, call)  # noqa: E731
+        # Searching a bucket is dear, so there a writer does it once.
+        thorough = self.last is None or self._catalog.store.can_move
 
         def describe() -> tuple[int, dict[str, Any]]:
             size = files.write_common(chain.patcher and chain.patcher.blocks)
-            history, _ = look(self._catalog, self._catalog.scan())
-            num_due = history.num_due + due
-            aside = {other: num_due for other in history.records if other.step > follows}
+            history, _ = look(self._catalog, self._catalog.scan(), thorough=thorough)
+            self._plain_steps = (
+                tuple(x.step for x in history.plain) if thorough else self._plain_steps
+            )
+            num_counted = history.num_counted + counts
+            aside = {other: num_counted for other in history.records if other.step > follows}
+            replaces_one = any(r.counts and r.name.step == name.step for r in history.fulls)
             return size, {
                 "follows": follows,
                 "exact": True,
-                "due": due,
-                "num_due": num_due,
+                "counts": counts or replaces_one,
+                "num_counted": num_counted,
                 "aside": tuple((aside | history.aside).items()),
                 "hosts": self._hosts,
-                "plain_steps": tuple(each.step for each in history.plain),
+                "plain_steps": self._plain_steps,
             }
 
         unfinished = peers.lead(
@@ -105,7 +112,7 @@ class Writer:
         write = lambda: _Receipt(files.write_part(peers.rank), capture.extra, copies)  # noqa: E731
         size = self._commit(name, capture.stamp, write, describe)
         chain.tip = name
-        self._tidy(lambda: self._cleaner.remove(self._find_obsolete(name)))
+        self._tidy(lambda: self._cleaner.remove(self._find_obsolete(name, thorough)))
         return size
 
     def write_patch(
@@ -195,9 +202,11 @@ class Writer:
         self.last = name
         return sum(sizes)
 
-    def _find_obsolete(self, name: Name) -> list[Removal]:
+    def _find_obsolete(self, name: Name, thorough: bool) -> list[Removal]:
         return self._peers.lead(
-            "choose what to remove", lambda: self._cleaner.find_obsolete(name), list[Removal]
+            "choose what to remove",
+            lambda: self._cleaner.find_obsolete(name, thorough=thorough),
+            list[Removal],
         )
 
     def _tidy(self, call: Callable[[], None]) -> None:

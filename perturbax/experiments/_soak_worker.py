@@ -38,7 +38,7 @@ class Life:
 
     def manager(self, **options: Any) -> px.Manager:
         policy = px.checkpoint.delta(BITS) if self.quantises else px.checkpoint.round_robin(1)
-        intervals = {"full_every": FULL_EVERY, "patch_every": PATCH_EVERY}
+        intervals: dict[str, Any] = {"full_every": FULL_EVERY, "patch_every": PATCH_EVERY}
         return px.Manager(self.directory, policy=policy, keep=KEEP, **intervals | options)
 
 

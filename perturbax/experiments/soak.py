@@ -46,7 +46,7 @@ def disk_limits(num_hosts: int) -> tuple[int, int]:
     # Chains that fell due and that restarts caused, live and set aside; one from before any
     # approximate recovery; and two being written. A generation of snapshots is at most twice the
     # state. A recovery adds one to the two, and a frozen job two more.
-    return (4 * KEEP + 3) * chain, 5 * (2 * STATE_BYTES + 2 * num_hosts * _METADATA)
+    return (5 * KEEP + 3) * chain, 5 * (2 * STATE_BYTES + 2 * num_hosts * _METADATA)
 
 
 @dataclasses.dataclass

@@ -15,13 +15,13 @@ from perturbax.formats._headers import (
 )
 from perturbax.formats._records import (
     EPOCH,
-    Chunk,
     File,
     FullIndex,
     Name,
     PatchHeader,
     RankIndex,
     Record,
+    StoredChunk,
 )
 from perturbax.formats._schema import Holders, Schema, StoredLeaf, check_template, is_host_local
 from perturbax.formats._seal import (
@@ -41,7 +41,6 @@ __all__ = [
     "FORMAT",
     "LARGEST_SEALED",
     "Capture",
-    "Chunk",
     "Coding",
     "Counters",
     "File",
@@ -58,6 +57,7 @@ __all__ = [
     "SnapshotHeader",
     "Stamp",
     "StoredBlockMap",
+    "StoredChunk",
     "StoredGroup",
     "StoredLeaf",
     "StoredPool",

@@ -50,9 +50,9 @@ class Record(Struct, frozen=True, kw_only=True):
     parent: Name | None = None  # What it builds on.
     coding: Coding | None = None
     # Of a full checkpoint:
-    due: bool = False  # Whether it fell due or was forced, and not just caused by a restart.
-    num_due: Count = 0  # How many of the run's have, this one included.
-    aside: tuple[tuple[Name, Count], ...] = ()  # What is set aside, and `num_due` at that time.
+    counts: bool = False  # Whether it fell due or was forced, and not just caused by a restart.
+    num_counted: Count = 0  # How many of the run's have, this one included.
+    aside: tuple[tuple[Name, Count], ...] = ()  # What is set aside, and `num_counted` at that time.
     hosts: tuple[str, ...] = ()  # Those that kept snapshots.
     plain_steps: tuple[int, ...] = ()  # Steps of plain Orbax's that the run has passed.
     version: Literal[1, 2] = 2  # The format of its files.
@@ -92,7 +92,7 @@ class FullIndex(Struct, frozen=True):
             self.blocks.check(self.schema)
 
 
-class Chunk(NamedTuple):
+class StoredChunk(NamedTuple):
     """Where consecutive bytes of a shard are kept."""
 
     pack: Count  # An index into `RankIndex.packs`.
@@ -106,7 +106,7 @@ class RankIndex(Struct, frozen=True):
     name: Name
     rank: Count
     packs: tuple[File, ...]
-    shards: tuple[tuple[Count, Count, tuple[Chunk, ...]], ...]  # Leaf, shard, and its chunks.
+    shards: tuple[tuple[Count, Count, tuple[StoredChunk, ...]], ...]  # Leaf, shard, and its chunks.
 
     def __post_init__(self) -> None:
         require(all(stays_inside(pack.path) for pack in self.packs), "a file is outside it")

@@ -41,7 +41,7 @@ class Holders(Struct, frozen=True, array_like=True, dict=True):
         row = self.rows[shard]
         if len(row) > 1 and shard not in self._ranks:
             self._ranks[shard] = row[np.sort(np.unique(row, return_index=True)[1])]
-        return self._ranks.get(shard, row)
+        return self._ranks[shard] if len(row) > 1 else row
 
     def held_by(self, rank: int) -> list[int]:
         """The shards of which `rank` has a replica."""

@@ -110,7 +110,7 @@ def read_record(sealed: bytes, name: Name, names: Sequence[Name], source: object
             size=sum(size for size, _ in old.files.values()),
             extras=tuple(map(json.dumps, old.extras)),
             parent=max(parents, default=None),
-            due=not name.is_patch,
+            counts=not name.is_patch,
             hosts=old.hosts,
             plain_steps=old.plain_steps,
             version=1,

@@ -20,7 +20,7 @@ Order = Sequence[Sequence[tuple[Box, Any]]]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Layout:
+class StateLayout:
     """All that stays the same from one state of a run to the next, as one rank sees it."""
 
     treedef: Any
@@ -76,7 +76,7 @@ class Capturer:
         self._arena = np.empty(0, np.uint8)
         self._lease: Any = lambda: None
 
-    def copy(self, layout: Layout, order: Order, values: Sequence[Any]) -> list[Pieces]:
+    def copy(self, layout: StateLayout, order: Order, values: Sequence[Any]) -> list[Pieces]:
         sources = [_select(*each) for each in zip(layout.leaves, values, order, strict=True)]
         borrowed = [
             bool(x) and is_in_host_memory(leaf)

@@ -17,6 +17,12 @@ def check_not_traced(state: PyTree) -> None:
         raise InputError("A Manager cannot be used under jit. Call it between steps.")
 
 
+def wait_for_values(state: PyTree) -> None:
+    """Return once the devices have computed `state`."""
+    arrays = (x for x in jax.tree.leaves(state) if isinstance(x, jax.Array))
+    jax.block_until_ready([x for x in arrays if not x.is_deleted()])
+
+
 def describe_state(state: PyTree) -> tuple[Leaf, ...]:
     leaves = describe(state)
     if all(0 in leaf.shape for leaf in leaves):

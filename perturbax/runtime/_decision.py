@@ -22,7 +22,7 @@ from perturbax.snapshots import Remains, Servers, Stock
 
 
 @dataclasses.dataclass(frozen=True)
-class Request:
+class RestoreRequest:
     """What `restore` was asked for."""
 
     step: int | None
@@ -64,6 +64,11 @@ class Decision(Struct, kw_only=True):
     damage: list[str] = []
     cautions: list[str] = []
 
+    @property
+    def is_tainted(self) -> bool:
+        """Whether this recovery or an earlier one of the run is approximate."""
+        return self.stamp.ever_approximate or self.source in ("partial", "patches")
+
     def extras_of(self, ranks: range) -> tuple[str, ...]:
         """What these ranks of the job that saved had passed, as JSON."""
         return tuple(self.extras[rank % len(self.extras)] for rank in ranks)
@@ -72,7 +77,7 @@ class Decision(Struct, kw_only=True):
 class Judge:
     """Remembers, from one attempt to the next, what has turned out to be of no use."""
 
-    def __init__(self, catalog: Catalog, request: Request) -> None:
+    def __init__(self, catalog: Catalog, request: RestoreRequest) -> None:
         self._catalog, self._request = catalog, request
         self._skip: set[Name | Plain] = set()
         self._damage: list[str] = []

@@ -13,7 +13,7 @@ from perturbax.durable import Chain, Outline, Patcher, Writer, make_patcher
 from perturbax.formats import Capture, digest
 from perturbax.layout.leaves import PyTree
 from perturbax.runtime._background import Background, using_up
-from perturbax.runtime._capture import Layout, Shards
+from perturbax.runtime._capture import Shards, StateLayout
 from perturbax.runtime._metrics import Metrics
 from perturbax.runtime._schedule import Due
 
@@ -25,11 +25,11 @@ class DurableLevel:
         self.background = Background("durable", metrics)
         self.writer: Writer | None = None  # Once this job has claimed the directory.
         self._policy, self._chain = policy, None
-        self._prepared: tuple[Layout, Outline, Patcher | None] | None = None
+        self._prepared: tuple[StateLayout, Outline, Patcher | None] | None = None
         self._thread = concurrent.futures.ThreadPoolExecutor(1, "perturbax-policy")
         self._computing: concurrent.futures.Future[Any] | None = None
 
-    def prepare(self, due: Due, layout: Layout, state: PyTree) -> Due:
+    def prepare(self, due: Due, layout: StateLayout, state: PyTree) -> Due:
         self.settle()
         is_new = self._prepared is None or self._prepared[0] is not layout
         if due.patch and (is_new or self._chain is None):
@@ -46,7 +46,7 @@ class DurableLevel:
             self.background.wait_for_room("patch", self._patcher.most_waiting)
         return due
 
-    def shards(self, due: Due, layout: Layout) -> Shards:
+    def shards(self, due: Due, layout: StateLayout) -> Shards:
         if self._policy and (due.full or due.patch):
             yield from self._patcher.shards()
         if due.patch:
@@ -56,17 +56,21 @@ class DurableLevel:
             yield from Writer.shards(layout.schema, layout.rank)
             yield from layout.held(layout.host_local)
 
-    def save(self, due: Due, layout: Layout, capture: Capture, serial: int, state: PyTree) -> None:
+    def save(
+        self, due: Due, layout: StateLayout, capture: Capture, serial: int, state: PyTree
+    ) -> None:
         if not (due.full or due.patch):
             return
-        chain, self._chain = self._chain, None  # If the policy fails here, a new one must start.
+        chain = self._chain
         if due.full:
             chain = self.save_full(due, layout, capture, serial)
             if chain.patcher:
-                self._computing = self._thread.submit(using_up(capture, chain.patcher.start(state)))
+                start = _deferring_errors(chain.patcher.start, state)
+                self._computing = self._thread.submit(using_up(capture, start))
         else:
             assert chain and self.writer
-            make = self._make_patch(self._patcher.update(state), self._compared(layout, due))
+            update = _deferring_errors(self._patcher.update, state)
+            make = self._make_patch(update, self._compared(layout, due))
             self._computing = made = self._thread.submit(using_up(capture, make))
             arguments = chain, serial, capture.stamp, capture.extra, lambda: made.result().pop()
             self.background.submit(
@@ -74,7 +78,7 @@ class DurableLevel:
             )
         self._chain = chain
 
-    def save_full(self, due: Due, layout: Layout, capture: Capture, serial: int) -> Chain:
+    def save_full(self, due: Due, layout: StateLayout, capture: Capture, serial: int) -> Chain:
         """Write `capture` as the start of a new chain. Only `save` goes on to add patches."""
         writer, self._chain = self.writer, None
         assert writer is not None
@@ -86,7 +90,7 @@ class DurableLevel:
         def write(capture: Capture) -> int:
             copies = _digests(capture, self._compared(layout, due))
             return writer.write_full(
-                chain, serial, capture, copies, follows=due.follows, due=due.counts
+                chain, serial, capture, copies, follows=due.follows, counts=due.counts
             )
 
         self.background.submit("full", due.step, using_up(capture, write))
@@ -111,14 +115,13 @@ class DurableLevel:
             self._chain = None
         return error
 
-    def resign(self) -> None:
-        """Make the next save claim the directory anew, and free the policy's references."""
-        self.writer = self._chain = self._prepared = self._computing = None
+    def end_chain(self) -> None:
+        """Free the policy's references. The next patch that is due becomes a full checkpoint."""
+        self._chain = self._prepared = self._computing = None
 
     def close(self) -> None:
         self.background.close()
         self._thread.shutdown()
-        self.resign()
 
     @property
     def _patcher(self) -> Patcher:
@@ -137,7 +140,7 @@ class DurableLevel:
 
         return make
 
-    def _compared(self, layout: Layout, due: Due) -> list[int]:
+    def _compared(self, layout: StateLayout, due: Due) -> list[int]:
         """The leaves of which ranks must check that their own copies are equal."""
         if layout.schema.num_ranks == 1:
             return []
@@ -145,6 +148,18 @@ class DurableLevel:
             layout.host_local if due.full else layout.host_local & {*self._patcher.blocks.whole}
         )
         return [i for i in sorted(leaves) if layout.schema.leaves[i].num_shards]
+
+
+def _deferring_errors(
+    begin: Callable[[PyTree], Callable[[Capture], Any]], state: PyTree
+) -> Callable[[Capture], Any]:
+    """A policy on the devices may fail on one rank alone. The next write tells all ranks of it."""
+    try:
+        return begin(state)
+    except Exception as error:
+        failed: concurrent.futures.Future[Any] = concurrent.futures.Future()
+        failed.set_exception(error)
+        return lambda _: failed.result()
 
 
 def _digests(capture: Capture, leaves: list[int]) -> dict[str, str]:

@@ -14,7 +14,7 @@ from perturbax.layout.boxes import Pieces
 from perturbax.layout.leaves import Leaf
 
 _BATCH = 32  # Leaves in one program: few dispatches, and programs that like layers share.
-_PIECE, _MOST_PIECES = 2**18, 64  # A larger shard is searched in pieces, to bound temporaries.
+_PIECE, _MOST_PIECES = 2**18, 64  # What must be widened is searched in pieces, to bound memory.
 
 
 class NanSearch:
@@ -46,23 +46,24 @@ class NanSearch:
         running = [(batch, x.result()([values[i] for i in batch])) for batch, x in self._batches]
 
         def finish() -> list[int]:
-            found = set()
+            suspects = set()
             for batch, flags in running:
                 hits = np.any([np.asarray(s.data) for s in flags.addressable_shards], axis=0)
-                found.update(batch[n] for n in np.flatnonzero(hits))
-            return sorted(found)
+                suspects.update(batch[n] for n in np.flatnonzero(hits))
+            shards = ((i, values[i].addressable_shards) for i in sorted(suspects))
+            return [i for i, some in shards if any(_has_nan(np.asarray(s.data)) for s in some)]
 
         return finish
 
 
 def find_on_host(pieces: Sequence[Pieces], leaves: Iterable[int]) -> list[int]:
     """Those of these leaves that have a NaN in their captured shards."""
+    return [i for i in leaves if any(map(_has_nan, pieces[i].values()))]
 
-    def has_nan(x: np.ndarray) -> bool:
-        flat = x.reshape(-1)
-        return any(np.isnan(flat[n : n + _PIECE]).any() for n in range(0, len(flat), _PIECE))
 
-    return [i for i in leaves if any(map(has_nan, pieces[i].values()))]
+def _has_nan(x: np.ndarray) -> bool:
+    flat = x.reshape(-1)
+    return any(np.isnan(flat[n : n + _PIECE]).any() for n in range(0, len(flat), _PIECE))
 
 
 @functools.cache
@@ -73,7 +74,7 @@ def _is_inexact(dtype: Any) -> bool:
 @functools.lru_cache(maxsize=256)
 def _compile(sharding: Any, shape: tuple[int, ...], dtype: Any, spec: Any, size: int) -> Any:
     def body(shards: list[jax.Array]) -> jax.Array:
-        return jnp.stack([_shard_has_nan(x) for x in shards])
+        return jnp.stack([_may_have_nan(x) for x in shards])
 
     run: Any = body
     if isinstance(sharding, jax.NamedSharding):
@@ -81,28 +82,35 @@ def _compile(sharding: Any, shape: tuple[int, ...], dtype: Any, spec: Any, size:
         run = jax.shard_map(
             body, mesh=sharding.mesh, in_specs=given, out_specs=out, check_vma=False
         )
-    with jax.enable_x64(jax.dtypes.canonicalize_dtype(dtype) != dtype or jax.config.jax_enable_x64):  # type: ignore
-        return (
-            jax.jit(run)
-            .lower([jax.ShapeDtypeStruct(shape, dtype, sharding=sharding)] * size)
-            .compile()
-        )
+    shapes, jitted = [jax.ShapeDtypeStruct(shape, dtype, sharding=sharding)] * size, jax.jit(run)
+    with jax.enable_x64(jnp.finfo(dtype).bits == 64):  # The caller's setting is its thread's.
+        compiled = jitted.lower(shapes).compile()
+
+    def search(arrays: list[jax.Array]) -> jax.Array:
+        try:
+            return compiled(arrays)
+        except ValueError:  # They have a device layout of their own, which `jit` compiles for.
+            return jitted(arrays)
+
+    return search
 
 
 @jax.jit  # So that the leaves of a batch are traced once.
-def _shard_has_nan(x: jax.Array) -> jax.Array:
-    if x.size <= _PIECE:
-        return _piece_has_nan(x)
+def _may_have_nan(x: jax.Array) -> jax.Array:
+    """A sum is the one reduction that runs at memory speed without a temporary.
+
+    Opposite infinities make it NaN too, so the host takes a second look.
+    """
+    if x.dtype.itemsize >= 4 or x.size <= _PIECE:
+        return jnp.isnan(jnp.sum(x.astype(jnp.float32) if x.dtype.itemsize < 4 else x))
     x = x.reshape(-1) if x.size < 2**31 else x  # Indices have 32 bits.
     count = min(-(-x.size // _PIECE), _MOST_PIECES, len(x))
     length = -(-len(x) // count)
     starts = np.minimum(np.arange(count) * length, len(x) - length).astype(np.int32)
-    piece = lambda start: _piece_has_nan(jax.lax.dynamic_slice_in_dim(x, start, length))  # noqa: E731
+
+    def piece(start: jax.Array) -> jax.Array:
+        return jnp.isnan(
+            jnp.sum(jax.lax.dynamic_slice_in_dim(x, start, length).astype(jnp.float32))
+        )
+
     return jax.lax.map(piece, starts).any()
-
-
-def _piece_has_nan(x: jax.Array) -> jax.Array:
-    # A sum is the one reduction that runs at memory speed without a temporary. Opposite
-    # infinities make it NaN too, so that case gets a second, exact look.
-    suspect = jnp.isnan(jnp.sum(x.astype(jnp.float32) if x.dtype.itemsize < 4 else x))
-    return jax.lax.cond(suspect, lambda: jnp.isnan(x).any(), lambda: suspect)

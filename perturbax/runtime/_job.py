@@ -12,14 +12,14 @@ from perturbax.formats import digest
 from perturbax.runtime._durable_level import DurableLevel
 from perturbax.runtime._level import Level
 from perturbax.runtime._metrics import Metrics
-from perturbax.runtime._settings import Settings
+from perturbax.runtime._settings import ManagerSettings
 from perturbax.runtime._snapshot_level import SnapshotLevel
 from perturbax.snapshots import HostFolder
 
 
 @dataclasses.dataclass
 class Job:
-    settings: Settings
+    settings: ManagerSettings
     catalog: Catalog
     members: Members
     durable: DurableLevel
@@ -30,7 +30,7 @@ class Job:
     @classmethod
     def join(
         cls,
-        settings: Settings,
+        settings: ManagerSettings,
         store: Store,
         coordinator: Coordinator,
         host: str,

@@ -5,7 +5,7 @@ from typing import Protocol
 from perturbax.formats import Capture
 from perturbax.layout.leaves import PyTree
 from perturbax.runtime._background import Background
-from perturbax.runtime._capture import Layout, Shards
+from perturbax.runtime._capture import Shards, StateLayout
 from perturbax.runtime._schedule import Due
 
 
@@ -17,15 +17,17 @@ class Level(Protocol):
 
     background: Background
 
-    def prepare(self, due: Due, layout: Layout, state: PyTree) -> Due:
+    def prepare(self, due: Due, layout: StateLayout, state: PyTree) -> Due:
         """Wait until it can take a new capture, and return `due` as it has to be done."""
         ...
 
-    def shards(self, due: Due, layout: Layout) -> Shards:
+    def shards(self, due: Due, layout: StateLayout) -> Shards:
         """Those that the capture must have."""
         ...
 
-    def save(self, due: Due, layout: Layout, capture: Capture, serial: int, state: PyTree) -> None:
+    def save(
+        self, due: Due, layout: StateLayout, capture: Capture, serial: int, state: PyTree
+    ) -> None:
         """Start on its part of what is `due`, as the writer's save with this `serial`."""
         ...
 

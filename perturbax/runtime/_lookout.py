@@ -8,6 +8,7 @@ alarm instead, and one that has stopped calling `save` looks for alarms.
 import atexit
 import contextlib
 import threading
+import time
 from collections.abc import Callable, Iterator
 
 from perturbax.cluster import Peers
@@ -15,7 +16,8 @@ from perturbax.errors import PeerError
 
 _SECONDS = 1.0  # Between looks, in a job of up to this many ranks; more look less often.
 _RANKS = 512
-_ALARM, _LEAVING = "alarm", b"leaving"
+_WAITING, _LEAVING = "waiting", "leaving"  # The keys of the two alarms.
+_GRACE = 4.0  # Seconds in which this rank may yet leave too, and bring its newer state along.
 
 
 class Lookout:
@@ -34,7 +36,8 @@ class Lookout:
         self._step, self._num_calls, self._last_joined = 0, 0, 0
         self._error: PeerError | None = None
         self._thread = threading.Thread(target=self._watch, name="perturbax-lookout", daemon=True)
-        self.has_rescued = False
+        self._is_talking = self.has_rescued = False
+        self._heard_at: float | None = None  # When it first saw that a rank is leaving.
         if peers.size > 1:
             self._thread.start()
             atexit.register(self.close)  # Before JAX takes the coordinator away.
@@ -50,12 +53,25 @@ class Lookout:
         with self._turn:
             self._raise_error()
             self._last_joined = self._num_calls = self._num_calls + 1
+            self._is_talking = True
+            try:
+                yield
+            finally:
+                self._is_talking = False
+
+    @contextlib.contextmanager
+    def quiet(self) -> Iterator[None]:
+        """Surrounds the main thread's other work with the levels, which this thread then leaves."""
+        with self._turn:
             yield
 
     def announce_leaving(self) -> None:
         if self._peers.size > 1:
             with contextlib.suppress(PeerError):
-                self._peers.put(_ALARM, _LEAVING)
+                self._peers.put(_LEAVING, b"yes")
+
+    def is_any_leaving(self) -> bool:
+        return self._peers.size > 1 and self._peers.get(_LEAVING) is not None
 
     def close(self) -> None:
         self._stop.set()
@@ -67,29 +83,36 @@ class Lookout:
         error, self._error = self._error, None
         if error:
             raise error
+        if self.has_rescued:
+            raise PeerError(
+                "Another rank has left the job after a preemption notice, and the newest state "
+                "that all had was saved. Restart the job."
+            )
 
     def _watch(self) -> None:
         seen, announced = -1, -1
-        while not self._stop.wait(_SECONDS * max(self._peers.size / _RANKS, 1)):
+        while not self._stop.wait(_SECONDS * min(max(self._peers.size / _RANKS, 1), 3)):
             is_stuck, seen = seen == self._num_calls, self._num_calls
             if not is_stuck:
                 continue
             if self._turn.acquire(blocking=False):
                 try:
-                    self._answer(self._peers.get(_ALARM))
+                    self._answer()
                 finally:
                     self._turn.release()
-            elif announced != seen:
+            elif self._is_talking and announced != seen:
                 announced = seen
                 with contextlib.suppress(PeerError):
-                    self._peers.put(_ALARM, str(seen).encode())
+                    self._peers.put(_WAITING, str(seen).encode())
 
-    def _answer(self, alarm: bytes | None) -> None:
-        if alarm == _LEAVING and not self.has_rescued:
-            self.has_rescued = True
-            self._rescue()
-        elif alarm and alarm.isdigit() and self._last_joined < int(alarm) <= self._num_calls:
-            self._last_joined = int(alarm)
+    def _answer(self) -> None:
+        if not self.has_rescued and self.is_any_leaving():
+            self._heard_at = self._heard_at or time.monotonic()
+            if time.monotonic() - self._heard_at >= _GRACE:
+                self.has_rescued = True
+                self._rescue()
+        elif self._last_joined < (alarm := int(self._peers.get(_WAITING) or 0)) <= self._num_calls:
+            self._last_joined = alarm
             try:
                 self._object_to(self._step)
             except PeerError as error:

@@ -16,19 +16,19 @@ from perturbax.counts import whole_number
 from perturbax.durable import open_store
 from perturbax.errors import DamageWarning, InputError
 from perturbax.layout.leaves import PyTree
-from perturbax.runtime._checks import check_not_traced
-from perturbax.runtime._decision import Request
+from perturbax.runtime._checks import check_not_traced, wait_for_values
+from perturbax.runtime._decision import RestoreRequest
 from perturbax.runtime._job import Job
 from perturbax.runtime._lookout import Lookout
 from perturbax.runtime._metrics import Metrics
 from perturbax.runtime._observers import Progress, make_observers
-from perturbax.runtime._preemption import Listener
+from perturbax.runtime._preemption import Notices
 from perturbax.runtime._report import Report
 from perturbax.runtime._rescue import Given, rescue
 from perturbax.runtime._restore import restore
 from perturbax.runtime._saver import Saver
 from perturbax.runtime._schedule import Schedule
-from perturbax.runtime._settings import Settings
+from perturbax.runtime._settings import ManagerSettings
 
 
 class _Joined(NamedTuple):
@@ -40,7 +40,7 @@ class _Joined(NamedTuple):
 
 
 class Manager:
-    """Protects a training run. Call `restore` once, then `save` after every step, on all ranks.
+    """Protects a training run. Call `restore` first, then `save` after every step, on all ranks.
 
     Args:
         directory: Durable storage that all hosts share: a path, or a `gs://` or `s3://` URL.
@@ -72,7 +72,7 @@ class Manager:
         timeout: float = 600.0,
         allow_nan: bool = False,
     ) -> None:
-        settings = Settings(
+        settings = ManagerSettings(
             full_every=full_every,
             policy=policy,
             patch_every=patch_every,  # type: ignore
@@ -85,7 +85,7 @@ class Manager:
             allow_nan=allow_nan,
         )
         self._store, self._schedule = open_store(directory), Schedule(settings)
-        self._metrics, self._listener, self._observers = Metrics(), Listener(), make_observers()
+        self._metrics, self._notices, self._observers = Metrics(), Notices(), make_observers()
         self._joined: _Joined | None = None
         self._given: Given | None = None
         self._should_stop = self._closed = False
@@ -121,11 +121,15 @@ class Manager:
         check_not_traced(template)
         self.wait()
         start = time.perf_counter()
-        job, saver, _ = self._join()
-        request = Request(step, exact, job.settings.policy is not None, job.settings.patch_every)
-        saver.restart()
-        self._schedule.last = self._given = None
-        found = restore(job, request, template, init)
+        job, saver, lookout = self._join()
+        has_policy, patch_every = job.settings.policy is not None, job.settings.patch_every
+        with lookout.quiet():
+            saver.free_memory()
+            found = restore(
+                job, RestoreRequest(step, exact, has_policy, patch_every), template, init
+            )
+            saver.resign()
+        self._given = None
         report, damage = found.report, found.decision.damage
         self._schedule.restart(
             None if report.source == "fresh" else report.step, found.decision.reached
@@ -158,15 +162,15 @@ class Manager:
         """
         step = whole_number("step", step, 0)
         job, saver, lookout = self._join()
-        if stopping := self._listener.poll():
-            saver.drain()  # An earlier failure must not cost this step too.
-        due = self._schedule.due(
-            step, force=force or (stopping and not job.durable.has_in_full(step))
-        )
-        rolled_back = self._schedule.reached if self._schedule.rolls_back(due) else None
+        if stopping := self._notices.poll():
+            with lookout.quiet():
+                saver.drain()  # An earlier failure must not cost this step too.
+        ending = stopping and not job.durable.has_in_full(step)
+        due, reached = self._schedule.due(step, force=force, ending=ending), self._schedule.reached
         if due.anything:
             start = time.perf_counter()
             check_not_traced(state)
+            wait_for_values(state)  # They may never come, so the lookout must be free until then.
             with lookout.talking(), jax.set_mesh(None):
                 saver.save(due, state, extra)
             self._metrics.paused(step, time.perf_counter() - start)
@@ -176,16 +180,17 @@ class Manager:
                 saver.wait()
         self._schedule.saved(step)
         self._given = Given(step, state, extra)
-        if rolled_back is not None:
+        if due.rolls_back:
             warnings.warn(
-                f"Saving step {step} rolls the run back from step {rolled_back}. What came after "
-                f"step {due.follows} is set aside: `restore(..., step=)` still loads it, until "
-                f"{job.settings.keep} more full checkpoints have fallen due.",
+                f"Saving step {step} rolls the run back from step {reached}. What came after "
+                f"step {due.follows} is set aside: `restore(..., step=)` still loads its "
+                f"checkpoints and patches, until {job.settings.keep} more have fallen due.",
                 stacklevel=2,
             )
         if stopping:
-            saver.drain(but_raise=job.durable)
-            self._listener.acted()
+            with lookout.quiet():
+                saver.drain(but_raise=job.durable)
+            self._notices.acted()
             self._should_stop = True
         for observer in self._observers:
             folder = job.snapshots.taker.folder.path if job.snapshots else None
@@ -194,7 +199,8 @@ class Manager:
     def wait(self) -> None:
         """Return once all that was saved is written, or raise the error that prevented it."""
         if self._joined:
-            self._joined.saver.wait()
+            with self._joined.lookout.quiet():
+                self._joined.saver.wait()
 
     def close(self) -> None:
         """Wait for the writes, and release threads and memory. Closing twice is harmless."""
@@ -223,16 +229,18 @@ class Manager:
             return
         try:
             joined.lookout.close()
-            if not self._should_stop and self._listener.has_notice(is_failing=is_failing):
+            if not self._should_stop and (
+                self._notices.has_notice(is_failing=is_failing) or joined.lookout.is_any_leaving()
+            ):
                 self._rescue(joined)
                 # An exception, here or on another rank, ends the job and says more than the signal.
                 if is_failing or joined.lookout.has_rescued:
-                    self._listener.acted()
+                    self._notices.acted()
             joined.saver.wait()
         finally:
             joined.saver.close()
             self._joined = self._given = None
-            self._listener.close()
+            self._notices.close()
 
     def _rescue(self, joined: _Joined) -> None:
         job, saver, lookout = joined
@@ -240,10 +248,9 @@ class Manager:
 
         def save_state() -> None:
             if given and given.extra and not job.durable.has_in_full(given.step):
+                due = self._schedule.due(given.step, ending=True)
                 with jax.set_mesh(None):
-                    saver.save(
-                        self._schedule.due(given.step, force=True), state, json.loads(given.extra)
-                    )
+                    saver.save(due, state, json.loads(given.extra))
 
         if not lookout.has_rescued:
             lookout.announce_leaving()

@@ -19,13 +19,14 @@ import jax
 from jax.experimental import multihost_utils
 
 _SPREADING = 1.5  # Seconds in which JAX, which looks once a second, tells all ranks of a notice.
+_MOST_AHEAD = 32  # Calls by which the fastest rank, which sets the step, may be ahead of this one.
 
 
 class _Process:
     """What all Managers of this process share."""
 
     def __init__(self) -> None:
-        self.listeners: weakref.WeakSet[Listener] = weakref.WeakSet()
+        self.listeners: weakref.WeakSet[Notices] = weakref.WeakSet()
         self.num_notices = 0
         self.acted_on = 0  # The number of the last notice for which a Manager has saved.
         self.num_calls = 0  # JAX agrees on a count, which must rise by one a call; steps need not.
@@ -87,7 +88,7 @@ def note_jax_handler() -> None:
         _process.watch_forks()
 
 
-class Listener:
+class Notices:
     """One Manager's ear for notices that come after it was made."""
 
     def __init__(self) -> None:
@@ -115,7 +116,9 @@ class Listener:
         """
         if self._is_shared and _process.num_notices == self._before:
             time.sleep(_SPREADING * is_failing)
-            _process.num_notices += any(_reached(_process.num_calls + n) for n in range(3))
+            _process.num_notices += any(
+                _reached(_process.num_calls + n) for n in range(_MOST_AHEAD)
+            )
         return self._is_shared is not None and _process.num_notices > self._before
 
     def acted(self) -> None:

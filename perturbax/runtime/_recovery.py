@@ -8,13 +8,13 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from perturbax.durable import BadFileError, ChainReader, Fault, leaf_names, read_plain
+from perturbax.durable import BadFileError, ChainReader, Fault, Listing, leaf_names, read_plain
 from perturbax.errors import DamageError, InputError, StorageError
 from perturbax.formats import Capture, Generation, StoredLeaf, check_template
 from perturbax.layout.boxes import Box, Pieces, assemble
 from perturbax.layout.leaves import PyTree
-from perturbax.runtime._capture import Layout
-from perturbax.runtime._decision import Decision, Judge, Request
+from perturbax.runtime._capture import StateLayout
+from perturbax.runtime._decision import Decision, Judge, RestoreRequest
 from perturbax.runtime._job import Job
 from perturbax.snapshots import Placement, Salvage, Stocktaker
 
@@ -27,12 +27,15 @@ class Recovered:
     decision: Decision
     leaves: Sequence[StoredLeaf] = ()
     pieces: Sequence[Pieces] = ()  # For each leaf, this rank's shards of the template.
+    seen: Listing | None = None  # On rank 0: the directory as it was found.
 
 
 class Recovery:
     """One call of `restore`, up to the values in host memory. All ranks make the same calls."""
 
-    def __init__(self, job: Job, request: Request, layout: Layout, template: PyTree) -> None:
+    def __init__(
+        self, job: Job, request: RestoreRequest, layout: StateLayout, template: PyTree
+    ) -> None:
         self._job, self._request, self._layout, self._template = job, request, layout, template
         self._peers, self._wanted = job.peers, layout.boxes()
         self._judge: Judge = None  # type: ignore  # On rank 0, once it has looked.
@@ -47,7 +50,7 @@ class Recovery:
                 stack.callback(self._stock.close)
                 stack.callback(job.snapshots.link.hang_up)
             recovered = self._choose_and_read()
-        job.seen = self._judge and self._judge.history.listing
+        recovered.seen = self._judge and self._judge.history.listing
         for leaf, boxes, pieces in zip(
             recovered.leaves, self._wanted, recovered.pieces, strict=False
         ):
@@ -56,7 +59,7 @@ class Recovery:
             pieces |= own
         return recovered
 
-    def protect(self, recovered: Recovered, layout: Layout, state: PyTree) -> str | None:
+    def protect(self, recovered: Recovered, layout: StateLayout, state: PyTree) -> str | None:
         """Go on with snapshots from a recovery. Returns why not, if a host has no room for them.
 
         A state that now has one copy too few is snapshotted again, in the background. The shards
@@ -74,16 +77,13 @@ class Recovery:
         lack, tag = self._peers.agree(
             "check its room for snapshots", level.lack_of_room, judge, types
         )
-        level.is_suspended = bool(lack)
         if (
             ticket
             and level.tolerate
             and not lack
             and (ticket.servers.absent or ticket.rule != placement.rule)
         ):
-            stamp = msgspec.structs.replace(
-                decision.stamp, ever_approximate=self._job.ever_approximate
-            )
+            stamp = msgspec.structs.replace(decision.stamp, ever_approximate=decision.is_tainted)
             generation = Generation(*ticket.generation[:2], ticket.retake, tag)
             rank, size = self._peers.rank, self._peers.size
             own = decision.extras_of(range(rank, decision.num_ranks, size))

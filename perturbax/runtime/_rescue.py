@@ -16,7 +16,7 @@ from perturbax.runtime._job import Job
 from perturbax.runtime._saver import Saver
 
 _log = logging.getLogger("perturbax")
-_PATIENCE = 10.0  # Seconds to wait for the other ranks, which may be gone.
+_PATIENCE = 15.0  # Seconds to wait for the other ranks, which may be gone.
 _Way = Literal["state", "capture", "nothing"]
 
 

@@ -9,9 +9,9 @@ import jax
 from perturbax.errors import InputError, StorageError
 from perturbax.layout.leaves import PyTree, describe
 from perturbax.runtime._build import build
-from perturbax.runtime._capture import Layout
+from perturbax.runtime._capture import StateLayout
 from perturbax.runtime._checks import describe_state
-from perturbax.runtime._decision import Decision, Request
+from perturbax.runtime._decision import Decision, RestoreRequest
 from perturbax.runtime._job import Job
 from perturbax.runtime._recovery import Recovered, Recovery
 from perturbax.runtime._report import Report
@@ -25,31 +25,29 @@ class Restored:
 
 
 def restore(
-    job: Job, request: Request, template: PyTree, init: Callable[[], PyTree] | None
+    job: Job, request: RestoreRequest, template: PyTree, init: Callable[[], PyTree] | None
 ) -> Restored:
     peers, treedef = job.peers, jax.tree.structure(template)
-    layout = Layout.of(treedef, describe_state(template), peers.rank, peers.size)
+    layout = StateLayout.of(treedef, describe_state(template), peers.rank, peers.size)
     with jax.set_mesh(None):
         recovery = Recovery(job, request, layout, template)
         recovered = recovery.run()
         decision, is_fresh = recovered.decision, recovered.decision.source == "fresh"
         report = _report(decision, peers.rank, peers.size)
-        job.ever_approximate = report.ever_approximate
         state = template if is_fresh else _build(recovered, layout, template, job)
     if job.snapshots:
         if (leaves := describe(state)) != layout.leaves:  # Scalars come back as they were saved.
-            layout = Layout.of(treedef, leaves, peers.rank, peers.size)
-        if lack := recovery.protect(recovered, layout, state):
-            if is_fresh:
-                job.snapshots.is_suspended = False
-                raise StorageError(lack)
-            decision.cautions.append(f"{lack} Until then, no snapshots are taken.")
+            layout = StateLayout.of(treedef, leaves, peers.rank, peers.size)
+        if (lack := recovery.protect(recovered, layout, state)) and is_fresh:
+            raise StorageError(lack)
+        job.snapshots.note_room(lack)
     if is_fresh:
         state = init() if init else _check_concrete(template, job.catalog.where())
+    job.seen, job.ever_approximate = recovered.seen, report.ever_approximate
     return Restored(state, report, decision)
 
 
-def _build(recovered: Recovered, layout: Layout, template: PyTree, job: Job) -> PyTree:
+def _build(recovered: Recovered, layout: StateLayout, template: PyTree, job: Job) -> PyTree:
     may_snapshot, values = recovered.decision.ticket and job.peers.size > 1, []
     parts = jax.tree.leaves(template), layout.leaves, recovered.leaves, recovered.pieces
     for x, leaf, stored, pieces in zip(*parts, strict=True):
@@ -67,7 +65,7 @@ def _report(decision: Decision, rank: int, size: int) -> Report:
         decision.lost_hosts,
         decision.lost_fraction,
         decision.stale_steps,
-        decision.stamp.ever_approximate or decision.source in ("partial", "patches"),
+        decision.is_tainted,
         extra=extras[rank] if len(extras) == size else None,
         extras=extras,
     )

@@ -13,7 +13,7 @@ from perturbax.errors import PeerError, StorageError, SupersededError
 from perturbax.formats import Capture, Stamp
 from perturbax.layout.boxes import Pieces
 from perturbax.layout.leaves import PyTree
-from perturbax.runtime._capture import Capturer, Layout, Order
+from perturbax.runtime._capture import Capturer, Order, StateLayout
 from perturbax.runtime._checks import check_alive, describe_state, encode_extra, refuse_nan
 from perturbax.runtime._finite import NanSearch, find_on_host
 from perturbax.runtime._job import Job
@@ -43,14 +43,14 @@ class Latest(NamedTuple):
     """The newest capture."""
 
     due: Due
-    layout: Layout
+    layout: StateLayout
     capture: Capture
 
 
 class _Prepared:
     """What is worked out once for each layout."""
 
-    def __init__(self, layout: Layout, search: NanSearch | None) -> None:
+    def __init__(self, layout: StateLayout, search: NanSearch | None) -> None:
         self.layout, self.search = layout, search
         # All ranks must launch the same programs, so they start to use the devices together.
         self.on_devices = layout.schema.nbytes > _MOST_SEARCHED_ON_HOST * layout.schema.num_ranks
@@ -94,7 +94,7 @@ class Saver:
             raise PeerError(verdict.failure)
         (latest,) = made
         if job.snapshots and latest.due.snapshot:
-            job.snapshots.is_suspended = bool(verdict.lack_of_room)
+            job.snapshots.note_room(verdict.lack_of_room)
             latest = latest._replace(due=latest.due._replace(snapshot=not verdict.lack_of_room))
         if verdict.epoch:
             job.start_writing(verdict.epoch)
@@ -102,7 +102,7 @@ class Saver:
         self._prepared.on_devices |= verdict.can_search
         self.latest, serial = latest, next(self._serials)
         for level in job.levels:
-            level.save(*latest, serial, state)
+            level.save(latest.due, latest.layout, latest.capture, serial, state)
 
     def object_to(self, step: int) -> None:
         """Join a save that other ranks wait in, though this one has passed it. All then raise."""
@@ -112,7 +112,7 @@ class Saver:
         """Make a full checkpoint of the newest capture. It needs no device."""
         assert self.latest is not None
         due, layout, capture = self.latest
-        due = due._replace(full=True, patch=False, follows=due.step - 1, counts=True)
+        due = due._replace(full=True, patch=False, follows=due.step - 1, counts=False)
         self._job.durable.save_full(due, layout, capture, next(self._serials))
 
     def wait(self) -> None:
@@ -140,17 +140,21 @@ class Saver:
         """Return once all ranks are here, and have used up their captures."""
         self._job.peers.together("settle", lambda: [level.settle() for level in self._job.levels])
 
-    def restart(self) -> None:
-        """Forget all that was saved, and free its memory for a recovery."""
-        self._job.durable.resign()
+    def free_memory(self) -> None:
+        """Before a recovery. If that fails, saving goes on with a new chain."""
+        self._job.durable.end_chain()
         self._capturer.release()
-        self._superseded = self.latest = None
+        self.latest = None
+
+    def resign(self) -> None:
+        """After a recovery: the next save claims the directory anew."""
+        self._job.durable.writer = self._superseded = None
 
     def close(self) -> None:
         self._compiler.shutdown(cancel_futures=True)
         for level in self._job.levels:
             level.close()
-        self.restart()
+        self.free_memory()
 
     def _capture(self, due: Due, state: PyTree, extra: Any) -> Latest:
         job, prepared = self._job, self._prepare(state)
@@ -180,7 +184,7 @@ class Saver:
         leaves, treedef, old = describe_state(state), jax.tree.structure(state), self._prepared
         if old is None or old.layout.leaves != leaves:
             peers, allow_nan = self._job.peers, self._job.settings.allow_nan
-            layout = Layout.of(treedef, leaves, peers.rank, peers.size)
+            layout = StateLayout.of(treedef, leaves, peers.rank, peers.size)
             old = self._prepared = _Prepared(
                 layout, None if allow_nan else NanSearch(leaves, self._compiler)
             )
@@ -200,7 +204,7 @@ class Saver:
                         "with the same step and `force` on every rank."
                     )
             lack = next(filter(None, (status.lack_of_room for status in statuses)), None)
-            if lack and job.snapshots and not job.snapshots.is_suspended:
+            if lack and job.durable.writer is None and job.seen is None:  # Nothing is at stake yet.
                 raise StorageError(lack)
             epoch = None if job.durable.writer else job.claim(step)
             return _Verdict(None, lack, all(status.can_search for status in statuses), epoch)

@@ -3,7 +3,7 @@
 import dataclasses
 from typing import NamedTuple
 
-from perturbax.runtime._settings import Settings
+from perturbax.runtime._settings import ManagerSettings
 
 
 class Due(NamedTuple):
@@ -15,6 +15,7 @@ class Due(NamedTuple):
     snapshot: bool
     follows: int  # The last step of the run so far that stays live.
     counts: bool  # Whether a full checkpoint counts towards `keep`: a restart's does not.
+    rolls_back: bool = False  # Whether it abandons steps other than its own.
 
     @property
     def anything(self) -> bool:
@@ -23,7 +24,7 @@ class Due(NamedTuple):
 
 @dataclasses.dataclass
 class Schedule:
-    settings: Settings
+    settings: ManagerSettings
     restored: int | None = None  # The step of the last `restore`, unless it found nothing.
     reached: int = -1  # The last step that the run is known to have got to.
     last: int | None = None  # The step of the last `save` since that `restore`.
@@ -31,25 +32,27 @@ class Schedule:
     def restart(self, restored: int | None, reached: int) -> None:
         self.restored, self.reached, self.last = restored, reached, None
 
-    def due(self, step: int, *, force: bool) -> Due:
-        """A level is due when `step` reaches or passes a multiple of its interval."""
+    def due(self, step: int, *, force: bool = False, ending: bool = False) -> Due:
+        """A level is due when `step` reaches or passes a multiple of its interval.
+
+        Args:
+            force: The script wants a full checkpoint.
+            ending: So does a preemption notice. Like a restart's, that one does not count.
+        """
         settings, last = self.settings, self.last
         before = self.restored if last is None else last
 
         def passes(interval: int) -> bool:
             return before is None or step // interval > before // interval
 
-        is_break = force or last is None or step < last
+        is_break = force or ending or last is None or step < last
         counts = force or passes(settings.full_every)
         full = is_break or counts
         patch = not full and settings.policy is not None and passes(settings.patch_every)
         snapshot = settings.local_dir is not None and (is_break or passes(settings.snapshot_every))
         follows = step - 1 if last is not None or before is None else min(step - 1, before)
-        return Due(step, full, patch, snapshot, follows, counts)
-
-    def rolls_back(self, due: Due) -> bool:
-        """Whether it abandons steps other than its own."""
-        return due.full and self.reached > due.follows + (due.follows + 1 == due.step)
+        rolls_back = full and self.reached > (step if follows == step - 1 else follows)
+        return Due(step, full, patch, snapshot, follows, counts, rolls_back)
 
     def saved(self, step: int) -> None:
         self.last = self.reached = step

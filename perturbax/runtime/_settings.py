@@ -19,7 +19,7 @@ _LEAST |= {"tolerate": 0, "group_size": 2}
 
 
 @dataclasses.dataclass
-class Settings:
+class ManagerSettings:
     """`Manager` documents them."""
 
     full_every: int

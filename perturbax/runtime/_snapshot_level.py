@@ -1,6 +1,7 @@
 """Snapshots as a level: their placement, and the thread that takes them."""
 
 import warnings
+from collections.abc import Callable
 
 from perturbax.cluster import Link, Members
 from perturbax.errors import StorageError
@@ -8,11 +9,11 @@ from perturbax.formats import Capture, Generation, Name
 from perturbax.layout.leaves import PyTree
 from perturbax.layout.ties import find_ties
 from perturbax.runtime._background import Background, using_up
-from perturbax.runtime._capture import Layout, Shards
+from perturbax.runtime._capture import Shards, StateLayout
 from perturbax.runtime._durable_level import DurableLevel
 from perturbax.runtime._metrics import Metrics
 from perturbax.runtime._schedule import Due
-from perturbax.runtime._settings import Settings
+from perturbax.runtime._settings import ManagerSettings
 from perturbax.snapshots import HostFolder, Placement, Taker, count_groups, group_of, make_rule
 
 
@@ -21,7 +22,7 @@ class SnapshotLevel:
 
     def __init__(
         self,
-        settings: Settings,
+        settings: ManagerSettings,
         folder: HostFolder,
         members: Members,
         link: Link,
@@ -43,12 +44,12 @@ class SnapshotLevel:
         )
         self.link, self.taker = link, Taker(folder, members, link)
         self.background = Background("snapshots", metrics)
-        self.is_suspended = False  # For lack of room. Each full checkpoint looks again.
+        self._is_suspended = False  # For lack of room. Each full checkpoint looks again.
         self._members, self._durable = members, durable
-        self._placed: tuple[Layout, Placement] | None = None
-        self._has_room_for: Layout | None = None
+        self._placed: tuple[StateLayout, Placement] | None = None
+        self._has_room_for: StateLayout | None = None
 
-    def place(self, layout: Layout, state: PyTree) -> Placement:
+    def place(self, layout: StateLayout, state: PyTree) -> Placement:
         if self._placed is None or self._placed[0] is not layout:
             leaders = find_ties(state, layout.leaves).leaders if self._members.num_hosts > 1 else {}
             sizes = self._members.hosts, self.tolerate, self._group_size
@@ -66,25 +67,50 @@ class SnapshotLevel:
             return str(error)
         return None
 
-    def prepare(self, due: Due, layout: Layout, state: PyTree) -> Due:
+    def note_room(self, lack: str | None) -> None:
+        """Take in what all hosts found. Without room, the run goes on without snapshots."""
+        if lack and not self._is_suspended:
+            warnings.warn(f"{lack} Until then, no snapshots are taken.", stacklevel=5)
+        self._is_suspended = bool(lack)
+
+    def prepare(self, due: Due, layout: StateLayout, state: PyTree) -> Due:
         self.settle()
-        if due.snapshot and (due.full or not self.is_suspended):
+        if due.snapshot and (due.full or not self._is_suspended):
             self.place(layout, state)
             return due
         return due._replace(snapshot=False)
 
-    def shards(self, due: Due, layout: Layout) -> Shards:
+    def shards(self, due: Due, layout: StateLayout) -> Shards:
         return self.taker.shards(self._placed[1]) if due.snapshot and self._placed else ()
 
-    def save(self, due: Due, layout: Layout, capture: Capture, serial: int, state: PyTree) -> None:
-        if due.snapshot and (writer := self._durable.writer):
-            self.take(capture, Generation(writer.epoch, serial), writer.last)
+    def save(
+        self, due: Due, layout: StateLayout, capture: Capture, serial: int, state: PyTree
+    ) -> None:
+        if not (due.snapshot and (writer := self._durable.writer)):
+            return
 
-    def take(self, capture: Capture, generation: Generation, durable: Name | None) -> None:
+        def is_safe() -> bool:
+            """A snapshot removes older ones, which a rollback must not until it is committed."""
+            self._durable.background.wait()
+            return writer.last is not None and writer.last.serial == serial
+
+        generation = Generation(writer.epoch, serial)
+        self.take(capture, generation, writer.last, is_safe if due.rolls_back else lambda: True)
+
+    def take(
+        self,
+        capture: Capture,
+        generation: Generation,
+        durable: Name | None,
+        is_safe: Callable[[], bool] = lambda: True,
+    ) -> None:
         assert self._placed is not None
         placement = self._placed[1]
-        job = using_up(capture, lambda x: self.taker.take(placement, x, generation, durable))
-        self.background.submit("snapshot", capture.stamp.step, job)
+
+        def job(capture: Capture) -> int | None:
+            return self.taker.take(placement, capture, generation, durable) if is_safe() else None
+
+        self.background.submit("snapshot", capture.stamp.step, using_up(capture, job))
 
     def settle(self) -> None:
         self.background.wait()

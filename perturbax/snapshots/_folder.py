@@ -13,7 +13,7 @@ from typing import IO, Self
 import numpy as np
 import xxhash
 
-from perturbax.cluster import Source
+from perturbax.cluster import Offer
 from perturbax.errors import DamageError
 from perturbax.formats import EPOCH, Generation, SnapshotHeader, format1, header_size, unseal
 
@@ -28,7 +28,7 @@ class SnapshotFile:
     path: Path
     file: IO[bytes]
     header: SnapshotHeader
-    body: Source
+    body: Offer
 
     def is_intact(self) -> bool:
         state, block = xxhash.xxh3_64(), np.empty(_BLOCK, np.uint8)
@@ -115,7 +115,7 @@ class HostFolder:
         ]
 
 
-def body_of(file: IO[bytes], start: int, size: int) -> Source:
+def body_of(file: IO[bytes], start: int, size: int) -> Offer:
     """These bytes of a file, for any thread. They are read, not mapped, so they take no memory."""
 
     def read(offset: int, out: np.ndarray) -> None:
@@ -124,4 +124,4 @@ def body_of(file: IO[bytes], start: int, size: int) -> Source:
                 raise OSError(f"{file.name} is cut short")
             offset, out = offset + count, out[count:]
 
-    return Source(size, read)
+    return Offer(size, read)

@@ -4,17 +4,17 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from perturbax.cluster import Link, Part
+from perturbax.cluster import Fetch, Link
 
 _SMALL, _LONGEST_RUN = 2**16, 2**18  # A larger part repays a request, and is not worth a copy.
 _MOST_STAGED = 2**20  # Bytes that wait to be copied to their places.
 _WIDEST_GAP = 64  # Padding between parts is fetched along with them.
 
 
-def fetch_in_runs(link: Link, parts: Iterable[Part]) -> None:
+def fetch_in_runs(link: Link, parts: Iterable[Fetch]) -> None:
     """As `link.fetch`, with fewer requests."""
-    asked: list[Part] = []
-    staged: list[tuple[Part, list[Part]]] = []
+    asked: list[Fetch] = []
+    staged: list[tuple[Fetch, list[Fetch]]] = []
 
     def flush() -> None:
         link.fetch(asked)
@@ -37,9 +37,9 @@ def fetch_in_runs(link: Link, parts: Iterable[Part]) -> None:
     flush()
 
 
-def find_runs(parts: Iterable[Part]) -> Iterator[list[Part]]:
+def find_runs(parts: Iterable[Fetch]) -> Iterator[list[Fetch]]:
     """`parts` in their order, with those together that one request can get."""
-    run: list[Part] = []
+    run: list[Fetch] = []
     for part in parts:
         if run and not _continues(run, part):
             yield run
@@ -49,7 +49,7 @@ def find_runs(parts: Iterable[Part]) -> Iterator[list[Part]]:
         yield run
 
 
-def cover(run: list[Part]) -> Part:
+def cover(run: list[Fetch]) -> Fetch:
     """The one part that has all bytes of `run`."""
     if len(run) == 1:
         return run[0]
@@ -57,7 +57,7 @@ def cover(run: list[Part]) -> Part:
     return run[0]._replace(out=np.empty(size, np.uint8))
 
 
-def _continues(run: list[Part], part: Part) -> bool:
+def _continues(run: list[Fetch], part: Fetch) -> bool:
     rank, key, offset, out = run[-1]
     return (
         (rank, key) == part[:2]

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from perturbax.cluster import Link, Part, Peers, Source
+from perturbax.cluster import Fetch, Link, Offer, Peers
 from perturbax.formats import Counters, Generation, Wanted, digest
 from perturbax.layout.boxes import Box, Pieces, allocate, as_bytes
 from perturbax.snapshots._folder import SnapshotFile
@@ -78,8 +78,8 @@ class Salvage:
             self.peers.together("fetch its shards", lambda: fetch_in_runs(self.link, own))
         return pieces, missing
 
-    def _decode_and_fetch(self, parts: Iterator[Part]) -> bool:
-        segments: dict[str, Source] = {}
+    def _decode_and_fetch(self, parts: Iterator[Fetch]) -> bool:
+        segments: dict[str, Offer] = {}
         if not self._all_agree("decode lost shards", lambda: self._decode(segments)):
             return False
         with self.link.offering(segments):
@@ -118,7 +118,7 @@ class Salvage:
                 return present[me % len(present)]
         return None
 
-    def _decode(self, segments: dict[str, Source]) -> bool:
+    def _decode(self, segments: dict[str, Offer]) -> bool:
         """Decode the stripes that are this rank's into `segments`, and say if they are right."""
         for rank, file in list(self.stock.files[self.generation].items()):
             for n, checksum in enumerate(self.placement.checksums(rank)):
@@ -128,7 +128,7 @@ class Salvage:
         return True
 
     def _decode_stripe(
-        self, file: SnapshotFile, n: int, checksum: Checksum, segments: dict[str, Source]
+        self, file: SnapshotFile, n: int, checksum: Checksum, segments: dict[str, Offer]
     ) -> str | None:
         """Returns what is wrong with the file, whose `n`-th checksum this is, if anything."""
         sized, absent = checksum.sized, self.servers.absent
@@ -153,12 +153,12 @@ class Salvage:
         for piece, out in zip(targets, outs, strict=True):
             if digest(out) != file.header.segments[n][piece.number]:
                 return f"decodes to shards of rank {piece.host} that do not match their digest"
-            segments[self._key(piece.host, piece.number)] = Source.of(out)
+            segments[self._key(piece.host, piece.number)] = Offer.of(out)
         return None
 
     def _slice(
         self, sized: SizedStripe, number: int, start: int, out: np.ndarray
-    ) -> Iterator[Part]:
+    ) -> Iterator[Fetch]:
         """Where to get a slice of one piece of a stripe."""
         piece = sized.pieces()[number]
         rank = rank_of(piece)
@@ -171,16 +171,16 @@ class Salvage:
             offset = next(x.offset for x in own if x.sized is sized and x.piece == piece)
             yield self._kept(rank, offset + start, out)
 
-    def _kept(self, rank: int, offset: int, out: np.ndarray) -> Part:
-        return Part(self.servers.of(rank), self._key(rank), offset, out)
+    def _kept(self, rank: int, offset: int, out: np.ndarray) -> Fetch:
+        return Fetch(self.servers.of(rank), self._key(rank), offset, out)
 
-    def _decoded(self, shard: Shard, rank: int, out: np.ndarray) -> Iterator[Part]:
+    def _decoded(self, shard: Shard, rank: int, out: np.ndarray) -> Iterator[Fetch]:
         """Where to get a shard of an absent rank. It may lie in several of its segments."""
         offset, (length, places) = self.placement.offsets(rank)[shard], self._segments_of(rank)
         while len(out):
             number, start = divmod(offset, length)
             part, out = out[: length - start], out[length - start :]
-            yield Part(*places[number], start, part)
+            yield Fetch(*places[number], start, part)
             offset += len(part)
 
     def _segments_of(self, rank: int) -> _Segments:

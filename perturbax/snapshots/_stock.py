@@ -78,7 +78,7 @@ class Remains:
         """Where a whole group is gone, only `names`, those of all hosts in order, can tell."""
         numbers = self.placement.rule.hosts.values
         found = (
-            self.members[rank].host if rank in self.members else names[numbers[rank]]
+            self.members[rank].host if rank in self.members else names[int(numbers[rank])]
             for rank in sorted(self.servers.absent)
             if rank in self.members or numbers[rank] < len(names)
         )

@@ -13,7 +13,7 @@ import msgspec
 import numpy as np
 import xxhash
 
-from perturbax.cluster import Link, Members, Part, Source
+from perturbax.cluster import Fetch, Link, Members, Offer
 from perturbax.errors import PeerError, StorageError
 from perturbax.formats import (
     Capture,
@@ -130,15 +130,15 @@ class _Draft:
         self._checksums = placement.checksums(self._rank)
         self._digest, self.size = xxhash.xxh3_64(), 0
 
-    def card(self) -> dict[str, Source]:
+    def card(self) -> dict[str, Offer]:
         shards = self._placement.counters(self._rank)
         counters = tuple((i, n, self._capture.shard(i, n).tobytes()) for i, n in shards)
         member = GroupMember(self._rank, self._host, self._capture.extra, self._capture.inherited)
         data = msgspec.msgpack.encode(_Card(member, counters))
         data = len(data).to_bytes(8, "little") + data
-        return {f"{self._generation}/card": Source.of(np.frombuffer(data, np.uint8))}
+        return {f"{self._generation}/card": Offer.of(np.frombuffer(data, np.uint8))}
 
-    def write_shards(self, file: IO[bytes]) -> dict[str, Source]:
+    def write_shards(self, file: IO[bytes]) -> dict[str, Offer]:
         """Returns the coded bytes, to offer."""
         self._file, self._header = file, self._blank_header()
         start = file.write(frame(self._header))
@@ -170,7 +170,7 @@ class _Draft:
         for start, size in placement.slices(sized):
             rows = np.empty((len(digests), size), np.uint8)
             self._link.fetch(
-                Part(piece.host, f"{self._generation}/coded", offset, out)
+                Fetch(piece.host, f"{self._generation}/coded", offset, out)
                 for piece, row, end in zip(sized.stripe.data, rows, sizes, strict=True)
                 for offset, out in segment_slice(sized, piece.number, start, end, row)
             )
@@ -200,13 +200,13 @@ class _Draft:
     def _fetch_cards(self) -> list[_Card]:
         group, key = self._placement.group(self._rank), f"{self._generation}/card"
         sizes = np.empty(len(group), "<u8")
-        self._link.fetch(Part(r, key, 0, sizes[n : n + 1].view("u1")) for n, r in enumerate(group))
+        self._link.fetch(Fetch(r, key, 0, sizes[n : n + 1].view("u1")) for n, r in enumerate(group))
         if sizes.max() > _LARGEST_CARD:
             raise PeerError(
                 f"Rank {group[sizes.argmax()]} has over 64 MiB of counters and `extra`."
             )
         data = [np.empty(size, np.uint8) for size in sizes]
-        self._link.fetch(Part(rank, key, 8, out) for rank, out in zip(group, data, strict=True))
+        self._link.fetch(Fetch(rank, key, 8, out) for rank, out in zip(group, data, strict=True))
         return [msgspec.msgpack.decode(each.data, type=_Card) for each in data]
 
     def _append(self, data: np.ndarray) -> None:

@@ -10,7 +10,7 @@ import zmq
 from threaded_job import make_members, on_all
 
 import perturbax as px
-from perturbax.cluster import Link, Part, Source, _listener
+from perturbax.cluster import Fetch, Link, Offer, _listener
 
 DATA = np.random.default_rng(0).integers(256, size=3 * 2**20 + 5, dtype=np.uint8)
 
@@ -26,7 +26,7 @@ class Pair:
 
     def fetch(self, key="data", offset=0, size=DATA.size, link=None):
         out = np.zeros(size, np.uint8)
-        (link or self.links[0]).fetch([Part(1, key, offset, out)])
+        (link or self.links[0]).fetch([Fetch(1, key, offset, out)])
         return out
 
     def assert_still_serves(self):
@@ -39,7 +39,7 @@ def pair(monkeypatch):
     members = make_members(["a", "b"], monkeypatch, timeout=3600)
     links = [Link(each) for each in members]
     assert on_all(lambda link: link.open([0, 1]), links) == [None, None]
-    with links[1].offering({"data": Source.of(DATA.copy())}):
+    with links[1].offering({"data": Offer.of(DATA.copy())}):
         yield Pair(members, links)
     for link in links:
         link.close()
@@ -104,7 +104,7 @@ def test_a_reply_of_the_wrong_size_is_not_taken(pair, monkeypatch, size):
     with monkeypatch.context() as patched:
         patched.setattr(_listener.Listener, "_answer", lambda *_: (b"", b"\1" * size))
         with pytest.raises(px.PeerError, match="not the 8 bytes asked for|refused or lost"):
-            pair.links[0].fetch([Part(1, "data", 0, out)])
+            pair.links[0].fetch([Fetch(1, "data", 0, out)])
     assert not out.any()
     pair.assert_still_serves()
 
@@ -117,7 +117,7 @@ def test_a_peer_that_dies_halfway_is_noticed_at_once(pair):
             closing.start()
             closing.join(0.2)  # It cannot finish before this returns.
 
-    with pair.links[1].offering({"dying": Source(DATA.size, read)}):
+    with pair.links[1].offering({"dying": Offer(DATA.size, read)}):
         with pytest.raises(px.PeerError, match="rank 1 .*refused or lost"):
             pair.fetch("dying")
         closing.join()

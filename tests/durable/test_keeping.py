@@ -4,10 +4,11 @@ import contextlib
 import json
 import os
 import shutil
+import warnings
 
 import orbax.checkpoint as ocp
 import pytest
-from disks import read_tree
+from disks import LAST_OF_A_FULL, before_writes, no_space, read_tree
 from runs import EXACT_PATCHES, assert_loads, full_steps, load, manager, save
 from states import small
 
@@ -77,8 +78,44 @@ def test_rolling_back_again_and_again_takes_bounded_room(tmp_path):
         with rolling_back():
             save(tmp_path, [11, 12, 14, 16], start=10, offset=n, **EXACT_PATCHES)
         sizes.append(len(read_tree(tmp_path)))
-    assert sizes[3] == sizes[-1]
+    assert sizes[5] == sizes[-1]
     assert_loads(tmp_path, 20, step=20)
+
+
+def test_rolling_back_at_every_start_spares_what_the_first_rollback_left(tmp_path):
+    save(tmp_path, [100], full_every=100)
+    save(tmp_path, [150], full_every=100)
+    for _ in range(6):
+        with warnings.catch_warnings(action="ignore"):
+            save(tmp_path, [101], start=100, full_every=100)
+    assert_loads(tmp_path, 150, step=150)
+
+
+def test_saving_the_restored_step_again_keeps_its_place(tmp_path):
+    save(tmp_path, [10, 20])
+    save(tmp_path, [20, 30])
+    assert full_steps(tmp_path) == [20, 30]
+
+
+def test_a_rollback_that_is_never_committed_leaves_the_snapshots(tmp_path, monkeypatch):
+    run, local = tmp_path / "run", {"local_dir": tmp_path / "local"}
+    save(run, range(10, 16), **local)
+    with monkeypatch.context() as patched, rolling_back(), pytest.raises(px.StorageError):
+        before_writes(LAST_OF_A_FULL, no_space, patched.setattr)
+        save(run, [11], start=10, offset=100, **local)
+    assert_loads(run, 15, **local)
+
+
+def test_a_restore_that_fails_changes_nothing_for_the_next_save(tmp_path):
+    with manager(tmp_path, **EXACT_PATCHES) as writer:
+        writer.restore(small(0))
+        for step in 1, 2:
+            writer.save(step, small(step))
+        with pytest.raises(px.InputError):
+            writer.restore(small(0), step=99)
+        writer.save(4, small(4))
+    assert full_steps(tmp_path) == [1, 4]
+    assert_loads(tmp_path, 2, step=2, **EXACT_PATCHES)
 
 
 def test_the_last_true_checkpoint_outlasts_a_crash_loop(tmp_path):

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from disks import PACK, before_writes
+from jax.experimental.layout import Format, Layout
 from states import assert_same_bits, make_mesh, normal, put, small, zoo
 
 import perturbax as px
@@ -113,6 +114,9 @@ def test_a_large_state_waits_for_the_devices_search(tmp_path, monkeypatch):
     monkeypatch.setattr(_saver, "_MOST_SEARCHED_ON_HOST", 0)
     monkeypatch.setattr(_finite, "_BATCH", 2)
     monkeypatch.setattr(_saver, "find_on_host", lambda *_: [])
+    turned = Format(Layout(major_to_minor=(1, 0)), jnp.ones(()).sharding)
+    with pytest.raises(px.InputError, match="has NaN"):
+        px.Manager(tmp_path, full_every=1).save(1, jax.device_put(jnp.full((3, 4), np.nan), turned))
     with pytest.raises(px.InputError, match=r"has NaN in state\[4\], so"):
         px.Manager(tmp_path, full_every=1).save(1, [jnp.ones(3)] * 4 + [jnp.full(3, np.nan)])
 

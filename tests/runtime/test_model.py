@@ -45,6 +45,8 @@ class Model:
 
     def add_full(self, new, follows):
         self.num_due = new.num_due = self.num_due + new.due
+        roots = (chain[0] for chain in self.chains)
+        new.due |= any(x.due and x.step == new.step and x.aside_since is None for x in roots)
         for saved in itertools.chain(*self.chains):
             if saved.step > follows and saved.aside_since is None:
                 saved.aside_since = self.num_due
@@ -59,8 +61,9 @@ class Model:
         def waits(saved):
             return saved.aside_since is not None and self.num_due - saved.aside_since < KEEP
 
-        waiting = [chain[0] for chain in self.chains if any(map(waits, chain))]
-        dropped = [x for x in waiting if not x.due][:-KEEP]
+        waiting = [c for c in self.chains if any(map(waits, c)) and not c[0].due]
+        furthest = sorted(waiting, key=lambda c: -max(x.step for x in c if waits(x)))[:KEEP]
+        dropped = [chain[0] for chain in waiting[:-KEEP] if chain not in furthest]
         for chain in self.chains:
             root = chain[0]
             while chain and not (

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from disks import LAST_OF_A_FULL, before_writes, no_space
-from runs import assert_loads, load, manager
+from runs import assert_loads, full_steps, load, manager, save
 from states import small
 
 import perturbax as px
@@ -83,6 +83,17 @@ def test_a_long_evaluation_can_call_save_again(tmp_path, step, num_written):
             assert writer.should_stop == (n >= 3)
     assert writer.metrics["full/count"] == writer.metrics["save/count"] == num_written
     assert_loads(tmp_path, step)
+
+
+def test_preemptions_push_out_nothing_that_fell_due(tmp_path):
+    save(tmp_path, [100, 200], full_every=100)
+    for step in range(201, 209, 2):
+        with manager(tmp_path, full_every=100) as writer:
+            writer.restore(small(0))
+            writer.save(step, small(step))
+            notice()
+            writer.save(step + 1, small(step + 1))
+    assert full_steps(tmp_path) == [100, 200, 207, 208]
 
 
 def test_an_earlier_failed_write_does_not_cost_the_last_step(tmp_path, monkeypatch):

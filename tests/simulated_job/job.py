@@ -18,13 +18,13 @@ from perturbax.cluster import ADDRESS
 from perturbax.durable import Outline, Writer
 from perturbax.durable._write_full import FullWriter
 from perturbax.formats import Capture, Name, Stamp
-from perturbax.runtime._decision import Request
+from perturbax.runtime._decision import RestoreRequest
 from perturbax.runtime._job import Job
 from perturbax.runtime._metrics import Metrics
 from perturbax.runtime._restore import restore
 from perturbax.runtime._saver import Saver
 from perturbax.runtime._schedule import Due
-from perturbax.runtime._settings import Settings
+from perturbax.runtime._settings import ManagerSettings
 from simulated_job.coordinators import Following, Leading
 from simulated_job.link import CountingLink, Snapshots
 from simulated_job.meter import Meter
@@ -54,7 +54,7 @@ class Simulation(contextlib.ExitStack):
     def __enter__(self):
         self._folder = Path(self.enter_context(tempfile.TemporaryDirectory()))
         self._blobs = Blobs(self.enter_context((self._folder / "blobs").open("w+b")))
-        self._settings = Settings(
+        self._settings = ManagerSettings(
             full_every=self._num_patches + 1,
             policy=checkpoint.delta(2),
             keep=1,
@@ -205,7 +205,9 @@ class Simulation(contextlib.ExitStack):
             return template
 
         with mock.patch("perturbax.runtime._restore.build", build), meter.phase(phase):
-            report = restore(job, Request(None, False, True, 1), self.state.tree, None).report
+            report = restore(
+                job, RestoreRequest(None, False, True, 1), self.state.tree, None
+            ).report
             for level in job.levels:
                 if error := level.take_error():
                     raise error

@@ -8,7 +8,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding
 
 from perturbax.layout.leaves import describe
-from perturbax.runtime._capture import Layout
+from perturbax.runtime._capture import StateLayout
 
 DEVICES_PER_HOST, NUM_PARAMETERS = 8, 332
 DRIFT = 0.01  # The most that a value moves in one step.
@@ -53,7 +53,9 @@ class State:
         }
 
     def layout(self, rank):
-        return Layout.of(jax.tree.structure(self.tree), describe(self.tree), rank, self.num_hosts)
+        return StateLayout.of(
+            jax.tree.structure(self.tree), describe(self.tree), rank, self.num_hosts
+        )
 
 
 @functools.cache

@@ -4,7 +4,7 @@ import hypothesis
 import numpy as np
 from hypothesis import strategies as st
 
-from perturbax.cluster import Part
+from perturbax.cluster import Fetch
 from perturbax.snapshots._runs import fetch_in_runs
 
 DATA = np.random.default_rng(0).integers(256, size=(2, 2**23), dtype=np.uint8)
@@ -23,7 +23,7 @@ def fetch(steps):
     """Each step is a rank, the gap after the part before, and a size. Counts the requests."""
     link, parts, end = FakeLink(), [], 0
     for rank, gap, size in steps:
-        parts.append(Part(rank, "file", start := max(end + gap, 0), np.zeros(size, np.uint8)))
+        parts.append(Fetch(rank, "file", start := max(end + gap, 0), np.zeros(size, np.uint8)))
         end = start + size
     fetch_in_runs(link, iter(parts))
     for rank, _, offset, out in parts:

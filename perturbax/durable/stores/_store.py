@@ -7,7 +7,8 @@ from typing import Any, Protocol, TypeVar
 import numpy as np
 
 Buffer = bytes | np.ndarray  # An array is of bytes.
-_T, _R = TypeVar("_T"), TypeVar("_R")
+_T = TypeVar("_T")
+_R = TypeVar("_R")
 
 
 class Store(Protocol):
@@ -50,7 +51,7 @@ class Store(Protocol):
     def folders(self, folder: str, skip: Collection[str] = ()) -> list[str]:
         """The names of the folders in `folder`, but for those that start with any of `skip`.
 
-        A bucket must list all the files in them to find out, so skip what is known to be large.
+        On S3 it must list all the files in them to find out.
         """
         ...
 
