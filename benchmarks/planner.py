@@ -42,6 +42,8 @@ class Timeline:
 
     def __init__(self, job, full_every, bits, patch_every, snapshot_every, tolerate, blocking):
         transfer = job["state_size"] / job["bandwidth"]
+        full_latency = LATENCY + 1e-3 * job["hosts"]
+        patch_latency = LATENCY + 1e-4 * job["hosts"]
         self.steps = math.lcm(full_every, snapshot_every or 1)
         self.durable, self.local = [], []  # (time, step)
         intervals = [n for n in (full_every, patch_every, snapshot_every) if n]
@@ -54,11 +56,15 @@ class Timeline:
                 paused += pause
                 self.local.append((now + paused + pause, step))
             if step % full_every == 0:
-                paused += transfer + LATENCY if blocking else job["full_pause"]
-                self.durable.append((now + paused + (0 if blocking else transfer + LATENCY), step))
+                paused += transfer + full_latency if blocking else job["full_pause"]
+                self.durable.append(
+                    (now + paused + (0 if blocking else transfer + full_latency), step)
+                )
             elif patch_every and step % patch_every == 0:
                 paused += job["patch_pause"]
-                self.durable.append((now + paused + transfer * (bits + 0.25) / 32 + LATENCY, step))
+                self.durable.append(
+                    (now + paused + transfer * (bits + 0.25) / 32 + patch_latency, step)
+                )
         self.period = self.steps * job["step_time"] + paused
 
     def newest(self, saves, time):
@@ -101,7 +107,7 @@ def simulate(
                 if patches:
                     progress -= job.get("patch_cost", ROUNDING_COST[bits] * patch_every)
             if blocking:  # Daly's job does not save again what it has just read.
-                up += transfer + LATENCY
+                up += transfer + LATENCY + 1e-3 * hosts
             durable, local = line.newest(line.durable, up), line.newest(line.local, up)
             if durable is not None:
                 stored = progress + durable

@@ -14,7 +14,7 @@ joining real ones, which is Orbax's own share, is measured apart, in a new proce
 
 import argparse
 import multiprocessing
-import pickle
+import msgspec
 import sys
 import time
 from pathlib import Path
@@ -142,7 +142,7 @@ def resident(field):
 
 def join(path, num_ranks):
     """The number of keys, the bytes read and written, the seconds, and the memory."""
-    ranks = dict(pickle.loads(path.read_bytes())[:num_ranks])
+    ranks = dict(msgspec.msgpack.decode(path.read_bytes())[:num_ranks])
     Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
     before, start, cpu = resident("VmRSS"), time.perf_counter(), time.process_time()
     files = _ocdbt.join(ranks, {}, "d/")
@@ -176,7 +176,7 @@ def show_joins(counts, num_hosts):
 
     with common.scratch() as scratch:
         keys = [(folder(rank), rank_keys(schema, names, rank)) for rank in range(max(counts))]
-        (path := scratch / "keys").write_bytes(pickle.dumps(keys))
+        (path := scratch / "keys").write_bytes(msgspec.msgpack.encode(keys))
         header = ["Orbax's own share: ranks joined", "Keys", "Read, MB", "Written, MB"]
         common.table([*header, "Seconds", "CPU seconds", "Resident memory, MB"], rows(path))
 

@@ -24,7 +24,8 @@ class Job:
     spread: float  # The chance that a failure takes one more host of the group, again and again.
     restart: float
     transfer: float  # Moving the whole state to or from durable storage.
-    latency: float  # Added to each write.
+    full_latency: float  # Added to the write of a full checkpoint,
+    patch_latency: float  # and of a patch.
     full_pause: float
     patch_pause: float
     snapshot_pause: float  # With one checksum.
@@ -59,7 +60,8 @@ def forecast(
     snapshot_pause = job.snapshot_pause * (1 + tolerate) / 2 if tolerate else 0.0
     durable_pause = (job.full_pause + patches * job.patch_pause) / (patches + 1)
     stretch = 1 + durable_pause / work + snapshot_pause / snapshot_work  # Wall time for each work.
-    full_write, patch_write = job.transfer + job.latency, share * job.transfer + job.latency
+    full_write = job.transfer + job.full_latency
+    patch_write = share * job.transfer + job.patch_latency
 
     def count(period: Any) -> Any:
         """How many such periods fit in an average time up."""

@@ -15,6 +15,10 @@ from perturbax.counts import whole_number
 from perturbax.errors import InputError
 
 _LATENCY = 0.1  # Seconds that any save takes, however small.
+# What rank 0 adds, in seconds, by `benchmarks/simulated.py`. For each host: to a pause, in which
+# the ranks agree, and to the commit of a patch and of a full checkpoint. For each shard: to the
+# joining of a full checkpoint's keys, which Orbax does too.
+_AGREEMENT, _PATCH_COMMIT, _FULL_COMMIT, _JOIN = 3e-5, 1e-4, 1e-3, 5e-6
 _MAX_TOLERATE = 4
 _CHAINS = np.array([1, 2, 3, 4, 5, 7, 9, 11, 14, 19, 24, 29, 39, 47])  # Patches after a full one.
 _ROUND_STEPS = np.unique(
@@ -68,6 +72,7 @@ def plan(
     spread: float = 0.1,
     group_size: int = 8,
     host_bandwidth: float | str = "10GB/s",
+    shards: int = 0,
     bits: int | None = None,
     restart: float | str = "60s",
     full_pause: float | str | None = None,
@@ -88,6 +93,8 @@ def plan(
         spread: The chance that any other failure takes a second host of its group; then a third.
         group_size: The hosts that share checksums.
         host_bandwidth: At which a host copies its shards. It sets the pauses not measured.
+        shards: In the whole state: its split leaves times their devices. Each adds to the time
+            that a full checkpoint takes.
         bits: Consider only `delta(bits)`.
         restart: From a failure to the next step, without reading durable storage.
         full_pause: How long a full checkpoint holds up the loop; likewise for the next two, of
@@ -119,6 +126,7 @@ def plan(
     copy = state_size / hosts / size("host_bandwidth", host_bandwidth, rate=True)
 
     def pause(name: str, measured: float | str | None, assumed: float) -> float:
+        assumed += _LATENCY / 10 + _AGREEMENT * hosts
         return assumed if measured is None else seconds(name, measured, zero=True)
 
     job = Job(
@@ -130,17 +138,18 @@ def plan(
         spread=float(spread),
         restart=seconds("restart", restart, zero=True),
         transfer=state_size / size("bandwidth", bandwidth, rate=True),
-        latency=_LATENCY,
-        full_pause=pause("full_pause", full_pause, copy + _LATENCY / 10),
-        patch_pause=pause("patch_pause", patch_pause, copy + _LATENCY / 10),
-        snapshot_pause=pause("snapshot_pause", snapshot_pause, 2 * copy + _LATENCY / 10),
+        full_latency=_LATENCY + _FULL_COMMIT * hosts + _JOIN * whole_number("shards", shards, 0),
+        patch_latency=_LATENCY + _PATCH_COMMIT * hosts,
+        full_pause=pause("full_pause", full_pause, copy),
+        patch_pause=pause("patch_pause", patch_pause, copy),
+        snapshot_pause=pause("snapshot_pause", snapshot_pause, copy),
         patch_cost=None if patch_cost is None else number("patch_cost", patch_cost, zero=True),
     )
     return _choose(job, [bits] if bits else list(ROUNDING_COST))
 
 
 def _choose(job: Job, widths: list[int]) -> Plan:
-    dump = job.transfer + job.latency
+    dump = job.transfer + job.full_latency
     needed = job.restart + job.transfer + job.full_pause + job.step + dump
     if needed > 5 * job.mtbf:
         raise InputError(

@@ -19,14 +19,14 @@ from perturbax.checkpoint.codec import Arrays, Codec
 _Rows = tuple[np.ndarray | None, np.ndarray]  # Which blocks (None is all), and a row for each.
 # A call has room for this many patches, within this many bytes, however many it is given. So
 # chains of any length share a program.
-_MOST_PATCHES, _MOST_BYTES = 24, 2**27
+_MOST_PATCHES, _MOST_BYTES = 6, 2**27
+_NUM_CHUNKS = 512  # Few enough to repay a dispatch each, and enough to take little memory.
 
 
 class Part(NamedTuple):
     """One cell of one group."""
 
     codec: Codec
-    chunk: int  # Blocks that the writer worked on at a time.
     blocks: Sequence[np.ndarray]  # `[count, width]` for each member.
     patches: Sequence[_Rows]  # Oldest first.
 
@@ -40,7 +40,8 @@ def replay_jobs(parts: Sequence[Part]) -> Iterator[Callable[[], None]]:
         else:
             alike[kind(part.codec)].append(part)
     for codec, some in alike.items():
-        most = max(LEAST_CHUNK // codec.blocks.width, *(part.chunk for part in some))
+        count = sum(part.codec.blocks.count for part in some)
+        most = max(LEAST_CHUNK // codec.blocks.width, count // _NUM_CHUNKS, 1)
         lane = Lane.of([part.codec for part in some], most)
         for spans in lane.chunks():
             yield functools.partial(_decode_chunk, lane.codec, [(some[s.group], s) for s in spans])

@@ -39,6 +39,7 @@ def plan(
     spread: Annotated[float, _assumed("Chance that a failure takes one more host.")] = 0.1,
     group_size: Annotated[int, _assumed("Hosts that share checksums.")] = 8,
     host_bandwidth: Annotated[str, _assumed("At which a host copies its shards.")] = "10GB/s",
+    shards: Annotated[int, _assumed("In the whole state: split leaves times devices.")] = 0,
     bits: Annotated[int | None, _assumed("Consider only delta with this many bits.")] = None,
     restart: Annotated[str, _measured("From a failure to the next step, less reading.")] = "60s",
     full_pause: Annotated[str | None, _measured("The loop's wait for a full checkpoint.")] = None,

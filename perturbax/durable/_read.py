@@ -20,7 +20,7 @@ from perturbax.layout.boxes import Box, Pieces, assemble
 
 _NUM_THREADS = 4
 # Patches are read and replayed in batches of this share of the values that they apply to.
-_BATCH_SHARE, _LEAST_BATCH = 0.25, 2**23
+_BATCH_SHARE, _LEAST_BATCH = 0.22, 2**23
 _Cells = dict[tuple[int, int], list[Rows]]  # By pool and cell, for each group.
 
 
@@ -157,7 +157,7 @@ class ChainReader:
                 size += length
             codecs = self._unpacker(batch[0]).codecs
             parts = [
-                Part(codecs[p][g], stored.pools[p].groups[g].chunk, arrays, rows)
+                Part(codecs[p][g], arrays, rows)
                 for (p, cell, g), arrays in zip(work, blocks, strict=True)
                 for rows in [[cells[patch][p, cell][g] for patch in batch]]
             ]

@@ -29,7 +29,6 @@ class StoredGroup(Struct, frozen=True):
 
     leaves: Annotated[tuple[Count, ...], Meta(min_length=1)]
     count: Positive
-    chunk: Positive
     squares: tuple[Count | None, ...]
     members: tuple[tuple[Sizes, TypeName, tuple[Axes, ...], Positive], ...]
 
@@ -37,7 +36,7 @@ class StoredGroup(Struct, frozen=True):
     def of(cls, group: Group) -> Self:
         blocks = group.blocks
         members = tuple((m.shape, m.dtype.name, m.spec, m.width) for m in blocks.members)
-        return cls(group.leaves, blocks.count, group.chunk, blocks.squares, members)
+        return cls(group.leaves, blocks.count, blocks.squares, members)
 
     def codec(self, cells: Cells, bits: int | None) -> Codec:
         members = tuple(Member(shape, jnp.dtype(t), spec, n) for shape, t, spec, n in self.members)
@@ -45,7 +44,7 @@ class StoredGroup(Struct, frozen=True):
 
     def check(self, sizes: dict[str, int], leaves: Sequence[StoredLeaf]) -> None:
         used = [sorted(axis for axes in spec for axis in axes) for _, _, spec, _ in self.members]
-        require(sorted(sizes) in used and self.chunk <= self.count, "its blocks fit no cells")
+        require(sorted(sizes) in used, "its blocks fit no cells")
         for i, (shape, dtype, spec, width), j in zip(
             self.leaves, self.members, self.squares, strict=True
         ):

@@ -36,6 +36,12 @@ def test_daly_is_near_youngs_formula_when_failures_are_rare():
     assert plan.daly_time_lost == pytest.approx(math.sqrt(2 * 40 / 1e8), rel=0.01)
 
 
+def test_rank_0s_work_for_each_host_and_shard_lengthens_a_write():
+    job = JOB | {"mtbf": 1e8, "restart": 0, "hosts": 4096, "shards": 25_000_000}
+    write = 40 + 0.1 + 4.096 + 125
+    assert bounds.plan(**job).daly_every == pytest.approx(math.sqrt(2e8 * write) / 1.5, rel=0.01)
+
+
 def test_advice_follows_the_failures_and_the_drill():
     assert bounds.plan(**JOB | {"hosts": 1}).tolerate == 0
     assert bounds.plan(**JOB | {"hosts": 2, "spread": 0.5, "host_bandwidth": 1e12}).tolerate == 1
