@@ -158,10 +158,10 @@ class CountingLink(Link):
     def be_fetched_from(self, purpose):
         """The other ranks take what they need in this round, which must be the true bytes."""
         for key, offset, size in self._demands.get(purpose, ()):
-            (name,) = (name for name in self._sources if name.partition("/")[2] == key)
+            (name,) = (name for name in self._offers if name.partition("/")[2] == key)
             for start in range(offset, offset + size, LARGEST_REPLY):
                 out = np.empty(min(LARGEST_REPLY, offset + size - start), np.uint8)
-                self._sources[name].read(start, out)
+                self._offers[name].read(start, out)
                 assert np.array_equal(out, self._exchange(self._peers.rank, name, start, len(out)))
 
     def _exchange(self, rank, name, offset, size):
