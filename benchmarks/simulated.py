@@ -14,13 +14,13 @@ joining real ones, which is Orbax's own share, is measured apart, in a new proce
 
 import argparse
 import multiprocessing
-import msgspec
 import sys
 import time
 from pathlib import Path
 from unittest import mock
 
 import common
+import msgspec
 import tensorstore as ts
 
 from perturbax.durable import Outline, _chunks, _keys, _ocdbt, _view

@@ -62,6 +62,9 @@ def mistakes(folder, rank):
         with pytest.raises(px.InputError, match=r"state\['own'\] differs between ranks 0 and 1"):
             manager.wait()
         assert manager.restore(at(0))[1].step == 1
+        if rank == 0:
+            with pytest.raises(px.PeerError, match="next save, but rank 1 to close its Manager"):
+                manager.save(2, at(2), force=True)
     with pytest.raises(px.InputError, match="Pass the same settings on every rank"):
         px.Manager(folder / "run", full_every=100 + rank).restore(at(0))
 

@@ -3,7 +3,7 @@
 from perturbax.durable._catalog import Catalog, Listing
 from perturbax.durable._history import History, read_history
 from perturbax.durable._inspect import DirectoryInfo, inspect_directory
-from perturbax.durable._misplaced import check_not_misplaced
+from perturbax.durable._misplaced import check_not_misplaced, run_above
 from perturbax.durable._patchers import Patcher, make_patcher
 from perturbax.durable._plain import Plain, leaf_names, read_plain
 from perturbax.durable._read import ChainReader, Route
@@ -35,4 +35,5 @@ __all__ = [
     "open_store",
     "read_history",
     "read_plain",
+    "run_above",
 ]

@@ -34,6 +34,13 @@ def check_not_misplaced(store: Store) -> list[str]:
     return [root for root, holds in zip(below, found, strict=True) if holds]
 
 
+def run_above(store: Store) -> str | None:
+    """The run whose `full` folder `store` is, if it is one's."""
+    parent, name = posixpath.split(store.root)
+    is_inside = f"{name}/" == _keys.FULL and not parent.endswith(":")
+    return parent if is_inside and _holds_run(open_store(parent)) else None
+
+
 def _holds_run(store: Store, *, plain: bool = False) -> bool:
     try:
         return bool(Catalog(store).scan().names() or (plain and list_plain(store, "")))

@@ -18,7 +18,7 @@ import perturbax as px
 FULL_EVERY, PATCH_EVERY, KEEP, BITS = 12, 2, 2, 8
 _SHAPE = 840, 64  # Any number of hosts up to 8 divides it.
 STATE_BYTES = 2 * 4 * _SHAPE[0] * _SHAPE[1]
-_READER_PAUSE = 0.5
+_READER_PAUSE = 1.0
 _ROUNDING = 0.05  # Of a patch. Two steps' values differ by 0.67 on average.
 
 

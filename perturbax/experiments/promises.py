@@ -5,7 +5,7 @@ from collections.abc import Collection
 from typing import Any
 
 from perturbax.errors import PerturbaxError
-from perturbax.experiments._soak_worker import FULL_EVERY, PATCH_EVERY
+from perturbax.experiments._soak_worker import FULL_EVERY, KEEP, PATCH_EVERY
 
 Event = dict[str, Any]
 
@@ -22,6 +22,7 @@ class Promises:
     snapshot: int | None = None  # and with a snapshot on every host.
     wiped: set[str] = dataclasses.field(default_factory=set)  # Since that snapshot.
     last_due: int | None = None  # The last full checkpoint that was not a restart's.
+    has_rolled_back: bool = False  # Since that one.
     committed_by: int = -1  # The last life to commit. What earlier ones did after that is void.
     restored: int = 0
     reader_saw_one: bool = False
@@ -40,12 +41,19 @@ class Promises:
         elif "rolled_back" in event:
             _check_state(event, step := event["rolled_back"])
             self.restored, self.full, self.durable, self.snapshot = step, step, step, None
+            self.has_rolled_back = True
         elif "saved" in event:
             self._note_save(event)
 
     def check_kept(self, steps: Collection[int]) -> None:
-        """No run of crashes and no rollback takes away the last checkpoint that fell due."""
-        if self.last_due is not None and self.last_due not in steps:
+        """No run of crashes and no rollback takes away the last checkpoint that fell due.
+
+        Only `KEEP` more of them do, whose commits the job may have died too soon to report.
+        """
+        if self.last_due is None or self.last_due in steps:
+            return
+        later = (step for step in steps if step > self.last_due or self.has_rolled_back)
+        if sum(step % FULL_EVERY == 0 for step in later) < KEEP:
             raise SoakError(f"Lost commit: the full checkpoint of step {self.last_due} is gone")
 
     def _note_save(self, event: Event) -> None:
@@ -54,7 +62,7 @@ class Promises:
         if event["full"] >= 0:
             self.committed_by = event["life"]
             if event["full"] % FULL_EVERY == 0 and event["full"] == self.full:
-                self.last_due = self.full
+                self.last_due, self.has_rolled_back = self.full, False
         if event["saved"] - 1 > self.restored:  # A `save` returns once the one before is whole.
             self.snapshot, self.wiped = max(self.snapshot or 0, event["saved"] - 1), set()
 

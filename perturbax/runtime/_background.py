@@ -1,10 +1,12 @@
 """One background thread, with a bounded queue."""
 
+import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
+from perturbax.errors import StorageError
 from perturbax.formats import Capture
 from perturbax.runtime._metrics import Metrics
 
@@ -63,5 +65,10 @@ class Background:
             if (size := job()) is not None:
                 self._metrics.wrote(kind, step, size, time.perf_counter() - start)
         except Exception as error:
+            if isinstance(error, RuntimeError) and not threading.main_thread().is_alive():
+                error = StorageError(
+                    f"The script ended before step {step} was written, so it is lost. Call "
+                    "`close`, or use the Manager in a `with` block."
+                )
             self.error = self.error or error
             self._metrics.failed(kind, step, error)  # The script may end before anything can raise.

@@ -13,6 +13,7 @@ from perturbax.durable import (
     Route,
     check_not_misplaced,
     read_history,
+    run_above,
 )
 from perturbax.errors import DamageError, InputError, StorageError
 from perturbax.formats import Counters, Generation, Name, PlacementRule, Stamp
@@ -114,6 +115,11 @@ class Judge:
             ever = any(record.stamp.ever_approximate for record in history.fulls)
             stamp = Stamp(plain.step, 0.0, ever)
             decision = Decision(source="full", stamp=stamp, plain=plain, has_fallback=bool(option))
+            if run := run_above(self._catalog.store):
+                decision.cautions = [
+                    f"{self._catalog.where()} is read as plain Orbax's: without digests, patches "
+                    f"or `extra`. It is a part of the run in {run}: give the Manager that."
+                ]
         elif option is None:
             cautions = self._explain_nothing(options, damage)
             return Decision(source="fresh", stamp=Stamp(0, 0.0, False), cautions=cautions)
@@ -214,12 +220,16 @@ class Judge:
         )
         steps = ", ".join(map(str, sorted({x.step for x in (*options, *self.history.plain)})))
         if request.step is not None and (options or not damage):
+            is_patch = any(name.step == request.step for name in self.history.chains)
             if not steps:
                 check_not_misplaced(self._catalog.store)
             raise InputError(
                 f"Step {request.step} cannot be restored from {where}. Steps that can: "
                 f"{steps or 'none'}."
-                + (" Patches count only with a policy and exact=False." * (not request.approximate))
+                + (
+                    " Patches count only with a policy and exact=False."
+                    * (is_patch and not request.approximate)
+                )
                 + (f" Damage found: {found}." if damage else "")
             )
         if damage or self.history.records:

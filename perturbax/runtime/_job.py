@@ -1,6 +1,7 @@
 """What a Manager has once its ranks have met: the directory, the other ranks, and the levels."""
 
 import dataclasses
+import logging
 import os
 from collections.abc import Callable
 from typing import Self
@@ -15,6 +16,8 @@ from perturbax.runtime._metrics import Metrics
 from perturbax.runtime._settings import ManagerSettings
 from perturbax.runtime._snapshot_level import SnapshotLevel
 from perturbax.snapshots import HostFolder
+
+_log = logging.getLogger("perturbax")
 
 
 @dataclasses.dataclass
@@ -74,6 +77,13 @@ class Job:
                     raise InputError(
                         f"{catalog.where()} holds a run that reached step {last}, and saving step "
                         f"{step} would abandon it. Call `restore` first, or use a new directory."
+                    )
+                if names:
+                    _log.warning(
+                        "%s holds a run that reached step %d. It was not restored, and `keep` "
+                        "will remove it as this job saves on.",
+                        catalog.where(),
+                        last,
                     )
             return catalog.claim(seen)
         except OSError as error:

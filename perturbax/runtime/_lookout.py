@@ -7,6 +7,7 @@ alarm instead, and one that has stopped calling `save` looks for alarms.
 
 import atexit
 import contextlib
+import dataclasses
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -64,6 +65,12 @@ class Lookout:
         """Surrounds the main thread's other work with the levels, which this thread then leaves."""
         with self._turn:
             yield
+
+    def take_leave(self) -> None:
+        """Meet the others briefly at `close`. One that is saving alone then hears why at once."""
+        peers = dataclasses.replace(self._peers, timeout=min(self._peers.timeout, _GRACE))
+        with contextlib.suppress(PeerError):
+            peers.together("close its Manager")
 
     def announce_leaving(self) -> None:
         if self._peers.size > 1:

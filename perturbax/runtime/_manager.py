@@ -162,6 +162,8 @@ class Manager:
         """
         step = whole_number("step", step, 0)
         job, saver, lookout = self._join()
+        if extra is None and self._given and self._given.step == step:
+            extra = json.loads(self._given.extra or "null")
         if stopping := self._notices.poll():
             with lookout.quiet():
                 saver.drain()  # An earlier failure must not cost this step too.
@@ -181,12 +183,7 @@ class Manager:
         self._schedule.saved(step)
         self._given = Given(step, state, extra)
         if due.rolls_back:
-            warnings.warn(
-                f"Saving step {step} rolls the run back from step {reached}. What came after "
-                f"step {due.follows} is set aside: `restore(..., step=)` still loads its "
-                f"checkpoints and patches, until {job.settings.keep} more have fallen due.",
-                stacklevel=2,
-            )
+            warnings.warn(self._schedule.describe_rollback(due, reached), stacklevel=2)
         if stopping:
             with lookout.quiet():
                 saver.drain(but_raise=job.durable)
@@ -236,6 +233,8 @@ class Manager:
                 # An exception, here or on another rank, ends the job and says more than the signal.
                 if is_failing or joined.lookout.has_rescued:
                     self._notices.acted()
+            elif not is_failing:
+                joined.lookout.take_leave()
             joined.saver.wait()
         finally:
             joined.saver.close()

@@ -70,5 +70,7 @@ def rescue(job: Job, saver: Saver, step: int | None, save_state: Callable[[], No
         elif way == "capture" and latest and not job.durable.has_in_full(latest.due.step):
             saver.save_latest_in_full()
         saver.wait()
+        if last := job.durable.writer and job.durable.writer.last:
+            _log.warning("Closing after a preemption notice, with step %d saved.", last.step)
     except PerturbaxError as error:
         _log.error("Could not save after the preemption notice: %s", error)

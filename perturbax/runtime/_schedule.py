@@ -54,5 +54,13 @@ class Schedule:
         rolls_back = full and self.reached > (step if follows == step - 1 else follows)
         return Due(step, full, patch, snapshot, follows, counts, rolls_back)
 
+    def describe_rollback(self, due: Due, reached: int) -> str:
+        cause = f", since step {due.follows} was restored" if due.step > due.follows + 1 else ""
+        return (
+            f"Saving step {due.step} rolls the run back from step {reached}{cause}. What came "
+            f"after step {due.follows} is set aside: `restore(..., step=)` still loads its "
+            f"checkpoints and patches, until {self.settings.keep} more have fallen due."
+        )
+
     def saved(self, step: int) -> None:
         self.last = self.reached = step

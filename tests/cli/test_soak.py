@@ -67,7 +67,8 @@ def test_an_abandoned_state_a_lost_checkpoint_and_a_fresh_reader_are_seen():
     with pytest.raises(SoakError, match="had been abandoned"):
         promises.note(found | {"restored": 24})
     with pytest.raises(SoakError, match="step 12 is gone"):
-        promises.check_kept([13, 14])
+        promises.check_kept([0, 13, 14, 24])
+    promises.check_kept([24, 36])
     promises.note(found | {"read": 12})
     with pytest.raises(SoakError, match="told that it is fresh"):
         promises.note(found | {"read": 0, "source": "fresh"})

@@ -5,6 +5,7 @@ import json
 import os
 import shutil
 import warnings
+from pathlib import Path
 
 import orbax.checkpoint as ocp
 import pytest
@@ -196,7 +197,21 @@ def test_the_parent_of_a_run_starts_afresh_with_a_warning(tmp_path):
     save(tmp_path / "run", [10])
     with pytest.warns(UserWarning, match=f"but {tmp_path}/run holds a run"):
         assert load(tmp_path)[1].source == "fresh"
-    assert_loads(tmp_path / "run" / "full", 10)  # To plain Orbax, that is the run.
+    with pytest.warns(UserWarning, match=f"is a part of the run in {tmp_path}/run: give"):
+        assert_loads(tmp_path / "run" / "full", 10)
+
+
+@pytest.mark.parametrize("directory", [Path("s3://bucket/run"), "gs:bucket/run"])
+def test_a_url_that_has_lost_a_slash_is_no_local_folder(directory):
+    with pytest.raises(px.InputError, match="would be a local folder.*//bucket/folder"):
+        manager(directory)
+
+
+def test_saving_on_without_a_restore_is_logged(tmp_path, caplog):
+    save(tmp_path, [10])
+    with manager(tmp_path) as writer:
+        writer.save(100, small(100))
+    assert "reached step 10. It was not restored" in caplog.text
 
 
 def test_an_unfinished_step_of_plain_orbax_in_commit_file_mode_is_not_adopted(tmp_path):

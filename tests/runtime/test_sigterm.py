@@ -79,10 +79,10 @@ def test_a_long_evaluation_can_call_save_again(tmp_path, step, num_written):
         for n in range(6):
             if n == 3:
                 notice()
-            writer.save(step, small(step))
+            writer.save(step, small(step), extra=None if n else "row")
             assert writer.should_stop == (n >= 3)
     assert writer.metrics["full/count"] == writer.metrics["save/count"] == num_written
-    assert_loads(tmp_path, step)
+    assert assert_loads(tmp_path, step).extra == "row"
 
 
 def test_preemptions_push_out_nothing_that_fell_due(tmp_path):

@@ -1,10 +1,12 @@
 """Files by name, in a folder or a bucket. Nothing here caches what it has seen."""
 
 import os
+import re
 
 from perturbax.durable.stores._bucket import Bucket
 from perturbax.durable.stores._folder import Folder
 from perturbax.durable.stores._store import Buffer, Store, in_parallel
+from perturbax.errors import InputError
 
 __all__ = ["Bucket", "Buffer", "Folder", "Store", "in_parallel", "is_url", "open_store"]
 
@@ -16,4 +18,9 @@ def is_url(directory: str | os.PathLike) -> bool:
 def open_store(directory: str | os.PathLike) -> Store:
     """The store at a path or a URL. A later change of the working directory does not move it."""
     text = os.fspath(directory).removeprefix("file://")
+    if re.match(r"(gs|s3):(?!//)", text):
+        raise InputError(
+            f"{text} would be a local folder. For a bucket write {text[:3]}//bucket/folder, as a "
+            "string: `pathlib` drops the second slash."
+        )
     return Bucket(text) if is_url(text) else Folder(os.path.abspath(os.path.expanduser(text)))
