@@ -91,7 +91,8 @@ class Taker:
             peers.together("write its snapshot", self._guarded(write_shards))
             peers.together("exchange checksums", self._guarded(write_checksums))
         self._whole = generation
-        self._inherited.add(generation)
+        if generation.retake:  # It has the epoch of the job that saved the state.
+            self._inherited.add(generation)
         return draft.size
 
     def _is_obsolete(self, new: Generation, old: Generation) -> bool:

@@ -87,7 +87,8 @@ def test_shards_that_come_from_an_accelerator_need_no_second_copy(tmp_path, monk
     with px.Manager(tmp_path, full_every=1) as manager:
         manager.save(1, state)
         assert_same_bits(manager.restore(state)[0], state)
-    assert sizes[0] < 5000  # The leaves that are NumPy's and Python's.
+        manager.save(2, small(2))
+    assert len(sizes) == 1 and sizes[0] < 5000  # The leaves that are NumPy's and Python's.
 
 
 @pytest.mark.parametrize("dtype", [np.float32, jnp.bfloat16, np.complex64])

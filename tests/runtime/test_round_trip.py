@@ -100,6 +100,21 @@ def test_plain_orbax_restores_a_full_checkpoint(tmp_path):
         assert_same_bits(plain.restore(5, args=ocp.args.StandardRestore(state)), state)
 
 
+@pytest.mark.filterwarnings("ignore:Sharding info not provided")
+@pytest.mark.parametrize("devices", [[0, 1, 2, 3, 4, 5, 6, 7], [3, 1, 2, 0]])
+def test_plain_orbax_needs_no_template_even_for_shards_of_several_chunks(tmp_path, devices):
+    mesh = jax.sharding.Mesh(np.array(jax.devices())[devices].reshape(-1, 2), ("x", "y"))
+    state = {"w": put(normal(0, 6, 1024, 512), mesh, None, "x"), "rest": [np.arange(3), {}, 7]}
+    state["key"] = jax.random.key(1)
+    with px.Manager(tmp_path, full_every=5) as manager:
+        manager.save(5, state)
+        assert_same_bits(manager.restore(state)[0], state)
+    with ocp.CheckpointManager(tmp_path / "full") as plain:
+        restored = plain.restore(5, args=ocp.args.StandardRestore())
+    assert_same_bits(restored, state)
+    assert restored["w"].sharding == state["w"].sharding
+
+
 @pytest.mark.parametrize(
     "state",
     [

@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 from disks import LAST_OF_A_FULL, before_writes, no_space
 from runs import assert_loads, full_steps, load, manager, save
-from states import small
+from states import assert_same_bits, make_mesh, small, zoo
 
 import perturbax as px
 
@@ -138,6 +138,18 @@ def test_an_exception_after_a_notice_writes_what_can_be_trusted(tmp_path, fate, 
         raise ChildProcessError("The signal has killed a data worker.")
     report = assert_loads(tmp_path / "run", step)
     assert (report.source, report.extra) == ("full", {"row": step})
+
+
+def test_every_kind_of_array_can_be_written_after_an_exception(tmp_path):
+    state = zoo(2, make_mesh()) | {"numpy": np.int64(2)}
+    with pytest.raises(KeyError), manager(tmp_path) as writer:
+        for step in 1, 2:
+            writer.save(step, state)
+        notice()
+        raise KeyError
+    restored, report = manager(tmp_path).restore(state)
+    assert report.step == 2
+    assert_same_bits(restored, state)
 
 
 def test_an_exception_without_a_notice_writes_nothing(tmp_path):
