@@ -181,7 +181,8 @@ def test_the_wrong_directory_is_never_silently_fresh(root):
     for part in "full/1", "full/1/default", "commits", "patches":
         with pytest.raises(px.InputError, match=f"is a part of the run in {root}\\."):
             assert_restores(f"{root}/{part}", 1)
-    assert_restores(f"{root}/full", 1)
+    with pytest.warns(UserWarning, match="is a part of the run in"):
+        assert_restores(f"{root}/full", 1)
     with pytest.warns(UserWarning, match=f"Starting afresh.*but {root} holds a run"):
         assert_restores(root.rpartition("/")[0], 0)
 
