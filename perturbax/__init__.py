@@ -11,14 +11,16 @@ from perturbax.errors import (
     SupersededError,
 )
 from perturbax.launch import initialize
-from perturbax.runtime import Manager, Report
+from perturbax.runtime import Checkpointer, Manager, PerHost, Report
 
 __all__ = [
+    "Checkpointer",
     "DamageError",
     "DamageWarning",
     "InputError",
     "Manager",
     "PeerError",
+    "PerHost",
     "PerturbaxError",
     "Report",
     "StorageError",

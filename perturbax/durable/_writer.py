@@ -132,8 +132,9 @@ class Writer:
         if parent is None or chain.patcher is None:
             return None
         name, peers = Name(self.epoch, serial, "patch", stamp.step), self._peers
-        fields = {"follows": stamp.step - 1, "exact": False, "parent": parent}
-        fields["coding"] = chain.patcher.coding
+        coding = chain.patcher.coding
+        fields = {"follows": stamp.step - 1, "parent": parent}
+        fields |= {"coding": coding, "exact": coding.lossless}
 
         def write() -> _Receipt:
             pieces, copies = make()

@@ -19,6 +19,7 @@ class Coding(Struct, frozen=True):
 
     bits: Literal[1, 2, 4, 8] | None  # None: the blocks' own bytes.
     everything: bool  # Whether it has every block, and so no mask.
+    lossless: bool = False  # Whether it has every block that changed, exactly.
 
     def __post_init__(self) -> None:
         require(bool(self.bits) or not self.everything, "its coding is of no policy")

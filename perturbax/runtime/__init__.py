@@ -1,8 +1,18 @@
 """The Manager: what is due, one capture for it, and the choice of what to recover from."""
 
+from perturbax.runtime._checkpointer import Checkpointer
 from perturbax.runtime._manager import Manager
 from perturbax.runtime._observers import Progress, observe_saves
+from perturbax.runtime._per_host import PerHost
 from perturbax.runtime._preemption import note_jax_handler
 from perturbax.runtime._report import Report
 
-__all__ = ["Manager", "Progress", "Report", "note_jax_handler", "observe_saves"]
+__all__ = [
+    "Checkpointer",
+    "Manager",
+    "PerHost",
+    "Progress",
+    "Report",
+    "note_jax_handler",
+    "observe_saves",
+]

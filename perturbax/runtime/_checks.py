@@ -1,6 +1,5 @@
 """Checks of what a script hands to the Manager."""
 
-import json
 from typing import Any
 
 import jax
@@ -8,8 +7,6 @@ from jax.core import Tracer
 
 from perturbax.errors import InputError
 from perturbax.layout.leaves import Leaf, PyTree, describe
-
-_LARGEST_EXTRA = 2**20
 
 
 def check_not_traced(state: PyTree) -> None:
@@ -37,20 +34,6 @@ def check_alive(leaves: tuple[Leaf, ...], values: list[Any]) -> None:
                 f"state{leaf.path} has no values: it is abstract, or was donated. Save the state "
                 "that the step returned."
             )
-
-
-def encode_extra(extra: Any) -> str:
-    """`extra` as JSON, so that later changes to it do not reach the save."""
-    try:
-        text = json.dumps(extra)
-    except (TypeError, ValueError) as error:
-        raise InputError(f"`extra` must be JSON data: {error}. Put arrays in the state.") from None
-    if len(text) > _LARGEST_EXTRA:
-        raise InputError(
-            f"`extra` is {len(text):,} bytes of JSON, over the limit of 1 MiB. Put data in "
-            "the state."
-        )
-    return text
 
 
 def refuse_nan(step: int, leaves: tuple[Leaf, ...], found: list[int]) -> None:

@@ -22,7 +22,7 @@ class Option:
 
     @property
     def exact(self) -> bool:
-        return self.source in ("local", "checksums", "full")
+        return self.source != "partial" and all(record.exact for record in self.chain)
 
 
 def list_options(

@@ -30,6 +30,9 @@ class RestoreRequest:
     exact: bool
     has_policy: bool
     patch_every: int
+    allow_cast: bool = False
+    allow_missing: bool = False
+    allow_unused: bool = False
 
     @property
     def approximate(self) -> bool:
@@ -52,6 +55,7 @@ class Decision(Struct, kw_only=True):
 
     source: Source
     stamp: Stamp
+    exact: bool = True
     route: Route | None = None
     ticket: Ticket | None = None
     plain: Plain | None = None
@@ -68,7 +72,7 @@ class Decision(Struct, kw_only=True):
     @property
     def is_tainted(self) -> bool:
         """Whether this recovery or an earlier one of the run is approximate."""
-        return self.stamp.ever_approximate or self.source in ("partial", "patches")
+        return self.stamp.ever_approximate or not self.exact
 
     def extras_of(self, ranks: range) -> tuple[str, ...]:
         """What these ranks of the job that saved had passed, as JSON."""
@@ -148,6 +152,7 @@ class Judge:
     def _describe(self, option: Option, stock: Stock | None) -> Decision:
         remains, chain = option.remains, option.chain
         decision = Decision(source=option.source, stamp=(remains or chain[-1]).stamp)
+        decision.exact = option.exact
         decision.route = Route.of(self._catalog.store, chain) if chain else None
         if stock and stock.remains:  # The fullest generation: a torn one also lacks the living.
             left = [remains] if remains else stock.remains

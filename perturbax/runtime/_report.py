@@ -22,6 +22,7 @@ class Report:
         ever_approximate: Whether this recovery or an earlier one of the run was approximate.
         extra: What this rank passed to `save`; None if the job has changed size.
         extras: What every rank passed, by the rank that it had.
+        lossless: Whether the state came from patches that keep every bit.
     """
 
     step: int
@@ -32,11 +33,12 @@ class Report:
     ever_approximate: bool = False
     extra: Any = None
     extras: tuple[Any, ...] = ()
+    lossless: bool = False
 
     @property
     def exact(self) -> bool:
         """Whether the state has the very bits that were passed to `save`."""
-        return self.source not in ("partial", "patches")
+        return self.lossless or self.source not in ("partial", "patches")
 
     def __str__(self) -> str:
         line = f"step {self.step} from {self.source} ({'exact' if self.exact else 'approximate'})"

@@ -11,7 +11,7 @@ import numpy as np
 
 from perturbax.errors import InputError, PerturbaxError
 from perturbax.layout.leaves import PyTree
-from perturbax.runtime._checks import encode_extra
+from perturbax.runtime._extra import encode_extra
 from perturbax.runtime._job import Job
 from perturbax.runtime._saver import Saver
 

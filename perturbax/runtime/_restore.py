@@ -1,7 +1,6 @@
 """A whole `restore`: recover the values, build the state, and protect it again."""
 
 import dataclasses
-import json
 from collections.abc import Callable
 
 import jax
@@ -12,6 +11,7 @@ from perturbax.runtime._build import build
 from perturbax.runtime._capture import StateLayout
 from perturbax.runtime._checks import describe_state
 from perturbax.runtime._decision import Decision, RestoreRequest
+from perturbax.runtime._extra import decode_extra
 from perturbax.runtime._job import Job
 from perturbax.runtime._recovery import Recovered, Recovery
 from perturbax.runtime._report import Report
@@ -58,7 +58,7 @@ def _build(recovered: Recovered, layout: StateLayout, template: PyTree, job: Job
 
 
 def _report(decision: Decision, rank: int, size: int) -> Report:
-    extras = tuple(map(json.loads, decision.extras_of(range(decision.num_ranks))))
+    extras = tuple(map(decode_extra, decision.extras_of(range(decision.num_ranks))))
     return Report(
         decision.stamp.step,
         decision.source,
@@ -68,6 +68,7 @@ def _report(decision: Decision, rank: int, size: int) -> Report:
         decision.is_tainted,
         extra=extras[rank] if len(extras) == size else None,
         extras=extras,
+        lossless=decision.source == "patches" and decision.exact,
     )
 
 

@@ -14,7 +14,8 @@ from perturbax.formats import Capture, Stamp
 from perturbax.layout.boxes import Pieces
 from perturbax.layout.leaves import PyTree
 from perturbax.runtime._capture import Capturer, Order, StateLayout
-from perturbax.runtime._checks import check_alive, describe_state, encode_extra, refuse_nan
+from perturbax.runtime._checks import check_alive, describe_state, refuse_nan
+from perturbax.runtime._extra import encode_extra
 from perturbax.runtime._finite import NanSearch, find_on_host
 from perturbax.runtime._job import Job
 from perturbax.runtime._level import Level

@@ -118,6 +118,7 @@ try:
             if done in settings.get("dumps", ()):
                 dump(f"step-{done}", state)
             if str(done) == fault_step:
+                manager.wait()  # Or the fault could hit a write of the step before.
                 FAULTS[fault]()
             try:
                 manager.save(done, state, extra={"position": 1000 * rank + done})
