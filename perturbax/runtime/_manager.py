@@ -107,6 +107,9 @@ class Manager:
         exact: bool = False,
         step: int | None = None,
         init: Callable[[], PyTree] | None = None,
+        allow_cast: bool = False,
+        allow_missing: bool = False,
+        allow_unused: bool = False,
     ) -> tuple[PyTree, Report]:
         """The newest state within reach, and where it came from. Nothing durable changes.
 
@@ -116,6 +119,9 @@ class Manager:
             exact: Rule out approximate recovery.
             step: Restore this step. Later ones are set aside once the next save is committed.
             init: Makes the first state if nothing was ever saved. The default is `template`.
+            allow_cast: Convert a leaf that was saved with another dtype than the template's.
+            allow_missing: Let a leaf that was not saved keep the template's value.
+            allow_unused: Pass over saved leaves that the template lacks.
         """
         step = None if step is None else whole_number("step", step, 0)
         check_not_traced(template)
@@ -123,11 +129,11 @@ class Manager:
         start = time.perf_counter()
         job, saver, lookout = self._join()
         has_policy, patch_every = job.settings.policy is not None, job.settings.patch_every
+        allowed = bool(allow_cast), bool(allow_missing), bool(allow_unused)
+        request = RestoreRequest(step, exact, has_policy, patch_every, *allowed)
         with lookout.quiet():
             saver.free_memory()
-            found = restore(
-                job, RestoreRequest(step, exact, has_policy, patch_every), template, init
-            )
+            found = restore(job, request, template, init)
             saver.resign()
         self._given = None
         report, damage = found.report, found.decision.damage
@@ -143,7 +149,28 @@ class Manager:
             warnings.warn(caution, stacklevel=2)
         return found.state, report
 
-    def save(self, step: int, state: PyTree, *, extra: Any = None, force: bool = False) -> None:
+    def should_save(self, step: int) -> bool:
+        """Whether `save` has anything to do at `step`, so that a loop can skip building the state.
+
+        A preemption notice makes it true. So that one is heard, call this or `save` at every step,
+        and make the same calls on every rank.
+        """
+        step = whole_number("step", step, 0)
+        lookout = self._join().lookout
+        is_due = self._notices.poll() or self._schedule.due(step).anything
+        if not is_due:
+            lookout.passed(step)
+        return is_due
+
+    def save(
+        self,
+        step: int,
+        state: PyTree,
+        *,
+        extra: Any = None,
+        force: bool = False,
+        metrics: PyTree = None,
+    ) -> bool:
         """Save what is due at `step`, in the background. On return, `state` may be donated.
 
         The first call after `restore` saves a full checkpoint, and so does a step before the last
@@ -155,6 +182,10 @@ class Manager:
             state: A pytree of arrays and scalars.
             extra: JSON data of this rank, such as its input position: at most 1 MiB.
             force: Save a full checkpoint now.
+            metrics: Numbers that describe this step, such as `{"loss": loss}`.
+
+        Returns:
+            Whether anything is being saved.
 
         Raises:
             StorageError: An earlier write failed. With several ranks, all raise it together, at
@@ -192,6 +223,7 @@ class Manager:
         for observer in self._observers:
             folder = job.snapshots.taker.folder.path if job.snapshots else None
             observer(Progress(step, folder, saver.settle))
+        return due.anything
 
     def wait(self) -> None:
         """Return once all that was saved is written, or raise the error that prevented it."""
