@@ -3,11 +3,13 @@ PYTHON ?= python3
 VENV ?= .venv
 # Further requirements, such as a version of JAX to test with.
 WITH ?=
+# The version of JAX whose compilers `make accelerators` uses.
+COMPILERS ?= 0.10.2
 
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 
-.PHONY: demo test lint bench api packages install
+.PHONY: demo test lint bench accelerators api packages install
 
 demo: $(READY)
 	$(BIN)/perturbax demo
@@ -24,6 +26,18 @@ lint: $(READY)
 # On a GPU: make bench VENV=.venv-gpu WITH="jax[cuda13]" ARGS="--megabytes 2048"
 bench: $(READY)
 	$(BIN)/python benchmarks/run_all.py $(ARGS)
+
+# The compilers are large, so they have an environment of their own. It needs Linux, and no GPU or TPU.
+accelerators: .venv-accelerators/.ready
+	.venv-accelerators/bin/python benchmarks/accelerators.py $(ARGS)
+
+.venv-accelerators/.ready: pyproject.toml
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet --editable . nvidia-cuda-nvcc \
+		jax==$(COMPILERS) jax-cuda13-plugin==$(COMPILERS) jax-cuda13-pjrt==$(COMPILERS)
+	$(@D)/bin/python -m pip install --quiet "jax[tpu]==$(COMPILERS)" \
+		|| echo "libtpu could not be installed, so there will be no table for TPU."
+	touch $@
 
 api: $(READY)
 	$(BIN)/python docs/make_api.py

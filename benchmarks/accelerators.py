@@ -1,0 +1,312 @@
+"""What XLA's CUDA and TPU compilers make of the pure transforms. Nothing is run.
+
+    make accelerators [ARGS="delta bfloat16,int8 --compiler tpu"]
+
+The machines, four H100s and four TPU v5e chips, are only described. A row is compiled if its name
+has each of the given words; commas separate alternatives. Each compiler works in a process of its
+own, in a network namespace that has only loopback. docs/accelerators.md explains the columns.
+"""
+
+import argparse
+import functools
+import importlib.util
+import math
+import os
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import psutil
+from jax.experimental.topologies import get_topology_desc
+from jax.sharding import Mesh, NamedSharding, SingleDeviceSharding
+
+from perturbax import checkpoint, codes, faults, layout
+
+TEMPORARIES, ACCESSED, SECONDS = 1.5, 4, 15  # The targets.
+PLUGINS = {"cuda": "jax_cuda13_plugin", "tpu": "libtpu"}
+ENVIRONMENT = {
+    "JAX_PLATFORMS": "cpu",
+    "JAX_ENABLE_COMPILATION_CACHE": "false",
+    "JAX_NUM_CPU_DEVICES": "4",  # `lost_devices` checks ids against those of real devices.
+    "XLA_FLAGS": "--xla_gpu_autotune_level=0",  # Tuning would need a real GPU.
+    # Told all this, libtpu asks no metadata server.
+    "TPU_SKIP_MDS_QUERY": "1",
+    "TPU_ACCELERATOR_TYPE": "v5litepod-4",
+    "TPU_WORKER_HOSTNAMES": "localhost",
+    "TPU_LOG_DIR": "disabled",
+    "ALLOW_MULTIPLE_LIBTPU_LOAD": "1",  # Its lock guards chips, and there are none.
+}
+H100 = {
+    "core_count": 132,
+    "fpus_per_core": 128,
+    "clock_rate_ghz": 1.98,
+    "device_memory_size": 80 * 2**30,
+    "memory_bandwidth": 3350 * 10**9,
+    "l2_cache_size": 50 * 2**20,
+    "threads_per_warp": 32,
+    "threads_per_block_limit": 1024,
+    "threads_per_core_limit": 2048,
+    "registers_per_block_limit": 2**16,
+    "registers_per_core_limit": 2**16,
+    "shared_memory_per_block": 48 * 2**10,
+    "shared_memory_per_block_optin": 227 * 2**10,
+    "shared_memory_per_core": 228 * 2**10,
+    "block_dim_limit_x": 2**31 - 1,
+    "block_dim_limit_y": 2**16 - 1,
+    "block_dim_limit_z": 2**16 - 1,
+    "cuda_compute_capability": "{ major: 9 }",
+}
+
+
+class Case(NamedTuple):
+    """A call to compile. Its arguments have shapes and shardings, and no values."""
+
+    function: Callable
+    args: tuple
+    data: object  # The argument of whose size the temporaries are a multiple.
+    donated: tuple[int, ...] = ()
+    # The least traffic as a multiple of the data, if less than every argument and result once.
+    least: float | None = None
+
+
+class Place(NamedTuple):
+    """One device, or a mesh of four, and the arrays that the cases put there."""
+
+    devices: list
+    dtype: str
+    shape: tuple[int, int]  # Of one device's part of a leaf.
+
+    def sharding(self, *spec):
+        if len(self.devices) == 1:
+            return SingleDeviceSharding(self.devices[0])
+        return NamedSharding(Mesh(np.array(self.devices), ("hosts",)), jax.P(*spec))
+
+    def leaf(self, *stack):
+        shape = *stack, self.shape[0] * len(self.devices), self.shape[1]
+        sharding = self.sharding(*[None] * len(stack), "hosts")
+        return jax.ShapeDtypeStruct(shape, self.dtype, sharding=sharding)
+
+    def state(self, *stack):
+        """A parameter and Adam's moments."""
+        leaf = {"w": self.leaf(*stack)}
+        return {"params": leaf, "opt_state": {"mu": leaf, "nu": leaf}}
+
+    def replicated(self, make):
+        """What `make()` returns, on every device."""
+        return jax.tree.map(lambda x: x.update(sharding=self.sharding()), jax.eval_shape(make))
+
+
+def result_of(function, *args):
+    """What `function` returns, with the shardings that the compiler gives it."""
+    program = jax.jit(function, keep_unused=True).lower(*args).compile()
+    pairs = program.out_info, program.output_shardings
+    return jax.tree.map(lambda x, s: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=s), *pairs)
+
+
+@functools.cache
+def carry_of(policy, place):
+    shardings = jax.tree.map(lambda x: x.sharding, place.state())
+    return result_of(functools.partial(policy.init, shardings=shardings), place.state())
+
+
+def update(policy, place):
+    return Case(policy.update, (carry_of(policy, place), place.state()), place.state(), (0,))
+
+
+def apply(policy, place):
+    _, patch = result_of(policy.update, carry_of(policy, place), place.state())
+    return Case(checkpoint.apply, (place.state(), patch), place.state(), (0,))
+
+
+def partial_restore(grid, place):
+    state = place.state()
+    lost = place.replicated(lambda: jnp.zeros(grid(place), bool))
+    return Case(checkpoint.partial_restore, (state, state, lost), state, (0,))
+
+
+def fault(make, place, stack=()):
+    """`make(other, template)` is the fault, where `other` is a second state that it may read."""
+    state, key = place.state(), place.replicated(lambda: jax.random.key(0))
+    args = key, state, place.state(*stack)
+    return Case(lambda key, x, other: make(other, state)(key, x), args, state, (1,), least=2)
+
+
+def by_shard(function, place):
+    if len(place.devices) == 1:
+        return function
+    rows = place.sharding("hosts")
+    return jax.shard_map(function, mesh=rows.mesh, in_specs=rows.spec, out_specs=rows.spec)
+
+
+def to_words(place):
+    return Case(by_shard(layout.to_words, place), (place.leaf(),), place.leaf())
+
+
+def from_words(place):
+    size = layout.num_words(place.shape, place.dtype) * len(place.devices)
+    words = jax.ShapeDtypeStruct((size,), np.uint32, sharding=place.sharding("hosts"))
+    undo = functools.partial(layout.from_words, shape=place.shape, dtype=place.dtype)
+    return Case(by_shard(undo, place), (words,), words)
+
+
+def encode(code, place):
+    return Case(code.encode, (place.leaf(code.num_data),), place.leaf(code.num_data))
+
+
+def decode(code, place):
+    shards, lost = place.leaf(code.num_data), (1, 5)
+    sums = place.replicated(lambda: code.encode(jnp.zeros(shards.shape, shards.dtype)))
+    args = shards, sums, place.replicated(lambda: code.plan(lost))
+    return Case(code.decode, args, shards, (0,), least=1 + len(lost) / code.num_data)
+
+
+def encode_on_mesh(scheme, place):
+    return Case(scheme.on_mesh(place.state(), "hosts").encode, (place.state(),), place.state())
+
+
+def decode_on_mesh(scheme, place):
+    state, lost = place.state(), range(scheme.code.num_checksums)
+    coder = scheme.on_mesh(state, "hosts")
+    sums = jax.eval_shape(coder.encode, state)
+    sums = jax.tree.map(lambda x: x.update(sharding=place.sharding("hosts")), sums)
+    run = functools.partial(coder.decode, lost=lost)
+    return Case(run, (state, sums), state, (0,), least=2)
+
+
+def transforms():
+    """Each transform's name, a function from a `Place` to its `Case`, and where it applies."""
+    bind, anywhere = functools.partial, ("alone", "mesh")
+    policies = {
+        "delta(2)": checkpoint.delta(2),
+        "priority(1/8)": checkpoint.priority(1 / 8),
+        "round_robin(1/8)": checkpoint.round_robin(1 / 8),
+        "random(1/8)": checkpoint.random(1 / 8),
+    }
+    if hasattr(checkpoint, "lossless"):
+        policies["lossless()"] = checkpoint.lossless()
+    for name, policy in policies.items():
+        yield f"{name}.update", bind(update, policy), anywhere
+        yield f"apply of {name}", bind(apply, policy), anywhere
+    yield "partial_restore of shards", bind(partial_restore, lambda place: (4, 2)), anywhere
+    yield "partial_restore of rows", bind(partial_restore, lambda p: len(p.leaf())), anywhere
+    for name, make in FAULTS.items():
+        places = ("mesh",) if name in ("lose_devices", "lose_hosts") else anywhere
+        yield f"faults.{name}", bind(fault, make, stack=(2,) if name == "stale" else ()), places
+    yield "to_words", to_words, anywhere
+    yield "from_words", from_words, anywhere
+    for make in codes.exact, codes.gaussian:
+        yield f"{make(8, 2)}.encode", bind(encode, make(8, 2)), ("alone",)
+        yield f"{make(8, 2)}.decode", bind(decode, make(8, 2)), ("alone",)
+        for count in 1, 2:
+            scheme = codes.weighted_checksum(4, count, rotated=True, code=make)
+            yield f"{scheme.code}.encode", bind(encode_on_mesh, scheme), ("mesh",)
+            yield f"{scheme.code}.decode", bind(decode_on_mesh, scheme), ("mesh",)
+
+
+FAULTS = {
+    "rollback": lambda other, _: faults.rollback(other),
+    "lose_devices": lambda other, state: faults.lose_devices(state, 1, other),
+    "lose_hosts": lambda other, state: faults.lose_hosts(state, 1, other, devices_per_host=2),
+    "lose_blocks": lambda other, _: faults.lose_blocks(1 / 4, other),
+    "lose_layers": lambda other, _: faults.lose_layers(1 / 4, other),
+    "reset": lambda other, _: faults.reset(other, 1 / 4),
+    "stale": lambda other, _: faults.stale(other),
+    "random": lambda *_: faults.random(1.0),
+    "adversarial": lambda other, _: faults.adversarial(1.0, other),
+    "reduce_precision": lambda *_: faults.reduce_precision(3),
+    "flip_bits": lambda *_: faults.flip_bits(),
+}
+# The other faults leave integers alone.
+FOR_INTEGERS = "faults.rollback", "faults.lose_devices", "faults.lose_hosts"
+
+
+def rows(devices, shape):
+    for name, make, places in transforms():
+        for where in places:
+            for dtype in "float32", "bfloat16", "int8":
+                if dtype != "int8" or not name.startswith("faults") or name in FOR_INTEGERS:
+                    place = Place(tuple(devices[: 4 if where == "mesh" else 1]), dtype, shape)
+                    yield (name, where, dtype), functools.partial(make, place)
+
+
+def measure(case, compiler, dump):
+    """The cells of one row, and whether any misses its target."""
+    leaves = jax.tree.leaves(case.data)
+    size = sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in leaves)
+    # This is processor time, which other work on the machine disturbs less than it does the clock.
+    start = sum(os.times()[:4]), time.perf_counter()
+    function = jax.jit(case.function, donate_argnums=case.donated, keep_unused=True)
+    program = function.lower(*case.args).compile()
+    seconds, clock = sum(os.times()[:4]) - start[0], time.perf_counter() - start[1]
+    memory, text = program.memory_analysis(), program.as_text()
+    if dump:
+        dump.write_text(text)
+    cells = [mark(memory.temp_size_in_bytes / size, TEMPORARIES, 2)]
+    if compiler == "tpu":  # The CUDA compiler reports no traffic.
+        once = memory.argument_size_in_bytes + memory.output_size_in_bytes
+        accessed = program.cost_analysis().get("bytes accessed", 0)
+        cells.append(mark(accessed / (case.least * size if case.least else once), ACCESSED, 1))
+        cells[-1] += " (loop)" * (" while(" in text)  # XLA counts one pass through a loop.
+    return [*cells, mark(seconds, SECONDS, 1), f"{clock:.1f}"]
+
+
+def mark(value, target, digits):
+    return f"{value:.{digits}f}" + " MISS" * (value > target)
+
+
+def described_devices(compiler):
+    if any(stats.isup for name, stats in psutil.net_if_stats().items() if name != "lo"):
+        raise SystemExit("The compilers must not see a network. Leave out --isolated.")
+    jax.devices()  # This loads the plug-ins.
+    if compiler == "tpu":
+        return get_topology_desc("v5e:2x2", "tpu").devices
+    fields = " ".join(f"{name}: {value}" for name, value in H100.items())
+    config = f'platform_name: "CUDA" device_description_str: "H100" gpu_device_info {{ {fields} }}'
+    return get_topology_desc("h100", "cuda", target_config=config, topology="1x1x4").devices
+
+
+def print_table(args):
+    devices, compiler = described_devices(args.compiler), args.compiler
+    header = ["Transform", "Where", "Type", "Temporaries", "Accessed", "Compile, CPU s", "Clock s"]
+    header = [name for name in header if name != "Accessed" or compiler == "tpu"]
+    print(f"\nCompiled for {devices[0].device_kind}, with JAX {jax.__version__}\n")
+    print(f"| {' | '.join(header)} |\n|{'---|' * len(header)}")
+    for names, make in rows(devices, tuple(args.shape)):
+        title = " ".join(names)
+        if all(any(word in title for word in words.split(",")) for words in args.words):
+            dump = args.dump and args.dump / f"{compiler} {title.replace('/', '_')}.txt"
+            try:
+                cells = measure(make(), compiler, dump)
+            except jax.errors.JaxRuntimeError as error:  # Such as running out of memory.
+                cells = [f"MISS: {str(error).splitlines()[0][:160]}"]
+            print(f"| {' | '.join([*names, *cells])} |", flush=True)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("words", nargs="*", help="compile only the rows that have these words")
+    parser.add_argument("--compiler", choices=PLUGINS, help="by default, both")
+    parser.add_argument("--shape", type=int, nargs=2, default=(8192, 4096), help="of each shard")
+    parser.add_argument("--dump", type=Path, help="a folder for the compiled programs' text")
+    parser.add_argument("--isolated", action="store_true", help=argparse.SUPPRESS)
+    args = parser.parse_args()
+    if args.isolated:
+        return print_table(args)
+    isolate = ["unshare", "-rn", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
+    for compiler in [args.compiler] if args.compiler else PLUGINS:
+        if not importlib.util.find_spec(PLUGINS[compiler]):
+            print(f"\nNo table for {compiler}: {PLUGINS[compiler]} is not installed.", flush=True)
+            continue
+        command = [sys.executable, *sys.argv, "--isolated", "--compiler", compiler]
+        if status := subprocess.call([*isolate, *command], env=os.environ | ENVIRONMENT):
+            raise SystemExit(status)
+
+
+if __name__ == "__main__":
+    main()
