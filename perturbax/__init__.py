@@ -11,7 +11,7 @@ from perturbax.errors import (
     SupersededError,
 )
 from perturbax.launch import initialize
-from perturbax.runtime import Checkpointer, Manager, PerHost, Report
+from perturbax.runtime import Checkpointer, Manager, PerHost, Report, Save, history, load
 
 __all__ = [
     "Checkpointer",
@@ -23,12 +23,15 @@ __all__ = [
     "PerHost",
     "PerturbaxError",
     "Report",
+    "Save",
     "StorageError",
     "SupersededError",
     "bounds",
     "checkpoint",
     "codes",
     "faults",
+    "history",
     "initialize",
     "layout",
+    "load",
 ]

@@ -4,9 +4,12 @@ from perturbax.durable._catalog import Catalog, Listing
 from perturbax.durable._history import History, read_history
 from perturbax.durable._inspect import DirectoryInfo, inspect_directory
 from perturbax.durable._misplaced import check_not_misplaced, run_above
+from perturbax.durable._origin import Origin, find_origin
 from perturbax.durable._patchers import Patcher, make_patcher
-from perturbax.durable._plain import Plain, leaf_names, read_plain
+from perturbax.durable._plain import Plain, read_extras
 from perturbax.durable._read import ChainReader, Route
+from perturbax.durable._read_plain import PlainReader
+from perturbax.durable._saves import Save, list_saves
 from perturbax.durable._stored import BadFileError, Fault
 from perturbax.durable._view import Outline
 from perturbax.durable._writer import Chain, Writer
@@ -21,19 +24,23 @@ __all__ = [
     "Fault",
     "History",
     "Listing",
+    "Origin",
     "Outline",
     "Patcher",
     "Plain",
+    "PlainReader",
     "Route",
+    "Save",
     "Store",
     "Writer",
     "check_not_misplaced",
+    "find_origin",
     "inspect_directory",
     "is_url",
-    "leaf_names",
+    "list_saves",
     "make_patcher",
     "open_store",
+    "read_extras",
     "read_history",
-    "read_plain",
     "run_above",
 ]

@@ -53,6 +53,7 @@ class Entry(NamedTuple):
     version: int
     coding: Coding | None
     is_spare: bool  # Where a full checkpoint was last seen.
+    folder: str | None = None  # Where it is, if that is not in a run.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,6 +67,8 @@ class Stored:
     def folders(self) -> list[str]:
         """Where its files may be, the likeliest first: a writer may move it while it is read."""
         name = self.entry.name
+        if self.entry.folder is not None:
+            return [self.entry.folder]
         if name.is_patch:
             return [_keys.patch_folder(name) if self.entry.version == 1 else ""]
         both = [_keys.step_folder(name.step), _keys.spare_folder(name)]

@@ -13,6 +13,8 @@ from perturbax.formats._headers import (
     PlacementRule,
     SnapshotHeader,
 )
+from perturbax.formats._matching import Allow, Match, match_template, pair_paths
+from perturbax.formats._paths import HiddenKeys, Keys, find_hidden_keys, keys_of, names_of, nest
 from perturbax.formats._records import (
     EPOCH,
     File,
@@ -23,7 +25,7 @@ from perturbax.formats._records import (
     Record,
     StoredChunk,
 )
-from perturbax.formats._schema import Holders, Schema, StoredLeaf, check_template, is_host_local
+from perturbax.formats._schema import Holders, Schema, StoredLeaf, is_host_local
 from perturbax.formats._seal import (
     FORMAT,
     LARGEST_SEALED,
@@ -40,6 +42,7 @@ __all__ = [
     "EPOCH",
     "FORMAT",
     "LARGEST_SEALED",
+    "Allow",
     "Capture",
     "Coding",
     "Counters",
@@ -47,7 +50,10 @@ __all__ = [
     "FullIndex",
     "Generation",
     "GroupMember",
+    "HiddenKeys",
     "Holders",
+    "Keys",
+    "Match",
     "Name",
     "PatchHeader",
     "PlacementRule",
@@ -63,11 +69,16 @@ __all__ = [
     "StoredPool",
     "Table",
     "Wanted",
-    "check_template",
     "digest",
+    "find_hidden_keys",
     "frame",
     "header_size",
     "is_host_local",
+    "keys_of",
+    "match_template",
+    "names_of",
+    "nest",
+    "pair_paths",
     "seal",
     "stays_inside",
     "unseal",

@@ -6,13 +6,13 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import Literal, Self
 
-import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.tree_util import PyTreeDef
 from msgspec import Struct
 
-from perturbax.errors import InputError
 from perturbax.formats._fields import Count, NumRanks, Positive, Shape, Sizes, TypeName, require
+from perturbax.formats._paths import HiddenKeys, find_hidden_keys
 from perturbax.formats._table import Table
 from perturbax.layout.boxes import Box, box_shape
 from perturbax.layout.leaves import Leaf
@@ -125,6 +125,7 @@ class Schema(Struct, frozen=True):
     num_ranks: NumRanks
     holders: tuple[Holders, ...]
     leaves: tuple[StoredLeaf, ...]
+    hidden: HiddenKeys | None = None  # None if its writer did not look for any.
 
     def __post_init__(self) -> None:
         require(all(x.table.is_below(self.num_ranks) for x in self.holders), "a rank is unknown")
@@ -133,7 +134,9 @@ class Schema(Struct, frozen=True):
             require(fits, "a leaf's shards and their ranks differ")
 
     @classmethod
-    def of(cls, leaves: Sequence[Leaf], rank: int, num_ranks: int) -> Self:
+    def of(
+        cls, leaves: Sequence[Leaf], rank: int, num_ranks: int, treedef: PyTreeDef | None = None
+    ) -> Self:
         """The schema of a state, as `rank` sees it. All ranks see the same."""
         everyone = Holders.of(np.arange(num_ranks)[None])
         numbers: dict[Holders, int] = {everyone: 0}
@@ -147,7 +150,8 @@ class Schema(Struct, frozen=True):
                 number = numbers.setdefault(holders, len(numbers))
                 by_sharding[key] = grid.counts if grid else (), number
             stored.append(StoredLeaf.of(leaf, *by_sharding[key]))
-        return cls(num_ranks, tuple(numbers), tuple(stored))
+        hidden = None if treedef is None else find_hidden_keys(treedef, leaves)
+        return cls(num_ranks, tuple(numbers), tuple(stored), hidden)
 
     @property
     def nbytes(self) -> int:
@@ -165,38 +169,6 @@ def is_host_local(leaf: Leaf, rank: int, num_ranks: int) -> bool:
     """Whether each process has its own whole `leaf`, which must then be the same on all."""
     grid = grid_of(leaf)
     return grid is None or (num_ranks > 1 and bool((grid.ranks == rank).all()))
-
-
-def check_template(template: Sequence[Leaf], stored: Sequence[StoredLeaf], source: object) -> None:
-    """Raise unless `template` has the leaves that were stored. Nothing is cast or filled in."""
-    fix = "Pass a template like the saved state, and convert it after `restore`."
-    paths, saved = [leaf.path for leaf in template], [leaf.path for leaf in stored]
-    if paths != saved:
-        problems = [f"state{p} is in {source} but not in the template" for p in {*saved} - {*paths}]
-        problems += [
-            f"state{p} is in the template but not in {source}" for p in {*paths} - {*saved}
-        ]
-        problems = sorted(problems) or [f"The template orders its leaves otherwise than {source}"]
-        more = f", and {len(problems) - 4} more" if len(problems) > 4 else ""
-        raise InputError(f"{'; '.join(problems[:4])}{more}. {fix}")
-    for leaf, old in zip(template, stored, strict=True):
-        if leaf.shape != old.shape or not _same_type(leaf, old):
-            raise InputError(
-                f"state{leaf.path} is {leaf.dtype}{list(leaf.shape)} in the template but "
-                f"{old.dtype}{list(old.shape)} in {source}. {fix}"
-            )
-
-
-def _same_type(leaf: Leaf, old: StoredLeaf) -> bool:
-    data_shape, dtype, data_dtype = _describe_data(leaf.shape, leaf.dtype)
-    if dtype == old.dtype:
-        # Without x64, JAX would narrow a 64-bit value on its way to the device.
-        narrowed = leaf.kind == "jax" and jax.dtypes.canonicalize_dtype(old.numbers) != old.numbers
-        return (data_shape, data_dtype) == (old.data_shape, old.data_dtype) and not narrowed
-    # A Python scalar has no width: the first jitted step turns it into an array.
-    if leaf.kind == "python" and old.dtype == old.data_dtype:
-        return leaf.dtype.kind == {"u": "i", "V": "f"}.get(old.numbers.kind, old.numbers.kind)
-    return old.kind == "python" and dtype == jax.dtypes.canonicalize_dtype(old.numbers).name
 
 
 @functools.lru_cache(maxsize=4096)

@@ -1,6 +1,8 @@
 """The Manager: what is due, one capture for it, and the choice of what to recover from."""
 
+from perturbax.durable import Save
 from perturbax.runtime._checkpointer import Checkpointer
+from perturbax.runtime._load import history, load
 from perturbax.runtime._manager import Manager
 from perturbax.runtime._observers import Progress, observe_saves
 from perturbax.runtime._per_host import PerHost
@@ -13,6 +15,9 @@ __all__ = [
     "PerHost",
     "Progress",
     "Report",
+    "Save",
+    "history",
+    "load",
     "note_jax_handler",
     "observe_saves",
 ]

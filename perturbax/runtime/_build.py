@@ -6,15 +6,17 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.experimental.layout import Format
 from jax.sharding import NamedSharding
 
 from perturbax.formats import StoredLeaf
 from perturbax.layout.boxes import Pieces, box_of
 from perturbax.layout.leaves import Leaf, like_keys, move, weaken
+from perturbax.layout.words import is_key
 
 
 def build(template: Any, leaf: Leaf, stored: StoredLeaf, pieces: Pieces) -> Any:
-    """The stored values and weak type, in the place that `template` has.
+    """The stored values and weak type, in the place and the device layout that `template` has.
 
     `pieces` are this rank's shards of it. A CPU device takes their memory without a copy, and
     never writes to it.
@@ -22,6 +24,20 @@ def build(template: Any, leaf: Leaf, stored: StoredLeaf, pieces: Pieces) -> Any:
     A Python scalar in the template stands for whatever scalar was saved, so that the first step
     after a restore sees the types that every other step sees.
     """
+    return lay_out(_place(template, leaf, stored, pieces), template)
+
+
+def lay_out(x: Any, template: Any) -> Any:
+    """`x` with the order of dimensions in device memory that `template` has, if it has one."""
+    if not (isinstance(x, jax.Array) and getattr(template, "committed", True)) or is_key(x.dtype):
+        return x
+    layout = template.format.layout if hasattr(template, "format") else None
+    if layout is None or layout == x.format.layout:
+        return x
+    return jax.device_put(x, Format(layout, x.sharding))
+
+
+def _place(template: Any, leaf: Leaf, stored: StoredLeaf, pieces: Pieces) -> Any:
     shape, dtype = stored.data_shape, stored.numbers
     first = (
         next(iter(pieces.values())) if pieces else np.empty((0,) * (0 not in shape) + shape, dtype)

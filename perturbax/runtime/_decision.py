@@ -6,25 +6,28 @@ from collections.abc import Sequence
 from msgspec import Struct
 
 from perturbax.durable import (
-    Catalog,
     Fault,
     History,
+    Origin,
     Plain,
     Route,
     check_not_misplaced,
-    read_history,
+    read_extras,
     run_above,
 )
 from perturbax.errors import DamageError, InputError, StorageError
-from perturbax.formats import Counters, Generation, Name, PlacementRule, Stamp
+from perturbax.formats import Allow, Counters, Generation, Name, PlacementRule, Stamp
 from perturbax.runtime._choice import Option, choose, list_options
-from perturbax.runtime._report import Source
+from perturbax.runtime._extra import decode_extra
+from perturbax.runtime._report import Report, Source
 from perturbax.snapshots import Remains, Servers, Stock
+
+_LEVELS = {"full": "full", "patches": "patch"}  # By source. All others are snapshots.
 
 
 @dataclasses.dataclass(frozen=True)
 class RestoreRequest:
-    """What `restore` was asked for."""
+    """What `restore` or `load` was asked for."""
 
     step: int | None
     exact: bool
@@ -33,6 +36,11 @@ class RestoreRequest:
     allow_cast: bool = False
     allow_missing: bool = False
     allow_unused: bool = False
+    is_load: bool = False  # Whether it only reads: then finding nothing is an error.
+
+    @property
+    def allow(self) -> Allow:
+        return Allow(self.allow_cast, self.allow_missing, self.allow_unused)
 
     @property
     def approximate(self) -> bool:
@@ -66,6 +74,7 @@ class Decision(Struct, kw_only=True):
     lost_fraction: float = 0.0
     stale_steps: int = 0
     reached: int = -1  # The step that the run would have gone on from, had no `step` been given.
+    last_steps: dict[str, int] = {}  # The newest of each level that is not set aside.
     damage: list[str] = []
     cautions: list[str] = []
 
@@ -78,23 +87,52 @@ class Decision(Struct, kw_only=True):
         """What these ranks of the job that saved had passed, as JSON."""
         return tuple(self.extras[rank % len(self.extras)] for rank in ranks)
 
+    def has_extra_for(self, size: int) -> bool:
+        """Whether it is clear which `extra` each rank of a job of this size is to get."""
+        return self.num_ranks == size or len(set(self.extras)) == 1
+
+    def report(self, rank: int, size: int) -> Report:
+        extras = tuple(map(decode_extra, self.extras_of(range(self.num_ranks))))
+        return Report(
+            self.stamp.step,
+            self.source,
+            self.lost_hosts,
+            self.lost_fraction,
+            self.stale_steps,
+            self.is_tainted,
+            extra=extras[rank % len(extras)] if self.has_extra_for(size) else None,
+            extras=extras,
+            lossless=self.source == "patches" and self.exact,
+        )
+
 
 class Judge:
     """Remembers, from one attempt to the next, what has turned out to be of no use."""
 
-    def __init__(self, catalog: Catalog, request: RestoreRequest) -> None:
-        self._catalog, self._request = catalog, request
+    def __init__(self, origin: Origin, request: RestoreRequest) -> None:
+        self._origin, self._catalog, self._request = origin, origin.catalog, request
         self._skip: set[Name | Plain] = set()
         self._damage: list[str] = []
-        self.history: History = read_history(catalog)
+        self._misfits: list[str] = []
+        self.history: History = origin.history()
 
-    def pass_over(self, plain: Plain, damage: str | None) -> None:
+    def pass_over(self, decision: Decision, error: Exception) -> bool:
+        """Take in that a checkpoint of plain Orbax's is of no use. Returns whether to go on."""
+        plain = decision.plain
+        assert plain is not None
+        if isinstance(error, DamageError):
+            self.history = self._origin.history()
+            if plain not in self.history.plain:  # Its writer has just removed it.
+                return True
+            self._damage.append(str(error))
+        elif plain.is_numbered:  # Any other may well be of something else: exported weights, say.
+            self._misfits.append(f"Passed over step {plain.step} of plain Orbax's. {error}")
         self._skip.add(plain)
-        self._damage += [damage] if damage else []
+        return decision.has_fallback
 
     def hear(self, faults: Sequence[tuple[int, Fault]]) -> None:
         """Take in what ranks found wrong, and look at the directory again."""
-        self.history = history = read_history(self._catalog)
+        self.history = history = self._origin.history()
         for rank, (name, message, missing) in faults:
             # A live writer removes the record first, so with it gone this is no damage.
             if name not in history.records or name in self._skip:
@@ -119,6 +157,13 @@ class Judge:
             ever = any(record.stamp.ever_approximate for record in history.fulls)
             stamp = Stamp(plain.step, 0.0, ever)
             decision = Decision(source="full", stamp=stamp, plain=plain, has_fallback=bool(option))
+            try:
+                decision.extras = tuple(read_extras(self._catalog.store, plain))
+            except DamageError as error:
+                if not self.pass_over(decision, error):
+                    raise
+                return self.decide(stock)
+            decision.num_ranks = len(decision.extras)
             if run := run_above(self._catalog.store):
                 decision.cautions = [
                     f"{self._catalog.where()} is read as plain Orbax's: without digests, patches "
@@ -133,9 +178,13 @@ class Judge:
             except DamageError as error:  # In its file of extras.
                 self.hear([(0, Fault(option.chain[-1].name, str(error)))])
                 return self.decide(stock)
-            decision.cautions = self._cautions(option, everything, stock)
+            decision.cautions = self._cautions(option, everything, stock) + self._misfits
         newest = choose(options, request.patch_every, None) if request.step is not None else None
         decision.reached = max(decision.stamp.step, newest.step if newest else -1)
+        for each in sorted((x for x in everything if not x.is_aside), key=lambda x: x.age):
+            decision.last_steps[_LEVELS.get(each.source, "snapshot")] = each.step
+        if plain and plain.step > decision.last_steps.get("full", -1):
+            decision.last_steps["full"] = plain.step
         decision.damage = list(dict.fromkeys(damage))
         return decision
 
@@ -153,7 +202,7 @@ class Judge:
         remains, chain = option.remains, option.chain
         decision = Decision(source=option.source, stamp=(remains or chain[-1]).stamp)
         decision.exact = option.exact
-        decision.route = Route.of(self._catalog.store, chain) if chain else None
+        decision.route = self._origin.route(chain) if chain else None
         if stock and stock.remains:  # The fullest generation: a torn one also lacks the living.
             left = [remains] if remains else stock.remains
             decision.lost_hosts = min(map(self._lost_hosts, left), key=len)
@@ -226,15 +275,15 @@ class Judge:
         steps = ", ".join(map(str, sorted({x.step for x in (*options, *self.history.plain)})))
         if request.step is not None and (options or not damage):
             is_patch = any(name.step == request.step for name in self.history.chains)
+            if not steps and request.is_load:
+                raise self._nothing_to_load()
             if not steps:
                 check_not_misplaced(self._catalog.store)
+            needs = "exact=False" if request.is_load else "a policy and exact=False"
             raise InputError(
                 f"Step {request.step} cannot be restored from {where}. Steps that can: "
                 f"{steps or 'none'}."
-                + (
-                    " Patches count only with a policy and exact=False."
-                    * (is_patch and not request.approximate)
-                )
+                + (f" Patches count only with {needs}." * (is_patch and not request.approximate))
                 + (f" Damage found: {found}." if damage else "")
             )
         if damage or self.history.records:
@@ -243,8 +292,20 @@ class Judge:
                 "the files back from a backup, or use a new directory to start again."
                 + (f" With `step`, these that were set aside still load: {steps}." * bool(options))
             )
+        if request.is_load:
+            raise self._nothing_to_load()
         return [
             f"Starting afresh in {where}, but {root} holds a run. To go on with it, give the "
             "Manager that directory."
             for root in check_not_misplaced(self._catalog.store)[:3]
         ]
+
+    def _nothing_to_load(self) -> InputError:
+        if self._origin.only:
+            return InputError(
+                f"The job that writes to {self._catalog.where()} has just removed that "
+                "checkpoint. Pass the run's folder to get the newest."
+            )
+        runs = check_not_misplaced(self._catalog.store)[:3]
+        advice = f"Pass a run in it: {', '.join(runs)}" if runs else "Check the path"
+        return InputError(f"Nothing was saved in {self._catalog.where()}. {advice}.")

@@ -2,193 +2,188 @@
 
 import contextlib
 import dataclasses
-import secrets
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
-import msgspec
-
-from perturbax.durable import BadFileError, ChainReader, Fault, Listing, leaf_names, read_plain
+from perturbax.cluster import Link, Peers
+from perturbax.durable import BadFileError, ChainReader, Fault, Listing, Origin, PlainReader
 from perturbax.errors import DamageError, InputError, StorageError
-from perturbax.formats import Capture, Generation, StoredLeaf, check_template
-from perturbax.layout.boxes import Box, Pieces, assemble
-from perturbax.layout.leaves import PyTree
-from perturbax.runtime._capture import StateLayout
+from perturbax.formats import Schema, Wanted, pair_paths
+from perturbax.layout.boxes import Pieces, assemble
+from perturbax.layout.leaves import Leaf
+from perturbax.runtime._casting import cast_values
 from perturbax.runtime._decision import Decision, Judge, RestoreRequest
-from perturbax.runtime._job import Job
 from perturbax.snapshots import Placement, Salvage, Stocktaker
 
 _MOST_FRUITLESS = 20  # Attempts in a row that a live writer spoils by removing what they read.
 _T = TypeVar("_T")
 
 
-@dataclasses.dataclass
-class Recovered:
+class Saved(NamedTuple):
+    """A saved state from any source, as one rank can read it."""
+
     decision: Decision
-    leaves: Sequence[StoredLeaf] = ()
-    pieces: Sequence[Pieces] = ()  # For each leaf, this rank's shards of the template.
-    seen: Listing | None = None  # On rank 0: the directory as it was found.
+    where: str
+    schema: Schema
+    # For each leaf, pieces that cover its wanted boxes. Snapshots can be read only once.
+    read: Callable[[Wanted], list[Pieces]]
 
 
+class _SpoiltError(Exception):
+    """All ranks have found that the chosen snapshots are of no use."""
+
+
+class Consumer(Protocol):
+    """What the values are read for."""
+
+    @property
+    def leaves(self) -> Sequence[Leaf]:
+        """Those of its template, if it has one."""
+        ...
+
+    def consume(self, saved: Saved) -> None:
+        """Read what it needs. After damage it is called again, with another state."""
+        ...
+
+
+@dataclasses.dataclass
 class Recovery:
-    """One call of `restore`, up to the values in host memory. All ranks make the same calls."""
+    """One search for a state that is intact. All of `peers` make the same calls."""
 
-    def __init__(
-        self, job: Job, request: RestoreRequest, layout: StateLayout, template: PyTree
-    ) -> None:
-        self._job, self._request, self._layout, self._template = job, request, layout, template
-        self._peers, self._wanted = job.peers, layout.boxes()
-        self._judge: Judge = None  # type: ignore  # On rank 0, once it has looked.
-        self._stock: Stocktaker | None = None
+    peers: Peers
+    origin: Origin
+    request: RestoreRequest
+    consumer: Consumer
+    _judge: Judge = dataclasses.field(default=None, init=False)  # type: ignore  # On rank 0.
 
-    def run(self) -> Recovered:
-        job = self._job
-        epochs = self._lead("look for checkpoints", self._look, list[str])
-        with contextlib.ExitStack() as stack:
-            if job.snapshots:
-                self._stock = Stocktaker(job.snapshots.taker.folder, job.members, epochs)
-                stack.callback(self._stock.close)
-                stack.callback(job.snapshots.link.hang_up)
-            recovered = self._choose_and_read()
-        recovered.seen = self._judge and self._judge.history.listing
-        for leaf, boxes, pieces in zip(
-            recovered.leaves, self._wanted, recovered.pieces, strict=False
-        ):
-            own = {box: assemble(box, pieces, leaf.numbers) for box in boxes}
-            pieces.clear()
-            pieces |= own
-        return recovered
+    @property
+    def seen(self) -> Listing | None:
+        """On rank 0: the directory as it was last found."""
+        return self._judge and self._judge.history.listing
 
-    def protect(self, recovered: Recovered, layout: StateLayout, state: PyTree) -> str | None:
-        """Go on with snapshots from a recovery. Returns why not, if a host has no room for them.
+    def look(self) -> list[str]:
+        """Look at the directory, before `run`. Returns the epochs of the jobs that wrote to it."""
 
-        A state that now has one copy too few is snapshotted again, in the background. The shards
-        that were read serve as its capture.
-        """
-        level, ticket, decision = self._job.snapshots, recovered.decision.ticket, recovered.decision
-        assert level is not None
-        level.taker.begin_after(ticket and ticket.generation)
-        placement = level.place(layout, state)
+        def look() -> list[str]:
+            self._judge = Judge(self.origin, self.request)
+            return sorted(self._judge.history.listing.epochs)
 
-        def judge(lacks: list[str | None]) -> tuple[str | None, str]:
-            return next(filter(None, lacks), None), secrets.token_hex(4)
+        return self._lead("look for checkpoints", look, list[str])
 
-        types = str | None, tuple[str | None, str]
-        lack, tag = self._peers.agree(
-            "check its room for snapshots", level.lack_of_room, judge, types
-        )
-        if (
-            ticket
-            and level.tolerate
-            and not lack
-            and (ticket.servers.absent or ticket.rule != placement.rule)
-        ):
-            stamp = msgspec.structs.replace(decision.stamp, ever_approximate=decision.is_tainted)
-            generation = Generation(*ticket.generation[:2], ticket.retake, tag)
-            rank, size = self._peers.rank, self._peers.size
-            own = decision.extras_of(range(rank, decision.num_ranks, size))
-            extras = (own[0], None) if decision.num_ranks == size else ("null", own)
-            capture = Capture(layout.schema, recovered.pieces, stamp, *extras)
-            level.take(capture, generation, ticket.durable)
-        return lack
-
-    def _look(self) -> list[str]:
-        self._judge = Judge(self._job.catalog, self._request)
-        return sorted(self._judge.history.listing.epochs)
-
-    def _choose_and_read(self) -> Recovered:
+    def run(self, snapshots: tuple[Stocktaker, Link] | None = None) -> Decision:
+        """Give the best state to the consumer, unless there is none, and say which it was."""
         fruitless, num_damaged = 0, 0
         while fruitless < _MOST_FRUITLESS:
-            stock = self._stock and self._stock.take_stock()
+            stock = snapshots and snapshots[0].take_stock()
             decide = lambda stock=stock: self._judge.decide(stock)  # noqa: E731
             decision = self._lead("choose what to restore", decide, Decision)
-            if decision.source == "fresh":
-                return Recovered(decision)
-            if recovered := (self._read_plain if decision.plain else self._read)(decision):
-                return recovered
+            if decision.source == "fresh" or self._read(decision, snapshots):
+                return decision
             fruitless = 0 if len(decision.damage) > num_damaged else fruitless + 1
             num_damaged = len(decision.damage)
         raise StorageError(
-            f"The job that writes to {self._job.catalog.where()} removes its checkpoints faster "
+            f"The job that writes to {self.origin.catalog.where()} removes its checkpoints faster "
             "than they can be read. Raise its `keep`, or try again."
         )
 
-    def _read(self, decision: Decision) -> Recovered | None:
-        """None if any rank met damage."""
-        found, wanted = Recovered(decision, (), [{} for _ in self._wanted]), self._wanted
-        if ticket := decision.ticket:
-            assert self._job.snapshots and self._stock
-            found.leaves = ticket.rule.schema.leaves
-            source = f"the snapshot of step {decision.stamp.step}"
-            check_template(self._layout.leaves, found.leaves, source)
-            parts = ticket.generation, Placement(ticket.rule), ticket.servers, ticket.counters
-            salvaged = Salvage(self._peers, self._job.snapshots.link, self._stock, *parts).read(
-                wanted
-            )
+    def _read(self, decision: Decision, snapshots: tuple[Stocktaker, Link] | None) -> bool:
+        """False if any rank met damage."""
+        if decision.plain:
+            return self._read_plain(decision)
+        if not (decision.ticket and snapshots):
+            return self._read_chain(decision, self.consumer.consume)
+        ticket, (stock, link) = decision.ticket, snapshots
+        parts = ticket.generation, Placement(ticket.rule), ticket.servers, ticket.counters
+        schema, where = ticket.rule.schema, f"the snapshot of step {decision.stamp.step}"
+
+        def read(wanted: Wanted) -> list[Pieces]:
+            salvaged = Salvage(self.peers, link, stock, *parts).read(wanted)
             if salvaged is None:
-                return None
-            found.pieces, wanted = salvaged
-        if decision.route is None:
-            return found
+                raise _SpoiltError
+            fill = lambda older: _fill(schema, *salvaged, older, self.request.allow_cast)  # noqa: E731
+            if decision.route and not self._read_chain(decision, fill):
+                raise _SpoiltError
+            return salvaged[0]
+
+        try:
+            self.consumer.consume(Saved(decision, where, schema, read))
+        except _SpoiltError:
+            return False
+        return True
+
+    def _read_chain(self, decision: Decision, consume: Callable[[Saved], None]) -> bool:
+        def work() -> Fault | None:
+            assert decision.route is not None
+            reader = ChainReader(self.origin.catalog.store, decision.route)
+            try:
+                schema = reader.index.schema
+                if self.peers.rank == 0 and not self.request.is_load:
+                    reader.check_common_files()
+                consume(Saved(decision, reader.where, schema, reader.read))
+            except BadFileError as error:
+                return error.fault
+            return None
 
         def judge(faults: list[Fault | None]) -> bool:
             if some := [(rank, fault) for rank, fault in enumerate(faults) if fault]:
                 self._judge.hear(some)
             return not some
 
-        work = lambda: self._read_durable(found, wanted)  # noqa: E731
-        types = Fault | None, bool
-        is_sound = self._peers.agree(
-            "read its shards", self._guarded(work), self._guarded(judge), types
-        )
-        return found if is_sound else None
+        calls = self._guarded(work), self._guarded(judge)
+        return self.peers.agree("read its shards", *calls, (Fault | None, bool))
 
-    def _read_durable(self, found: Recovered, wanted: Sequence[Sequence[Box]]) -> Fault | None:
-        """Add the `wanted` boxes to `found`."""
-        assert found.decision.route is not None
-        reader = ChainReader(self._job.catalog.store, found.decision.route)
-        try:
-            leaves = reader.index.schema.leaves
-            if self._peers.rank == 0:
-                reader.check_common_files()
-            check_template(self._layout.leaves, leaves, reader.where)
-            read = reader.read(wanted)
-        except BadFileError as error:
-            return error.fault
-        if not found.leaves:
-            found.leaves, found.pieces = leaves, read
-            return None
-        for leaf, boxes, pieces, source in zip(leaves, wanted, found.pieces, read, strict=True):
-            pieces |= {box: assemble(box, source, leaf.numbers) for box in boxes}
-        return None
-
-    def _read_plain(self, decision: Decision) -> Recovered | None:
-        plain, found = decision.plain, Recovered(decision)
+    def _read_plain(self, decision: Decision) -> bool:
+        plain = decision.plain
         assert plain is not None
 
         def work() -> None:
-            arguments = self._layout.leaves, leaf_names(self._template), self._wanted
-            found.leaves, found.pieces = read_plain(self._job.catalog.store, plain, *arguments)
+            reader = PlainReader(self.origin.catalog.store, plain, self.consumer.leaves)
+            self.consumer.consume(Saved(decision, reader.where, reader.schema, reader.read))
 
         try:
-            self._peers.together("read its shards", self._guarded(work))
+            self.peers.together("read its shards", self._guarded(work))
         except (InputError, DamageError) as error:
-            if not decision.has_fallback:
+            judge = lambda error=error: self._judge.pass_over(decision, error)  # noqa: E731
+            if not self._lead("pass over Orbax's checkpoint", judge, bool):
                 raise
-            if self._judge:  # Unless it is damaged, it is of something else: exported weights, say.
-                self._judge.pass_over(plain, str(error) if isinstance(error, DamageError) else None)
-            return None
-        return found
+            return False
+        return True
 
     def _lead(self, purpose: str, decide: Callable[[], _T], kind: Any) -> _T:
-        return self._peers.lead(purpose, self._guarded(decide), kind)
+        return self.peers.lead(purpose, self._guarded(decide), kind)
 
     def _guarded(self, call: Callable[..., _T]) -> Callable[..., _T]:
-        return _reading(self._job.catalog.where())(call)
+        return reading(self.origin.catalog.where())(call)
+
+
+def _fill(schema: Schema, pieces: list[Pieces], lost: Wanted, older: Saved, may_cast: bool) -> None:
+    """Add the `lost` boxes of a snapshot to its `pieces`, from an older state."""
+    olds = older.schema.leaves
+    sources = pair_paths([leaf.path for leaf in schema.leaves], [old.path for old in olds])
+    pairs, wanted = [], [[] for _ in olds]
+    for i, j in enumerate(sources):
+        if not lost[i]:
+            continue
+        leaf = schema.leaves[i]
+        fits = j is not None and olds[j].data_shape == leaf.data_shape
+        fits = fits and older.schema.hidden in (None, schema.hidden)
+        if j is None or not fits or (olds[j].dtype != leaf.dtype and not may_cast):
+            raise InputError(
+                f"Shards of state{leaf.path} are lost from the snapshots, and {older.where} is "
+                "from before the state changed. Pass exact=True to restore one whole step."
+            )
+        pairs.append((i, j))
+        wanted[j] = list(lost[i])
+    found = older.read(wanted)
+    for i, j in pairs:
+        leaf = schema.leaves[i]
+        for box in lost[i]:
+            values = assemble(box, found[j], olds[j].numbers)
+            pieces[i][box] = cast_values(values, leaf.numbers, leaf.path)
 
 
 @contextlib.contextmanager
-def _reading(where: str) -> Iterator[None]:
+def reading(where: object) -> Iterator[None]:
     """Explains a failure of storage."""
     try:
         yield

@@ -20,9 +20,13 @@ class Report:
             recovery.
         stale_steps: How many steps older than `step` that share is.
         ever_approximate: Whether this recovery or an earlier one of the run was approximate.
-        extra: What this rank passed to `save`; None if the job has changed size.
+        extra: What this rank passed to `save`. If the job has changed size: what all ranks
+            passed, or None if that differed. For plain Orbax: the JSON items, by their names.
         extras: What every rank passed, by the rank that it had.
         lossless: Whether the state came from patches that keep every bit.
+        missing: The paths of the leaves that were not saved, and kept the template's value.
+        unused: The paths of the leaves that were saved, and not read.
+        cast: The paths of the leaves that were converted to the template's type.
     """
 
     step: int
@@ -34,10 +38,13 @@ class Report:
     extra: Any = None
     extras: tuple[Any, ...] = ()
     lossless: bool = False
+    missing: tuple[str, ...] = ()
+    unused: tuple[str, ...] = ()
+    cast: tuple[str, ...] = ()
 
     @property
     def exact(self) -> bool:
-        """Whether the state has the very bits that were passed to `save`."""
+        """Whether the source had the very bits that were passed to `save`."""
         return self.lossless or self.source not in ("partial", "patches")
 
     def __str__(self) -> str:
@@ -46,4 +53,7 @@ class Report:
             line += f"; lost {', '.join(self.lost_hosts)}"
         if self.source == "partial":
             line += f"; {self.lost_fraction:.0%} of the state is {self.stale_steps} steps stale"
+        for what, paths in ("missing", self.missing), ("unused", self.unused), ("cast", self.cast):
+            if paths:
+                line += f"; {len(paths)} {'leaf' if len(paths) == 1 else 'leaves'} {what}"
         return line

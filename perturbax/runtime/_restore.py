@@ -1,20 +1,25 @@
 """A whole `restore`: recover the values, build the state, and protect it again."""
 
+import contextlib
 import dataclasses
+import secrets
 from collections.abc import Callable
 
 import jax
+import msgspec
 
+from perturbax.durable import Origin
 from perturbax.errors import InputError, StorageError
+from perturbax.formats import Capture, Generation
 from perturbax.layout.leaves import PyTree, describe
-from perturbax.runtime._build import build
 from perturbax.runtime._capture import StateLayout
 from perturbax.runtime._checks import describe_state
 from perturbax.runtime._decision import Decision, RestoreRequest
-from perturbax.runtime._extra import decode_extra
 from perturbax.runtime._job import Job
-from perturbax.runtime._recovery import Recovered, Recovery
+from perturbax.runtime._recovery import Recovery
 from perturbax.runtime._report import Report
+from perturbax.runtime._template import Filling
+from perturbax.snapshots import Stocktaker
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,47 +34,77 @@ def restore(
 ) -> Restored:
     peers, treedef = job.peers, jax.tree.structure(template)
     layout = StateLayout.of(treedef, describe_state(template), peers.rank, peers.size)
+    filling = Filling(template, layout.leaves, layout.boxes(), request.allow, init)
+    recovery = Recovery(peers, Origin(job.catalog), request, filling)
     with jax.set_mesh(None):
-        recovery = Recovery(job, request, layout, template)
-        recovered = recovery.run()
-        decision, is_fresh = recovered.decision, recovered.decision.source == "fresh"
-        report = _report(decision, peers.rank, peers.size)
-        state = template if is_fresh else _build(recovered, layout, template, job)
+        decision = _recover(job, recovery)
+    report, is_fresh = decision.report(peers.rank, peers.size), decision.source == "fresh"
+    if report.extras and not decision.has_extra_for(peers.size):
+        decision.cautions.append(
+            f"Step {report.step} was saved by {len(report.extras)} ranks that each had their own "
+            f"`extra`, and this job has {peers.size}. So `report.extra` is None: work out each "
+            "rank's from `report.extras`."
+        )
+    state = template
+    if not is_fresh:
+        state = filling.build(peers, keep_pieces=bool(decision.ticket) and peers.size > 1)
+        report = filling.explain(report)
     if job.snapshots:
         if (leaves := describe(state)) != layout.leaves:  # Scalars come back as they were saved.
             layout = StateLayout.of(treedef, leaves, peers.rank, peers.size)
-        if (lack := recovery.protect(recovered, layout, state)) and is_fresh:
+        if (lack := _protect(job, decision, filling, layout, state)) and is_fresh:
             raise StorageError(lack)
         job.snapshots.note_room(lack)
     if is_fresh:
         state = init() if init else _check_concrete(template, job.catalog.where())
-    job.seen, job.ever_approximate = recovered.seen, report.ever_approximate
+    job.seen, job.ever_approximate = recovery.seen, report.ever_approximate
     return Restored(state, report, decision)
 
 
-def _build(recovered: Recovered, layout: StateLayout, template: PyTree, job: Job) -> PyTree:
-    may_snapshot, values = recovered.decision.ticket and job.peers.size > 1, []
-    parts = jax.tree.leaves(template), layout.leaves, recovered.leaves, recovered.pieces
-    for x, leaf, stored, pieces in zip(*parts, strict=True):
-        values.append(build(x, leaf, stored, pieces))
-        if not may_snapshot:
-            pieces.clear()
-    return layout.treedef.unflatten(values)
+def _recover(job: Job, recovery: Recovery) -> Decision:
+    epochs = recovery.look()
+    if not job.snapshots:
+        return recovery.run()
+    with contextlib.closing(Stocktaker(job.snapshots.taker.folder, job.members, epochs)) as stock:
+        try:
+            return recovery.run((stock, job.snapshots.link))
+        finally:
+            job.snapshots.link.hang_up()
 
 
-def _report(decision: Decision, rank: int, size: int) -> Report:
-    extras = tuple(map(decode_extra, decision.extras_of(range(decision.num_ranks))))
-    return Report(
-        decision.stamp.step,
-        decision.source,
-        decision.lost_hosts,
-        decision.lost_fraction,
-        decision.stale_steps,
-        decision.is_tainted,
-        extra=extras[rank] if len(extras) == size else None,
-        extras=extras,
-        lossless=decision.source == "patches" and decision.exact,
-    )
+def _protect(
+    job: Job, decision: Decision, filling: Filling, layout: StateLayout, state: PyTree
+) -> str | None:
+    """Go on with snapshots from a recovery. Returns why not, if a host has no room for them.
+
+    A state that now has one copy too few is snapshotted again, in the background. The shards that
+    were read serve as its capture. One that was cast, filled in or cut down is not what was saved,
+    and must not replace that.
+    """
+    level, ticket, peers = job.snapshots, decision.ticket, job.peers
+    assert level is not None
+    level.taker.begin_after(ticket and ticket.generation)
+    placement = level.place(layout, state)
+
+    def judge(lacks: list[str | None]) -> tuple[str | None, str]:
+        return next(filter(None, lacks), None), secrets.token_hex(4)
+
+    types = str | None, tuple[str | None, str]
+    lack, tag = peers.agree("check its room for snapshots", level.lack_of_room, judge, types)
+    if (
+        ticket
+        and level.tolerate
+        and not lack
+        and filling.match.is_whole
+        and (ticket.servers.absent or ticket.rule != placement.rule)
+    ):
+        stamp = msgspec.structs.replace(decision.stamp, ever_approximate=decision.is_tainted)
+        generation = Generation(*ticket.generation[:2], ticket.retake, tag)
+        own = decision.extras_of(range(peers.rank, decision.num_ranks, peers.size))
+        extras = (own[0], None) if decision.num_ranks == peers.size else ("null", own)
+        capture = Capture(layout.schema, filling.pieces, stamp, *extras)
+        level.take(capture, generation, ticket.durable)
+    return lack
 
 
 def _check_concrete(template: PyTree, where: str) -> PyTree:

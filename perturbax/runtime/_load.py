@@ -1,0 +1,200 @@
+"""Reading a run from outside it: `load` and `history`. Neither changes anything."""
+
+import dataclasses
+import os
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from perturbax.cluster import JaxCoordinator, Peers
+from perturbax.counts import whole_number
+from perturbax.durable import Origin, Save, check_not_misplaced, find_origin, list_saves
+from perturbax.errors import DamageWarning, InputError
+from perturbax.formats import StoredLeaf, keys_of, nest
+from perturbax.layout.boxes import Box, assemble, box_of, whole
+from perturbax.layout.leaves import Leaf, PyTree
+from perturbax.runtime._checks import check_not_traced, describe_state
+from perturbax.runtime._decision import Decision, RestoreRequest
+from perturbax.runtime._recovery import Consumer, Recovery, Saved, reading
+from perturbax.runtime._report import Report
+from perturbax.runtime._template import Filling
+
+_TIMEOUT = 3600.0  # Seconds that a rank waits for the others, who may read far more than it does.
+
+
+def load(
+    directory: str | os.PathLike,
+    template: PyTree = None,
+    *,
+    step: int | None = None,
+    exact: bool = True,
+    allow_cast: bool = False,
+    allow_missing: bool = False,
+    allow_unused: bool = True,
+) -> tuple[PyTree, Report]:
+    """A saved state, or a part of it, and where it came from. The run may be going on meanwhile.
+
+    Only the leaves of `template` are read. If its shardings span the job's processes, all must
+    call this together, and all get the same step. Otherwise each process loads for itself.
+
+    Args:
+        directory: A run or one of its checkpoints, of perturbax or of plain Orbax.
+        template: Arrays or `ShapeDtypeStruct`s at the paths that they had in the saved state. The
+            result has their containers and shardings. Without it, the result is all that was
+            saved, as nested dictionaries of NumPy arrays.
+        step: The step to load; by default the newest.
+        exact: Pass over patches that are approximate.
+        allow_cast: Convert leaves that were saved with another type than the template's.
+        allow_missing: Keep the template's value for leaves that were not saved.
+        allow_unused: Let the template lack leaves that were saved.
+
+    Raises:
+        InputError: Nothing was saved, or the template differs in a way that is not allowed.
+        DamageError: No state that was asked for is intact.
+    """
+    request = request_to_load(step, exact, allow_cast, allow_missing, allow_unused)
+    rank, size = jax.process_index(), jax.process_count()
+    if template is None:
+        decision = read_alone(directory, request, everything := _Everything())
+        state, report = everything.state, decision.report(rank, size)
+    else:
+        check_not_traced(template)
+        leaves = describe_state(template)
+        filling = Filling(template, leaves, list(map(_own_boxes, leaves)), request.allow)
+        peers = _choose_peers(leaves, request)
+        decision = _read(peers, directory, request, filling)
+        state, report = filling.build(peers), filling.explain(decision.report(rank, size))
+    warn_of(decision)
+    return state, report
+
+
+def history(directory: str | os.PathLike, *, aside: bool = False) -> list[Save]:
+    """The full checkpoints and patches of a run, oldest first. It reads none of their values.
+
+    Args:
+        directory: As for `load`. If nothing was saved there yet, the list is empty.
+        aside: Also list those that a rollback has set aside.
+    """
+    with reading(directory):
+        origin = find_origin(directory)
+        found = origin.history()
+        saves = list_saves(origin, found)
+        below = [] if saves or found.damage else check_not_misplaced(origin.catalog.store)
+    if found.damage:
+        message = f"The history has gaps: {'; '.join(found.damage)}."
+        warnings.warn(message, DamageWarning, stacklevel=2)
+    if below:
+        message = f"Nothing was saved in {origin.catalog.where()}, but {below[0]} holds a run."
+        warnings.warn(message, stacklevel=2)
+    return [save for save in saves if aside or not save.aside]
+
+
+def request_to_load(step: int | None, exact: bool, *allow: bool) -> RestoreRequest:
+    """Stored patches say how to replay them, so a reader needs no policy."""
+    step = None if step is None else whole_number("step", step, 0)
+    return dataclasses.replace(RestoreRequest(step, exact, True, 0, *allow), is_load=True)
+
+
+def read_alone(
+    directory: str | os.PathLike, request: RestoreRequest, consumer: Consumer
+) -> Decision:
+    """Give `consumer` the state that `request` asks for, whatever other processes do."""
+    return _read(Peers(_Alone(), "load", _TIMEOUT), directory, request, consumer)
+
+
+def warn_of(decision: Decision) -> None:
+    if decision.damage:
+        found = "; ".join(decision.damage)
+        message = f"Loaded step {decision.stamp.step} in spite of damage: {found}."
+        warnings.warn(message, DamageWarning, stacklevel=3)
+    for caution in decision.cautions:
+        warnings.warn(caution, stacklevel=3)
+
+
+def _read(
+    peers: Peers, directory: str | os.PathLike, request: RestoreRequest, consumer: Consumer
+) -> Decision:
+    origins: list[Origin] = []
+    find = reading(directory)(lambda: origins.append(find_origin(directory)))
+
+    def compare(asked: list[str]) -> None:
+        if rank := next((rank for rank, x in enumerate(asked) if x != asked[0]), None):
+            raise InputError(
+                f"Rank 0 loads {asked[0]}, but rank {rank} loads {asked[rank]}. The template "
+                "spans both, so pass the same arguments on each."
+            )
+
+    def describe() -> str:
+        find()
+        return f"{origins[0].catalog.where()} (step={request.step}, exact={request.exact})"
+
+    peers.agree("load a state", describe, compare, (str, None))
+    recovery = Recovery(peers, origins[0], request, consumer)
+    with jax.set_mesh(None):
+        recovery.look()
+        return recovery.run()
+
+
+def _choose_peers(leaves: Sequence[Leaf], request: RestoreRequest) -> Peers:
+    """The processes that share the template's arrays, and so must read the same step."""
+    shardings = {leaf.sharding for leaf in leaves if leaf.sharding is not None}
+    ranks = {device.process_index for x in shardings for device in x.device_set}
+    if len(ranks) == jax.process_count() > 1:
+        return Peers(JaxCoordinator(), "load", _TIMEOUT)
+    if len(ranks) > 1 and request.step is None:
+        raise InputError(
+            f"The template spans {len(ranks)} of the job's {jax.process_count()} processes, which "
+            "cannot agree on the newest step without the others. Pass `step`."
+        )
+    return Peers(_Alone(), "load", _TIMEOUT)
+
+
+def _own_boxes(leaf: Leaf) -> list[Box]:
+    """Where the shards that this process is to hold lie in the leaf's data."""
+    shape = StoredLeaf.of(leaf).data_shape
+    if 0 in shape or leaf.sharding is None:
+        return [] if 0 in shape else [whole(shape)]
+    indices = leaf.sharding.addressable_devices_indices_map(leaf.shape).values()
+    return sorted({box_of(index or (), shape) for index in indices})
+
+
+class _Everything:
+    """Implements `Consumer`, for no template."""
+
+    leaves = ()
+    state: Any = None
+
+    def consume(self, saved: Saved) -> None:
+        leaves = saved.schema.leaves
+        found = saved.read([[whole(x.data_shape)] if x.num_shards else [] for x in leaves])
+        values = []
+        for leaf, pieces in zip(leaves, found, strict=True):
+            x = assemble(whole(leaf.data_shape), pieces, leaf.numbers)
+            values.append(np.require(x, requirements="W"))
+            pieces.clear()
+        self.state = nest([keys_of(leaf.path) for leaf in leaves], values)
+
+
+class _Alone:
+    """Implements `Coordinator`, for one process of any job."""
+
+    rank, size = 0, 1
+
+    def decide(
+        self,
+        channel: str,
+        purpose: str,
+        report: bytes,
+        judge: Callable[[list[bytes]], bytes],
+        timeout: float,
+    ) -> bytes:
+        return judge([report])
+
+    def put(self, key: str, value: bytes) -> None:
+        """Nobody would read it."""
+
+    def get(self, key: str) -> bytes | None:
+        return None
