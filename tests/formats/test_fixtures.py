@@ -19,6 +19,8 @@ from perturbax.experiments._journal import Journal
 from perturbax.formats import FORMAT
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
+# Three ranks saved these, and one restores them.
+pytestmark = pytest.mark.filterwarnings("ignore:.*each had their own `extra`")
 
 
 @pytest.fixture(params=range(1, FORMAT + 1))
