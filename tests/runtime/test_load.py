@@ -17,7 +17,7 @@ from perturbax.durable.stores import Folder
 
 def trained(step, mesh=None):
     moments = {name: {"w": normal(n + step, 64, 64)} for n, name in enumerate(["mu", "nu"], 50)}
-    return {"params": {"w": small(step, mesh)["w"]}, "opt": (moments, np.int32(step))}
+    return {"params": {"w": small(step, mesh)["w"]}, "opt": (moments, np.array(step, np.int32))}
 
 
 def params(step, mesh=None):
