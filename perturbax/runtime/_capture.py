@@ -30,7 +30,7 @@ class StateLayout:
 
     @classmethod
     def of(cls, treedef: Any, leaves: tuple[Leaf, ...], rank: int, num_ranks: int) -> Self:
-        return cls(treedef, leaves, Schema.of(leaves, rank, num_ranks), rank)
+        return cls(treedef, leaves, Schema.of(leaves, rank, num_ranks, treedef), rank)
 
     @functools.cached_property
     def host_local(self) -> frozenset[int]:

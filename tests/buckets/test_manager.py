@@ -192,7 +192,7 @@ def test_two_ranks_save_restart_and_save_again(root, tmp_path, bucket):
     for restart in range(2):
         with running(launch, ["a", "b"], restart) as (ranks, _):
             assert [rank.wait() for rank in ranks] == [0, 0], log.read_text()[-6000:]
-    with manager(root, **PATCHES) as reader:
+    with manager(root, **PATCHES) as reader, pytest.warns(UserWarning, match="report.extras"):
         state, report = reader.restore({"w": worker.values(0)})
     assert (report.step, report.extras) == (6, ([0, 6], [1, 6]))
     np.testing.assert_array_equal(state["w"], worker.values(6))

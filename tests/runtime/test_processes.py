@@ -33,7 +33,8 @@ def test_each_process_writes_its_own_shards_and_any_mesh_reads_them(tmp_path):
         "step": np.int32(0),
     }
     reader = px.Manager(tmp_path / "run", full_every=1, policy=px.checkpoint.delta(4))
-    alone, report = reader.restore(template, step=8)
+    with pytest.warns(UserWarning, match="report.extras"):
+        alone, report = reader.restore(template, step=8)
     assert (report.extra, len(report.extras)) == (None, 2)
     assert_same_bits(alone["params"]["w"], restored["params.w"])
     assert_same_bits(alone["opt"][0].nu["w"], restored["opt.0.nu.w"])
