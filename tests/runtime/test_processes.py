@@ -5,6 +5,7 @@ import re
 import jax
 import numpy as np
 import optax
+import pytest
 from jobs import run_job
 from states import assert_same_bits
 
