@@ -45,7 +45,8 @@ def adversarial(norm: ArrayLike, optimum: PyTree) -> Fault:
         check_like("optimum", optimum, state)
         away = difference(state, optimum)
         at_optimum = norm_of(away) == 0
-        return _move(state, [jnp.where(at_optimum, 1, x) for x in away], norm)
+        away = [jnp.where(at_optimum, 1, x) for x in away]
+        return _move(state, away, norm_of(away), norm)
 
     return fault
 
@@ -107,7 +108,7 @@ def _flip(key: jax.Array, x: jax.Array, active: jax.Array, bits: Sequence[int] |
     hit = jnp.zeros_like(x, bool) | active
     for axis, (each, size) in enumerate(zip(keys, x.shape, strict=True)):
         along = jnp.arange(size) == jax.random.randint(each, (), 0, size)
-        hit &= jnp.expand_dims(along, [i for i in range(x.ndim) if i != axis])
+        hit &= lax.broadcast_in_dim(along, x.shape, [axis])
     masks = np.array(
         [1 << int(bit) for bit in (range(width) if bits is None else bits)], words.dtype
     )
@@ -117,17 +118,26 @@ def _flip(key: jax.Array, x: jax.Array, active: jax.Array, bits: Sequence[int] |
 
 @jax.jit
 def _add_noise(key: jax.Array, leaves: list[jax.Array], norm: ArrayLike) -> list[jax.Array]:
-    leaves = [widen(x) for x in leaves]
-    noise = []
-    for each, x in zip(jax.random.split(key, len(leaves)), leaves, strict=True):
-        # On an explicit mesh each device then draws only its own shard.
-        sharding = jax.typeof(x).sharding
-        sharding = sharding if any(sharding.spec) else None
-        noise.append(jax.random.normal(each, x.shape, x.dtype, out_sharding=sharding))
-    return _move(leaves, noise, norm)
+    keys = list(jax.random.split(key, len(leaves)))
+    noise = [_normal(each, x) for each, x in zip(keys, leaves, strict=True)]
+    # The noise of a narrow leaf is larger than the leaf. It is drawn again once its length is
+    # known, and the barrier stops the compiler from keeping the first draw instead.
+    keys, length = lax.optimization_barrier((keys, norm_of(noise)))
+    for i, x in enumerate(leaves):
+        if x.dtype != noise[i].dtype:
+            noise[i] = _normal(keys[i], x)
+    return _move([widen(x) for x in leaves], noise, length, norm)
 
 
-def _move(state: PyTree, direction: list[jax.Array], norm: ArrayLike) -> PyTree:
-    scale = jnp.asarray(norm).astype(float) / norm_of(direction)
+def _normal(key: jax.Array, x: jax.Array) -> jax.Array:
+    # On an explicit mesh each device then draws only its own shard.
+    sharding = jax.typeof(x).sharding
+    sharding = sharding if any(sharding.spec) else None
+    return jax.random.normal(key, x.shape, widen(x).dtype, out_sharding=sharding)
+
+
+def _move(state: PyTree, direction: list[jax.Array], length: jax.Array, norm: ArrayLike) -> PyTree:
+    """Move `state` by `norm` along `direction`, whose own norm is `length`."""
+    scale = jnp.asarray(norm).astype(float) / length
     pairs = zip(floats(state), direction, strict=True)
     return with_floats(state, [widen(x) + scale.astype(d.dtype) * d for x, d in pairs])

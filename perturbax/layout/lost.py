@@ -104,14 +104,17 @@ def _select_leaf(path: Any, mask: Any, a: Any, b: Any) -> Any:
 @jax.jit
 def _where(mask: jax.Array, a: jax.Array, b: jax.Array) -> jax.Array:
     data = key_data(b)
+    # A TPU would pad axes of length 1 to whole tiles, so they are left out until the end.
+    axes = [axis for axis, parts in enumerate(mask.shape) if parts != 1]
+    mask = _spread(mask.squeeze(), tuple(data.shape[axis] for axis in axes))
     # On an explicit mesh, `where` needs the mask sharded like the leaf.
-    mask = _spread(mask, data.shape) | jnp.zeros_like(data, bool)
+    mask = jax.lax.broadcast_in_dim(mask, data.shape, axes) | jnp.zeros_like(data, bool)
     return like_keys(jnp.where(mask, key_data(a), data), b.dtype)
 
 
 def _spread(mask: Any, shape: tuple[int, ...]) -> Any:
     """`mask` repeated so that it broadcasts to `shape`."""
-    for axis, (parts, n) in enumerate(zip(mask.shape, shape, strict=False)):
-        if parts not in (1, n):
-            mask = mask.repeat(n // parts, axis)
+    for axis in reversed(range(mask.ndim)):  # So that no large array has a short last axis.
+        if (parts := mask.shape[axis]) not in (1, shape[axis]):
+            mask = mask.repeat(shape[axis] // parts, axis)
     return mask.reshape(mask.shape + (1,) * (len(shape) - mask.ndim))

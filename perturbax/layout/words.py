@@ -1,5 +1,6 @@
 """Any array as 32-bit words and back, keeping every bit."""
 
+import functools
 import math
 from typing import Any
 
@@ -7,6 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+
+_SQUARE = 128 * 128  # Words that fill a TPU's tiles whichever way they are turned.
 
 
 def is_key(dtype: Any) -> bool:
@@ -28,42 +31,85 @@ def to_words(x: Any) -> Any:
     if isinstance(x, np.ndarray | np.generic):
         data = np.ascontiguousarray(x).reshape(-1).view(np.uint8)
         return (np.pad(data, (0, -data.size % 4)) if data.size % 4 else data).view(np.uint32)
-    if is_key(x.dtype):
-        x = jax.random.key_data(x)
-    if jnp.issubdtype(x.dtype, jnp.complexfloating):
-        x = jnp.stack([lax.real(x), lax.imag(x)], axis=-1)
-    x = x.reshape(-1)
-    if x.dtype == bool:
-        x = x.astype(jnp.uint8)
-    elif (width := jax.dtypes.itemsize_bits(x.dtype)) < 8:
-        x = lax.bitcast_convert_type(x, jnp.dtype(f"uint{width}")).astype(jnp.uint8)
-    if (per_word := 4 // x.dtype.itemsize) > 1:
-        x = lax.bitcast_convert_type(x, jnp.dtype(f"uint{32 // per_word}"))
-        x = jnp.pad(x, (0, -x.size % per_word)).reshape(-1, per_word)
-    return lax.bitcast_convert_type(x, jnp.uint32).reshape(-1)
+    return _regroup(to_bits(x), 32)
 
 
 def from_words(words: Any, shape: tuple[int, ...], dtype: Any) -> Any:
     """Undo `to_words`. Words past the array's end are ignored."""
-    size = math.prod(shape)
     words = words[: num_words(shape, dtype)]
+    if isinstance(words, np.ndarray) and not is_key(dtype):
+        return words.view(dtype)[: math.prod(shape)].reshape(shape)
+    return from_bits(words, shape, dtype)
+
+
+def to_bits(x: jax.Array) -> jax.Array:
+    """The bits of `x` as a vector of unsigned integers, as wide as its values but 32 at most."""
+    x = (jax.random.key_data(x) if is_key(x.dtype) else x).reshape(-1)
+    if jnp.issubdtype(x.dtype, jnp.complexfloating):
+        bits = _interleave([_unsigned(lax.real(x)), _unsigned(lax.imag(x))])
+    else:
+        bits = _unsigned(x)
+    return _regroup(bits, min(8 * bits.dtype.itemsize, 32))
+
+
+def from_bits(bits: Any, shape: tuple[int, ...], dtype: Any) -> jax.Array:
+    """Undo `to_bits`, from a vector of unsigned integers of any width."""
     if is_key(dtype):
-        return jax.random.wrap_key_data(words.reshape(*shape, _itemsize(dtype) // 4), dtype=dtype)
-    dtype = jnp.dtype(dtype)
-    if isinstance(words, np.ndarray):
-        return words.view(dtype)[:size].reshape(shape)
+        return jax.random.wrap_key_data(bits.reshape(*shape, _itemsize(dtype) // 4), dtype=dtype)
+    size, dtype = math.prod(shape), jnp.dtype(dtype)
     if jnp.issubdtype(dtype, jnp.complexfloating):
-        pairs = from_words(words, (*shape, 2), jnp.finfo(dtype).dtype)
-        return lax.complex(pairs[..., 0], pairs[..., 1])
-    if dtype.itemsize == 8:
-        return lax.bitcast_convert_type(words.reshape(size, 2), dtype).reshape(shape)
-    x = lax.bitcast_convert_type(words, jnp.dtype(f"uint{8 * dtype.itemsize}"))
-    x = x.reshape(-1)[:size].reshape(shape)
+        pairs = _deal(from_bits(bits, (2 * size,), jnp.finfo(dtype).dtype), 2)
+        return lax.complex(*pairs).reshape(shape)
+    x = _regroup(bits, 8 * dtype.itemsize)[:size].reshape(shape)
     if dtype == np.bool_:
         return x != 0
-    if (width := jax.dtypes.itemsize_bits(dtype)) < 8:
-        x = x.astype(jnp.dtype(f"uint{width}"))
-    return lax.bitcast_convert_type(x, dtype)
+    return lax.bitcast_convert_type(x.astype(f"uint{jax.dtypes.itemsize_bits(dtype)}"), dtype)
+
+
+def _unsigned(x: jax.Array) -> jax.Array:
+    """The bits of each value as an unsigned integer of at least a byte."""
+    if x.dtype != bool:
+        x = lax.bitcast_convert_type(x, jnp.dtype(f"uint{jax.dtypes.itemsize_bits(x.dtype)}"))
+    return x.astype(f"uint{8 * x.dtype.itemsize}")
+
+
+def _regroup(bits: jax.Array, width: int) -> jax.Array:
+    """The same bytes, least significant first, in integers of `width` bits.
+
+    A bit cast would do this through an array with a last axis of 2 or 4, which a TPU pads to 128.
+    """
+    have, dtype = 8 * bits.dtype.itemsize, jnp.dtype(f"uint{width}")
+    if have == width:
+        return bits
+    if (have, width) == (32, 8) and len(bits) >= _SQUARE:
+        return _to_bytes(bits)
+    if have > width:
+        return _interleave([(bits >> shift).astype(dtype) for shift in range(0, have, width)])
+    hands = _deal(jnp.pad(bits, (0, -len(bits) % (width // have))), width // have)
+    shifted = (x.astype(dtype) << i * have for i, x in enumerate(hands))
+    return functools.reduce(lax.bitwise_or, shifted)
+
+
+def _to_bytes(words: jax.Array) -> jax.Array:
+    """Spread words along a middle axis. On a CPU, `_interleave` of four takes ten times as long."""
+    columns = jnp.pad(words, (0, -len(words) % _SQUARE)).reshape(-1, 128).T
+    spread = lax.broadcast_in_dim(columns, (128, 4, columns.shape[1]), (0, 2))
+    spread >>= 8 * lax.broadcasted_iota(np.uint32, spread.shape, 1)
+    return spread.astype(np.uint8).reshape(512, columns.shape[1]).T.reshape(-1)[: 4 * len(words)]
+
+
+def _deal(x: jax.Array, count: int) -> list[jax.Array]:
+    """`[x[0::count], x[1::count], ...]`"""
+    return [lax.slice(x, [min(i, len(x))], [len(x)], [count]) for i in range(count)]
+
+
+def _interleave(hands: list[jax.Array]) -> jax.Array:
+    """Undo `_deal`."""
+    gap, zero = len(hands) - 1, np.zeros((), hands[0].dtype)
+    if not hands[0].size:
+        return hands[0]
+    spread = (lax.pad(x, zero, [(i, gap - i, gap)]) for i, x in enumerate(hands))
+    return functools.reduce(lax.bitwise_or, spread)
 
 
 def _itemsize(dtype: Any) -> int:

@@ -25,6 +25,17 @@ def test_words_hold_the_bytes_that_numpy_sees(name, shape):
         assert np.asarray(back).tobytes() == data.tobytes()
 
 
+@pytest.mark.parametrize("name", ["int8", "float16", "int64", "complex128"])
+def test_long_and_wide_arrays(name):
+    data = np.random.default_rng(0).integers(256, size=70_001 * np.dtype(name).itemsize)
+    x = data.astype(np.uint8).view(name)
+    with jax.enable_x64():
+        words = jax.jit(layout.to_words)(x)
+        back = jax.jit(layout.from_words, static_argnums=(1, 2))(words, x.shape, x.dtype)
+    assert np.asarray(words).tobytes() == x.tobytes() + bytes(-x.nbytes % 4)
+    assert np.asarray(back).tobytes() == x.tobytes()
+
+
 @pytest.mark.parametrize("impl", ["threefry2x32", "rbg"])
 def test_keys_keep_their_kind_and_data(impl):
     keys = jax.random.split(jax.random.key(3, impl=impl), 3)
