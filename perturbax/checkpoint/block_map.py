@@ -182,7 +182,7 @@ def _is_float(leaf: Leaf) -> bool:
 
 def _is_traceable(leaf: Leaf) -> bool:
     """Whether there is anything in `leaf`, and jit would not narrow it."""
-    if leaf.kind == "python" or 0 in leaf.shape:
+    if leaf.kind == "python" or leaf.is_per_host or 0 in leaf.shape:
         return False
     return leaf.kind == "jax" or jax.dtypes.canonicalize_dtype(leaf.dtype) == leaf.dtype
 

@@ -7,8 +7,10 @@ from perturbax.durable._misplaced import check_not_misplaced, run_above
 from perturbax.durable._origin import Origin, find_origin
 from perturbax.durable._patchers import Patcher, make_patcher
 from perturbax.durable._plain import Plain, read_extras
+from perturbax.durable._preservation import looks_at_metrics
 from perturbax.durable._read import ChainReader, Route
 from perturbax.durable._read_plain import PlainReader
+from perturbax.durable._retention import Keep, patience
 from perturbax.durable._saves import Save, list_saves
 from perturbax.durable._stored import BadFileError, Fault
 from perturbax.durable._view import Outline
@@ -23,6 +25,7 @@ __all__ = [
     "DirectoryInfo",
     "Fault",
     "History",
+    "Keep",
     "Listing",
     "Origin",
     "Outline",
@@ -38,8 +41,10 @@ __all__ = [
     "inspect_directory",
     "is_url",
     "list_saves",
+    "looks_at_metrics",
     "make_patcher",
     "open_store",
+    "patience",
     "read_extras",
     "read_history",
     "run_above",

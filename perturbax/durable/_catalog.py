@@ -5,23 +5,31 @@ A save exists once its sealed record does. Nothing here renames or locks, so a b
 
 import contextlib
 import dataclasses
+import functools
 import re
 import secrets
 from collections.abc import Sequence
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from perturbax.durable import _keys
 from perturbax.durable.stores import Store, in_parallel
 from perturbax.errors import DamageError, SupersededError
-from perturbax.formats import EPOCH, LARGEST_SEALED, Name, Record, format1, seal, unseal
+from perturbax.formats import EPOCH, LARGEST_SEALED, Name, Record, Stamp, format1, seal, unseal
 
 _LARGEST_INLINE = 2**18  # Bytes of extras in a record. More get a file of their own.
+_OURS = re.compile(rf"{_keys.COMMITS}({EPOCH})\.(writer|[^/]*\.(commit|pending|extras|rank\d+))")
+_parse = functools.lru_cache(maxsize=2**15)(Name.parse)  # A writer lists the same names each time.
 
 
 class _Extras(Struct):
     name: Name
     extras: tuple[str, ...]
+
+
+class _Metrics(Struct):
+    name: Name
+    stamp: Stamp
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,15 +40,21 @@ class Listing:
 
     def names(self, suffix: str = "commit") -> list[Name]:
         """Oldest first."""
-        stems = (key.removeprefix(_keys.COMMITS).rpartition(".") for key in self.keys)
-        return sorted(
-            name for stem, _, end in stems if end == suffix and (name := Name.parse(stem))
-        )
+        return list(self._by_suffix.get(suffix, ()))
+
+    @functools.cached_property
+    def metrics(self) -> dict[Name, list[str]]:
+        """The keys of the metrics that were added to each full checkpoint, newest first."""
+        found: dict[Name, list[str]] = {}
+        matches = filter(None, (re.fullmatch(r"metrics(\d+)", end) for end in self._by_suffix))
+        for match in sorted(matches, key=lambda match: -int(match[1])):
+            for name in self._by_suffix[match[0]]:
+                found.setdefault(name, []).append(_keys.metrics(name, int(match[1])))
+        return found
 
     def by_epoch(self) -> list[tuple[str, str]]:
         """Each key of ours, after the writer that it is of."""
-        pattern = rf"{_keys.COMMITS}({EPOCH})\.(writer|[^/]*\.(commit|pending|extras|rank\d+))"
-        return [(match[1], key) for key in self.keys if (match := re.fullmatch(pattern, key))]
+        return [(match[1], key) for key in self.keys if (match := _OURS.fullmatch(key))]
 
     @property
     def epochs(self) -> set[str]:
@@ -49,6 +63,15 @@ class Listing:
 
     def has_moved_on_from(self, earlier: "Listing") -> bool:
         return not (self.epochs <= earlier.epochs and {*self.names()} <= {*earlier.names()})
+
+    @functools.cached_property
+    def _by_suffix(self) -> dict[str, list[Name]]:
+        found: dict[str, list[Name]] = {}
+        for key in self.keys:
+            stem, _, suffix = key.removeprefix(_keys.COMMITS).rpartition(".")
+            if name := _parse(stem):
+                found.setdefault(suffix, []).append(name)
+        return {suffix: sorted(names) for suffix, names in found.items()}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -113,6 +136,21 @@ class Catalog:
             return format1.read_record(sealed, name, names, where)
         if (record := unseal(sealed, Record, where)).name != name:
             raise DamageError(f"{where} is the record of {record.name}")
+        return record
+
+    def put_metrics(self, name: Name, number: int, stamp: Stamp) -> None:
+        """Give a committed checkpoint other metrics. Its record stays as it is."""
+        self.check_writer(name.epoch)
+        self.store.write(_keys.metrics(name, number), seal(_Metrics(name, stamp)))
+
+    def add_metrics(self, record: Record, keys: Sequence[str]) -> Record:
+        """`record`, with the metrics in the first of these files that its writer finished."""
+        for key in keys:
+            with contextlib.suppress(DamageError):
+                found = unseal(self.store.read(key, limit=LARGEST_SEALED) or b"", _Metrics, key)
+                if found.name == record.name:
+                    stamp = record.stamp.with_metrics(None, found.stamp.metrics)
+                    return structs.replace(record, stamp=stamp)
         return record
 
     def put_extras(self, name: Name, extras: list[str]) -> tuple[tuple[str, ...] | None, int]:

@@ -7,8 +7,8 @@ from typing import NamedTuple
 from perturbax.cluster import Peers
 from perturbax.durable import _keys, _places
 from perturbax.durable._catalog import Catalog, Listing
-from perturbax.durable._history import look
-from perturbax.durable._retention import choose_kept
+from perturbax.durable._history import History, look
+from perturbax.durable._retention import Keep, choose_kept
 from perturbax.durable.stores import in_parallel
 from perturbax.errors import DamageError
 from perturbax.formats import Name, Record
@@ -17,6 +17,7 @@ _log = logging.getLogger("perturbax")
 # An earlier writer that was only frozen may wake and write more. Its marker tells that from
 # damage, so the newest few markers stay until this writer has committed.
 _MARKERS_LEFT = 4
+_ALWAYS_TENDED = 8  # Older checkpoints are shown or hidden once, so that thousands cost nothing.
 
 
 class Removal(NamedTuple):
@@ -29,9 +30,14 @@ class Cleaner:
     catalog: Catalog
     peers: Peers
     epoch: str
-    keep: int
+    keep: Keep
+    known: dict[Name, Record] = dataclasses.field(default_factory=dict)  # The records read so far.
     _shown: set[int] = dataclasses.field(default_factory=set)  # Steps that Orbax is to see.
     _litter: list[str] = dataclasses.field(default_factory=list)  # Keys to delete last.
+    _tended: set[tuple[Name, bool]] = dataclasses.field(default_factory=set)  # And if set aside.
+
+    def look(self, listing: Listing, *, thorough: bool) -> History:
+        return look(self.catalog, listing, thorough=thorough, known=self.known)[0]
 
     def find_unfinished(self, listing: Listing) -> list[Removal]:
         """On rank 0: what failed writes left, so that a job that keeps crashing fills no disk."""
@@ -47,7 +53,7 @@ class Cleaner:
         """On rank 0, once `last` is committed: what may go. Orbax then sees just what is live."""
         catalog, store = self.catalog, self.catalog.store
         listing = catalog.check_writer(self.epoch)
-        history, _ = look(catalog, Listing(listing.keys | {_keys.record(last)}), thorough=thorough)
+        history = self.look(Listing(listing.keys | {_keys.record(last)}), thorough=thorough)
         if last not in history.records:
             raise DamageError(f"{catalog.where(_keys.record(last))} cannot be read back")
         kept = choose_kept(history, self.keep)
@@ -61,13 +67,17 @@ class Cleaner:
             for record in [history.records.get(name)]
         ]
         live = [record for record in history.fulls if record.name in kept]
-        self._shown = {r.name.step for r in live if not _places.is_spare(store, r.name)}
+        fulls = [(n, n in history.aside) for n in history.records if n in kept and not n.is_patch]
+        done = {name for name, _ in self._tended.intersection(fulls[:-_ALWAYS_TENDED])}
+        shown = (r.name for r in live if r.name in done or not _places.is_spare(store, r.name))
+        self._shown = {name.step for name in shown}
         in_parallel(lambda removal: catalog.mark_pending(*removal), removals)
         self._withdraw(removals)
-        for name in kept & history.aside.keys():
-            if not name.is_patch:
+        for name, is_aside in fulls:
+            if is_aside and name not in done:
                 _places.hide(store, name, self._shown)
-        in_parallel(self._show, live)
+        self._tended = set(fulls)
+        in_parallel(self._show, [record for record in live if record.name not in done])
         self._shown = {record.name.step for record in live}
         self._litter = [_keys.pending(removal.name) for removal in removals]
         self._litter += [
@@ -75,6 +85,8 @@ class Cleaner:
             for epoch, key in listing.by_epoch()
             if epoch < self.epoch and not key.endswith((".commit", ".extras"))
         ]
+        for name in listing.metrics.keys() - kept:
+            self._litter += [] if self._is_committed(name) else listing.metrics[name]
         return removals
 
     def remove(self, removals: list[Removal]) -> None:
@@ -102,6 +114,7 @@ class Cleaner:
         try:
             _places.show(self.catalog.store, record)
         except OSError as error:
+            self._tended.discard((record.name, False))
             _log.warning(
                 "Step %d is saved, but plain Orbax cannot see it: %s", record.name.step, error
             )
@@ -115,6 +128,8 @@ class Cleaner:
     def _withdraw(self, removals: list[Removal]) -> list[Removal]:
         """Make these saves cease to exist, for us and for Orbax, while their files are whole."""
         store, names = self.catalog.store, [removal.name for removal in removals]
+        for name in names:
+            self.known.pop(name, None)
         for is_patch in True, False:  # Patches first, so that none is ever without its parent.
             in_parallel(store.delete, [_keys.record(n) for n in names if n.is_patch == is_patch])
         for name in names:

@@ -80,22 +80,34 @@ def read_history(catalog: Catalog) -> History:
     )
 
 
-def look(catalog: Catalog, listing: Listing, *, thorough: bool = True) -> tuple[History, bool]:
+def look(
+    catalog: Catalog,
+    listing: Listing,
+    *,
+    thorough: bool = True,
+    known: dict[Name, Record] | None = None,
+) -> tuple[History, bool]:
     """The history by `listing`, and whether the newest full checkpoint in it was still there.
 
     Args:
         thorough: Also search the directory for what has no record, which lists all of it on S3.
+        known: Records that need not be read again, since none ever changes. New ones are added.
     """
+    known = {} if known is None else known
     names, pending = listing.names(), set(listing.names("pending"))
 
     def read(name: Name) -> Record | DamageError | None:
         try:
-            return catalog.read(name, names)
+            record = catalog.read(name, names)
+            return record and catalog.add_metrics(record, listing.metrics.get(name, ()))
         except DamageError as error:
             return error
 
-    found = dict(zip(names, in_parallel(read, names), strict=True))
+    unknown = [name for name in names if name not in known]
+    new = dict(zip(unknown, in_parallel(read, unknown), strict=True))
+    found = {name: known.get(name) or new[name] for name in names}
     records = {name: x for name, x in found.items() if isinstance(x, Record)}
+    known |= records
     damage = [str(x) for n, x in found.items() if isinstance(x, DamageError) and n not in pending]
     strays, plain, partial = _find_strays(catalog, {*names, *pending}) if thorough else ([], [], [])
     # What is missing from before the newest full checkpoint loses no work.
@@ -118,11 +130,12 @@ def _find_strays(catalog: Catalog, known: set[Name]) -> tuple[list[Name], list[P
     store, fulls = catalog.store, [name for name in known if not name.is_patch]
     texts = [key.rpartition("/")[2] for key in store.files(f"{_keys.PATCHES}rank0/")]
     texts += store.folders(_keys.PATCHES, ["rank"])
-    texts += store.folders(_keys.SPARE)
-    strays = set(filter(None, map(Name.parse, texts)))
+    spare = set(filter(None, map(Name.parse, store.folders(_keys.SPARE))))
+    strays = spare | set(filter(None, map(Name.parse, texts)))
 
     # In a file system, the folder of a step that we know may hold another checkpoint than ours.
-    ours = {name.step for name in fulls if not _places.is_spare(store, name)}
+    moved = (name for name in fulls if name in spare or not store.can_move)
+    ours = {name.step for name in {*fulls} - {n for n in moved if _places.is_spare(store, n)}}
     plain, partial = list_plain(store, "", _keys.PARTS), []
     among = {each.folder: each for each in list_plain(store, _keys.FULL, [f"{n}/" for n in ours])}
     for text in store.folders(_keys.FULL, [f"{step}/" for step in ours]):

@@ -36,6 +36,11 @@ def extras(name: Name) -> str:
     return f"{COMMITS}{name}.extras"
 
 
+def metrics(name: Name, number: int) -> str:
+    """Metrics that came after a full checkpoint's record. The highest number has them all."""
+    return f"{COMMITS}{name}.metrics{number}"
+
+
 def patch(name: Name, rank: int) -> str:
     """By rank first, so that a list of one rank's patches is short, and is one of all patches."""
     return f"{PATCHES}rank{rank}/{name}"

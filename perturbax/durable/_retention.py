@@ -1,26 +1,55 @@
-"""Which saves stay: a pure function of the history."""
+"""Which saves stay: a function of the history and of `keep`."""
+
+from orbax.checkpoint.checkpoint_managers import PreservationPolicy
 
 from perturbax.durable._history import History
+from perturbax.durable._preservation import find_protected
 from perturbax.formats import Name
 
+Keep = int | PreservationPolicy | None
+_NEWEST = 2  # What stands for a number `keep` in the rules that hold whatever a policy says.
 
-def choose_kept(history: History, keep: int) -> set[Name]:
-    """The full checkpoints and patches that a clean-up must leave.
+
+def patience(keep: Keep) -> int:
+    """How many checkpoints must fall due before what was set aside may go."""
+    return keep if isinstance(keep, int) else _NEWEST
+
+
+def choose_kept(history: History, keep: Keep) -> set[Name]:
+    """The full checkpoints and patches that a clean-up must leave."""
+    if isinstance(keep, int):
+        return _choose_recent(history, keep, keep)
+    protected, fulls = find_protected(history, keep), history.fulls
+    newest = {r.name for r in fulls if r.counts and history.num_counted - r.num_counted < _NEWEST}
+    # What cannot be read cannot be judged, and plain Orbax may still load it.
+    unread = {*history.listing.names()} - {*history.records, *history.listing.names("pending")}
+    steps = {record.name.step for record in fulls}
+    unread = {n for n in unread if not n.is_patch and n.step < max(steps) and n.step not in steps}
+    patches = _with_patches(history, newest & protected)
+    return _choose_recent(history, 1, _NEWEST) | protected | patches | unread
+
+
+def _with_patches(history: History, roots: set[Name]) -> set[Name]:
+    chains = history.chains.items()
+    return roots | {n for n, chain in chains if chain[0].name in roots and n not in history.aside}
+
+
+def _choose_recent(history: History, num_due: int, keep: int) -> set[Name]:
+    """The newest `num_due` chains that count, and what the manual's other rules add for `keep`.
 
     Only checkpoints that fall due make others go, so no run of crashes or rollbacks can.
     """
     fulls = history.fulls
-    due = [record for record in fulls if record.counts][:keep]
+    due = [record for record in fulls if record.counts][:num_due]
     # Those that restarts caused serve until the next falls due, or while there are too few others.
     restarts = [record for record in fulls if not record.counts]
     since = sum(not due or record.name > due[0].name for record in restarts)
-    roots = due + restarts[: max(min(since, keep), keep - len(due))]
+    roots = due + restarts[: max(min(since, keep), num_due - len(due))]
     true = next((record for record in fulls if not record.stamp.ever_approximate), None)
     if true and history.num_counted - true.num_counted < keep:
         roots.append(true)
 
-    chains, kept = history.chains, {record.name for record in roots}
-    kept |= {n for n, chain in chains.items() if chain[0].name in kept and n not in history.aside}
+    chains, kept = history.chains, _with_patches(history, {record.name for record in roots})
     waiting = [
         chains[name]
         for name, num_counted in history.aside.items()

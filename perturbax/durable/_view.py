@@ -122,7 +122,7 @@ def _empty_type(node: Any) -> str:
 
 
 def _array_type(leaf: Leaf, stored: StoredLeaf, num_ranks: int) -> str:
-    if leaf.kind == "python" and stored.numbers.kind != "c":
+    if stored.kind == "python" and stored.numbers.kind != "c":
         return "scalar"
     on_one_host = leaf.sharding is None or (num_ranks > 1 and leaf.sharding.is_fully_addressable)
     return "np.ndarray" if on_one_host else "jax.Array"

@@ -6,19 +6,21 @@ Whatever fails on whichever rank, all learn the same outcome.
 
 import contextlib
 import dataclasses
+import itertools
+import json
 import logging
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from perturbax.cluster import Members
 from perturbax.durable import _chunks, _keys, _places
 from perturbax.durable._catalog import Catalog, Listing
 from perturbax.durable._cleanup import Cleaner, Removal
-from perturbax.durable._history import look
 from perturbax.durable._patchers import Patcher
+from perturbax.durable._retention import Keep
 from perturbax.durable._view import Outline
 from perturbax.durable._write_full import FullWriter
 from perturbax.errors import InputError, StorageError, SupersededError
@@ -49,7 +51,7 @@ class Writer:
     """
 
     def __init__(
-        self, catalog: Catalog, members: Members, epoch: str, keep: int, *, with_snapshots: bool
+        self, catalog: Catalog, members: Members, epoch: str, keep: Keep, *, with_snapshots: bool
     ) -> None:
         self.epoch, self._catalog = epoch, catalog
         self._peers = members.peers.fork("durable")
@@ -57,6 +59,7 @@ class Writer:
         self._cleaner = Cleaner(catalog, self._peers, epoch, keep)
         self._plain_steps: tuple[int, ...] = ()  # On rank 0.
         self.last: Name | None = None  # The newest commit.
+        self._additions = itertools.count(1)  # Of metrics to that commit.
 
     @staticmethod
     def shards(schema: Schema, rank: int) -> Iterator[tuple[int, int]]:
@@ -72,6 +75,7 @@ class Writer:
         *,
         follows: int,
         counts: bool,
+        repeats: bool = False,
     ) -> int:
         """Commit a full checkpoint as the start of `chain`, then remove what it makes obsolete.
 
@@ -79,6 +83,8 @@ class Writer:
             copies: A digest of each leaf that must be the same on all ranks, by its path.
             follows: The last step of the run that stays live. Later ones are set aside.
             counts: Whether it counts towards `keep`.
+            repeats: Whether its state is the one last saved or restored. If that has a full
+                checkpoint, this one takes over its metrics.
         """
         name, peers = Name(self.epoch, serial, "full", capture.stamp.step), self._peers
         files = FullWriter(self._catalog.store, name, capture, chain.outline)
@@ -88,17 +94,20 @@ class Writer:
 
         def describe() -> tuple[int, dict[str, Any]]:
             size = files.write_common(chain.patcher and chain.patcher.blocks)
-            history, _ = look(self._catalog, self._catalog.scan(), thorough=thorough)
+            history = self._cleaner.look(self._catalog.scan(), thorough=thorough)
             self._plain_steps = (
                 tuple(x.step for x in history.plain) if thorough else self._plain_steps
             )
             num_counted = history.num_counted + counts
             aside = {other: num_counted for other in history.records if other.step > follows}
-            replaces_one = any(r.counts and r.name.step == name.step for r in history.fulls)
+            old = next((r for r in history.fulls if r.name.step == name.step), None)
+            stamp, same = capture.stamp, old if repeats else None
             return size, {
+                "stamp": stamp.with_metrics(same and same.stamp.metrics, stamp.metrics),
+                "replaces": same and same.name,
                 "follows": follows,
                 "exact": True,
-                "counts": counts or replaces_one,
+                "counts": counts or bool(old and old.counts),
                 "num_counted": num_counted,
                 "aside": tuple((aside | history.aside).items()),
                 "hosts": self._hosts,
@@ -110,10 +119,25 @@ class Writer:
         )
         self._tidy(lambda: self._cleaner.remove(unfinished) if unfinished else None)
         write = lambda: _Receipt(files.write_part(peers.rank), capture.extra, copies)  # noqa: E731
-        size = self._commit(name, capture.stamp, write, describe)
-        chain.tip = name
+        size = self._commit(name, write, describe)
+        chain.tip, self._additions = name, itertools.count(1)
         self._tidy(lambda: self._cleaner.remove(self._find_obsolete(name, thorough)))
         return size
+
+    def add_metrics(self, step: int, measured: str) -> None:
+        """Add to the metrics of the full checkpoint of `step`, and let `keep` choose again."""
+        name, known = self.last, self._cleaner.known
+        if name is None or name.is_patch or name.step != step:  # Its write has failed.
+            return
+
+        def write() -> None:
+            if record := known.get(name) or self._catalog.read(name):
+                stamp = record.stamp.with_metrics(record.stamp.metrics, json.loads(measured))
+                self._catalog.put_metrics(name, next(self._additions), stamp)
+                known[name] = structs.replace(record, stamp=stamp)
+
+        self._peers.lead("add metrics", self._guarded(name, write))
+        self._tidy(lambda: self._cleaner.remove(self._find_obsolete(name, False)))
 
     def write_patch(
         self,
@@ -133,7 +157,7 @@ class Writer:
             return None
         name, peers = Name(self.epoch, serial, "patch", stamp.step), self._peers
         coding = chain.patcher.coding
-        fields = {"follows": stamp.step - 1, "parent": parent}
+        fields = {"stamp": stamp, "follows": stamp.step - 1, "parent": parent}
         fields |= {"coding": coding, "exact": coding.lossless}
 
         def write() -> _Receipt:
@@ -148,7 +172,7 @@ class Writer:
             self._catalog.mark_pending(name, peers.size)
 
         peers.lead("start a patch", self._guarded(name, begin))
-        size = self._commit(name, stamp, write, lambda: (0, fields))
+        size = self._commit(name, write, lambda: (0, fields))
         chain.tip = name
         return size
 
@@ -175,7 +199,6 @@ class Writer:
     def _commit(
         self,
         name: Name,
-        stamp: Stamp,
         write: Callable[[], _Receipt],
         describe: Callable[[], tuple[int, dict[str, Any]]],
     ) -> int:
@@ -191,9 +214,7 @@ class Writer:
             common, fields = describe()
             extras, apart = self._catalog.put_extras(name, [x.extra for x in receipts])
             size = common + apart + sum(receipt.size for receipt in receipts)
-            record = Record(
-                name=name, stamp=stamp, num_ranks=len(receipts), size=size, extras=extras, **fields
-            )
+            record = Record(name=name, num_ranks=len(receipts), size=size, extras=extras, **fields)
             sizes.append(common + apart + self._catalog.commit(record))
 
         guard = self._guarded

@@ -1,7 +1,9 @@
 """What one call of `save` hands to the levels."""
 
 import dataclasses
+import json
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from msgspec import Struct
@@ -19,7 +21,26 @@ class Stamp(Struct, frozen=True):
     step: Count
     time: float  # Seconds since 1970, on the writer's clock; 0 if unknown.
     ever_approximate: bool
-    metrics: dict[str, float] = {}
+    measured: str = "null"  # The `metrics` as JSON text, which unlike a record can hold NaN.
+
+    def __post_init__(self) -> None:
+        json.loads(self.measured)
+
+    @property
+    def metrics(self) -> Any:
+        """What was passed to `save` for this step, as JSON data; or None."""
+        return json.loads(self.measured)
+
+    def with_metrics(self, earlier: Any, later: Any) -> "Stamp":
+        measured = json.dumps(self.merge_metrics(earlier, later))
+        return Stamp(self.step, self.time, self.ever_approximate, measured)
+
+    @staticmethod
+    def merge_metrics(earlier: Any, later: Any) -> Any:
+        """The metrics of a step that was given both. Dictionaries add up; otherwise later wins."""
+        if isinstance(earlier, dict) and isinstance(later, dict):
+            return earlier | later
+        return earlier if later is None else later
 
 
 @dataclasses.dataclass(frozen=True)

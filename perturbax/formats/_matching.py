@@ -65,6 +65,14 @@ def match_template(
     saved = schema.leaves
     sources = pair_paths([leaf.path for leaf in leaves], [old.path for old in saved])
     pairs = {i: (leaves[i], saved[j]) for i, j in enumerate(sources) if j is not None}
+    for leaf, old in pairs.values():
+        if leaf.is_per_host and old.shape[:1] not in ((), leaf.shape[:1]):
+            raise InputError(
+                f"state{leaf.path} is in a `PerHost` that {old.shape[0]} ranks saved in {where}, "
+                f"and this job has {leaf.shape[0]}. Restart with as many ranks; or leave it out of "
+                "the template, pass allow_unused=True and make it anew. `px.load` without a "
+                "template gives the values of all ranks, stacked."
+            )
     unfit = [i for i, (leaf, old) in pairs.items() if not _can_become(leaf, old)]
     cast = [i for i, pair in pairs.items() if _can_become(*pair) and not _same_type(*pair)]
     taken = set(sources)

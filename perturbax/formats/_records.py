@@ -53,6 +53,7 @@ class Record(Struct, frozen=True, kw_only=True):
     counts: bool = False  # Whether it fell due or was forced, and not just caused by a restart.
     num_counted: Count = 0  # How many of the run's have, this one included.
     aside: tuple[tuple[Name, Count], ...] = ()  # What is set aside, and `num_counted` at that time.
+    replaces: Name | None = None  # An earlier one of the very same state.
     hosts: tuple[str, ...] = ()  # Those that kept snapshots.
     plain_steps: tuple[int, ...] = ()  # Steps of plain Orbax's that the run has passed.
     version: Literal[1, 2] = 2  # The format of its files.

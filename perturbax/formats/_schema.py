@@ -82,7 +82,8 @@ class StoredLeaf(Struct, frozen=True, array_like=True):
     def of(cls, leaf: Leaf, grid: tuple[int, ...] = (), holders: int = 0) -> Self:
         data_shape, dtype, data_dtype = _describe_data(leaf.shape, leaf.dtype)
         grid += (1,) * (len(data_shape) - len(grid))
-        fields = leaf.path, leaf.shape, dtype, leaf.kind, leaf.weak
+        kind = "numpy" if leaf.is_per_host else leaf.kind  # A number on each rank is an array.
+        fields = leaf.path, leaf.shape, dtype, kind, leaf.weak
         return cls(*fields, data_shape, data_dtype, grid, holders)
 
     @property

@@ -1,7 +1,8 @@
 """What is known of each leaf without reading its values."""
 
 import dataclasses
-from typing import Any, Literal
+import re
+from typing import Any, Literal, Self
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +16,15 @@ from perturbax.layout.words import is_key
 PyTree = Any
 Axes = tuple[str, ...]  # Names of mesh axes.
 HOST_MEMORY = "pinned_host"
+PER_HOST = "per_host"  # What a `PerHost` adds to the paths of its leaves.
+
+
+@dataclasses.dataclass(frozen=True)
+class ByRank:
+    """Stands for the sharding of an array in host memory of which each rank has one row."""
+
+    num_ranks: int
+    memory_kind, is_fully_addressable = None, True
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,11 +54,69 @@ class Leaf:
         return self.sharding is not None and self.sharding.memory_kind == HOST_MEMORY
 
     @property
+    def is_per_host(self) -> bool:
+        """Whether it describes an `OwnRow`."""
+        return isinstance(self.sharding, ByRank)
+
+    @property
     def data(self) -> jax.ShapeDtypeStruct:
         """The shape and type of the numbers held: for typed keys, those of their key data."""
         if is_key(self.dtype):
             return jax.ShapeDtypeStruct((*self.shape, self.dtype.itemsize // 4), np.uint32)
         return jax.ShapeDtypeStruct(self.shape, self.dtype)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class OwnRow:
+    """A leaf that each rank has for itself. It is saved as one NumPy array `[num_ranks, ...]`."""
+
+    value: Any
+    own: Leaf  # Describes `value`.
+    num_ranks: int
+
+    @classmethod
+    def of(cls, path: str, value: Any, num_ranks: int) -> Self:
+        own = describe_leaf(path, value)
+        if own.sharding and not own.sharding.is_fully_addressable:
+            raise InputError(
+                f"state{path} is in a `PerHost`, but lies on the devices of several ranks. Take it "
+                "out: a global array is saved as it is."
+            )
+        return cls(value, own, num_ranks)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.num_ranks, *self.own.shape
+
+    @property
+    def dtype(self) -> Any:
+        return self.own.dtype
+
+    def row(self) -> np.ndarray:
+        """This rank's shard of the array. It may share memory with `value`."""
+        return np.asarray(key_data(self.value) if self.own.kind == "jax" else self.value)[None]
+
+    def filled(self, row: np.ndarray) -> Self:
+        """Undo `row`: with these values, in a leaf of the kind and in the place that it has now."""
+        own, x = self.own, np.array(row[0])
+        if own.kind == "jax":
+            place = own.sharding if getattr(self.value, "committed", True) else None
+            x = like_keys(jax.device_put(x), own.dtype) if is_key(own.dtype) else x
+            x = jax.device_put(weaken(jnp.asarray(x)) if own.weak else x, place)
+        elif not isinstance(self.value, np.ndarray):
+            x = x.item() if own.kind == "python" and x.dtype == own.dtype else x[()]
+        return self.of(own.path, x, self.num_ranks)
+
+
+def is_abstract(x: Any) -> bool:
+    """Whether a leaf has no values: it only describes an array, or was donated."""
+    x = x.value if isinstance(x, OwnRow) else x
+    return isinstance(x, jax.ShapeDtypeStruct) or (isinstance(x, jax.Array) and x.is_deleted())
+
+
+def is_per_host(path: str) -> bool:
+    """Whether a saved leaf was in a `PerHost`."""
+    return bool(re.search(rf"\.{PER_HOST}($|[.\[])", path))
 
 
 def describe(state: PyTree, shardings: PyTree = None) -> tuple[Leaf, ...]:
@@ -58,19 +126,24 @@ def describe(state: PyTree, shardings: PyTree = None) -> tuple[Leaf, ...]:
     if shardings is not None:
         given = jax.tree.leaves(jax.tree.broadcast(shardings, state))
     return tuple(
-        _describe(jax.tree_util.keystr(path), x, sharding)
+        describe_leaf(jax.tree_util.keystr(path), x, sharding)
         for (path, x), sharding in zip(pairs, given, strict=True)
     )
 
 
-def _describe(path: str, x: Any, sharding: Sharding | None) -> Leaf:
+def describe_leaf(path: str, x: Any, sharding: Sharding | None = None) -> Leaf:
     if isinstance(x, Tracer):
         aval = jax.typeof(x)
         sharding = sharding or _traced_sharding(path, aval.sharding)
         return Leaf(path, x.shape, x.dtype, "jax", aval.weak_type, sharding)
     if isinstance(x, jax.Array | jax.ShapeDtypeStruct):
-        weak = getattr(x, "weak_type", False)
-        return Leaf(path, x.shape, x.dtype, "jax", weak, sharding or x.sharding)
+        weak, sharding = getattr(x, "weak_type", False), sharding or x.sharding
+        if isinstance(sharding, NamedSharding):
+            _check_reduced(path, sharding.spec)
+        return Leaf(path, x.shape, x.dtype, "jax", weak, sharding)
+    if isinstance(x, OwnRow):
+        kind = "python" if x.own.kind == "python" else "numpy"
+        return Leaf(path, x.shape, x.dtype, kind, False, ByRank(x.num_ranks))  # type: ignore
     on_host = isinstance(x, np.ndarray | np.generic)
     if on_host or isinstance(x, int | float | complex):
         array = np.asarray(x)
@@ -80,6 +153,14 @@ def _describe(path: str, x: Any, sharding: Sharding | None) -> Leaf:
         f"state{path} is a {type(x).__name__} that does not hold machine numbers. A state holds "
         "arrays and scalars: make this a static field, or pass it to `save` as `extra`."
     )
+
+
+def _check_reduced(path: str, spec: jax.P) -> None:
+    if spec.unreduced or spec.reduced:
+        raise InputError(
+            f"state{path} has the sharding {spec}, and only values without `unreduced` or "
+            "`reduced` axes can be saved and restored. Use `jax.reshard` before and after."
+        )
 
 
 def _traced_sharding(path: str, sharding: NamedSharding) -> NamedSharding | None:

@@ -23,6 +23,8 @@ def grid_of(leaf: Leaf) -> Grid | None:
     """The grid of a leaf on devices. Leaves that are split alike share one object."""
     if leaf.sharding is None or 0 in leaf.shape:
         return None
+    if leaf.is_per_host:
+        return _grid_by_rank(leaf.shape[0], len(leaf.shape))
     if isinstance(leaf.mesh, Mesh):
         return grid_on_mesh(leaf.mesh, leaf.spec)
     return _grid_from_boxes(leaf.sharding, leaf.shape)
@@ -36,6 +38,12 @@ def grid_on_mesh(mesh: Mesh, spec: tuple[Axes, ...]) -> Grid:
     counts = tuple(math.prod(mesh.shape[axis] for axis in axes) for axes in spec)
     devices = mesh.devices.transpose([mesh.axis_names.index(axis) for axis in order])
     return _grid(counts, devices.reshape(math.prod(counts), -1))
+
+
+@functools.lru_cache(maxsize=256)
+def _grid_by_rank(num_ranks: int, ndim: int) -> Grid:
+    ranks = np.arange(num_ranks, dtype=np.int32)[:, None]
+    return Grid((num_ranks,) + (1,) * (ndim - 1), np.full(ranks.shape, None), ranks)
 
 
 @functools.lru_cache(maxsize=4096)

@@ -11,7 +11,7 @@ from jax.sharding import NamedSharding
 
 from perturbax.formats import StoredLeaf
 from perturbax.layout.boxes import Pieces, box_of
-from perturbax.layout.leaves import Leaf, like_keys, move, weaken
+from perturbax.layout.leaves import Leaf, OwnRow, like_keys, move, weaken
 from perturbax.layout.words import is_key
 
 
@@ -42,6 +42,8 @@ def _place(template: Any, leaf: Leaf, stored: StoredLeaf, pieces: Pieces) -> Any
     first = (
         next(iter(pieces.values())) if pieces else np.empty((0,) * (0 not in shape) + shape, dtype)
     )
+    if isinstance(template, OwnRow):
+        return template.filled(first)
     kind = stored.kind if "python" in (leaf.kind, stored.kind) else leaf.kind
     if kind != "jax":
         x = np.array(first)

@@ -117,7 +117,7 @@ class Capturer:
 
 def is_in_host_memory(leaf: Leaf) -> bool:
     """Whether NumPy may get the very memory of the leaf, and not a copy."""
-    if leaf.sharding is None or leaf.offloaded:
+    if leaf.sharding is None or leaf.offloaded or leaf.is_per_host:
         return True
     return next(iter(leaf.sharding.addressable_devices)).platform == "cpu"
 
@@ -125,6 +125,8 @@ def is_in_host_memory(leaf: Leaf) -> bool:
 def _select(leaf: Leaf, x: Any, boxes: Sequence[tuple[Box, Any]]) -> list[Any]:
     if not boxes:
         return []
+    if leaf.is_per_host:
+        return [x.row()]
     data = key_data(x) if leaf.kind == "jax" else x
     if boxes[0][1] is None:
         return [data]

@@ -6,7 +6,7 @@ import jax
 from jax.core import Tracer
 
 from perturbax.errors import InputError
-from perturbax.layout.leaves import Leaf, PyTree, describe
+from perturbax.layout.leaves import Leaf, PyTree, describe, is_abstract
 
 
 def check_not_traced(state: PyTree) -> None:
@@ -14,14 +14,18 @@ def check_not_traced(state: PyTree) -> None:
         raise InputError("A Manager cannot be used under jit. Call it between steps.")
 
 
-def wait_for_values(state: PyTree) -> None:
-    """Return once the devices have computed `state`."""
-    arrays = (x for x in jax.tree.leaves(state) if isinstance(x, jax.Array))
-    jax.block_until_ready([x for x in arrays if not x.is_deleted()])
+def wait_for_values(values: list[Any]) -> None:
+    """Return once the devices have computed these leaves."""
+    for x in values:
+        if isinstance(x, jax.Array) and not x.is_deleted():
+            x.block_until_ready()
 
 
 def describe_state(state: PyTree) -> tuple[Leaf, ...]:
-    leaves = describe(state)
+    return check_not_empty(describe(state))
+
+
+def check_not_empty(leaves: tuple[Leaf, ...]) -> tuple[Leaf, ...]:
     if all(0 in leaf.shape for leaf in leaves):
         raise InputError("The state holds no values. Pass a pytree of arrays, like `nnx.state(m)`.")
     return leaves
@@ -29,7 +33,7 @@ def describe_state(state: PyTree) -> tuple[Leaf, ...]:
 
 def check_alive(leaves: tuple[Leaf, ...], values: list[Any]) -> None:
     for leaf, x in zip(leaves, values, strict=True):
-        if leaf.kind == "jax" and (isinstance(x, jax.ShapeDtypeStruct) or x.is_deleted()):
+        if is_abstract(x):
             raise InputError(
                 f"state{leaf.path} has no values: it is abstract, or was donated. Save the state "
                 "that the step returned."

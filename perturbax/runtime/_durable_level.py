@@ -89,12 +89,23 @@ class DurableLevel:
 
         def write(capture: Capture) -> int:
             copies = _digests(capture, self._compared(layout, due))
-            return writer.write_full(
-                chain, serial, capture, copies, follows=due.follows, counts=due.counts
-            )
+            place = {"follows": due.follows, "counts": due.counts, "repeats": due.repeats}
+            return writer.write_full(chain, serial, capture, copies, **place)
 
         self.background.submit("full", due.step, using_up(capture, write))
         return chain
+
+    def add_metrics(self, step: int, measured: str) -> None:
+        """To the full checkpoint of `step`, which is the last write that was started."""
+        assert self.writer is not None
+        self.background.submit(
+            "full", step, functools.partial(self.writer.add_metrics, step, measured)
+        )
+
+    @property
+    def has_chain(self) -> bool:
+        """Whether the last full checkpoint and its patches are written, or may yet be."""
+        return self._chain is not None
 
     def can_save_in_full(self, due: Due) -> bool:
         """Whether the capture for `due` has all that a full checkpoint needs."""

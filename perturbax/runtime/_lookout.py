@@ -35,6 +35,7 @@ class Lookout:
         self._peers, self._object_to, self._rescue = peers, object_to, rescue
         self._turn, self._stop = threading.Lock(), threading.Event()
         self._step, self._num_calls, self._last_joined = 0, 0, 0
+        self._open: int | None = None
         self._error: PeerError | None = None
         self._thread = threading.Thread(target=self._watch, name="perturbax-lookout", daemon=True)
         self._is_talking = self.has_rescued = False
@@ -43,18 +44,19 @@ class Lookout:
             self._thread.start()
             atexit.register(self.close)  # Before JAX takes the coordinator away.
 
-    def passed(self, step: int) -> None:
-        """Note a call of `save` with nothing due."""
-        self._step, self._num_calls = step, self._num_calls + 1
+    def passed(self, step: int, *, is_final: bool = True) -> None:
+        """Note a step with nothing due. Unless that `is_final`, a `save` of it may follow."""
+        self._count(step)
+        self._open = None if is_final else step
         self._raise_error()
 
     @contextlib.contextmanager
-    def talking(self) -> Iterator[None]:
+    def talking(self, step: int) -> Iterator[None]:
         """Surrounds a call of `save` in which the main thread speaks for itself."""
         with self._turn:
             self._raise_error()
-            self._last_joined = self._num_calls = self._num_calls + 1
-            self._is_talking = True
+            self._count(step)
+            self._last_joined, self._open, self._is_talking = self._num_calls, None, True
             try:
                 yield
             finally:
@@ -85,6 +87,10 @@ class Lookout:
         if self._thread.is_alive():
             self._thread.join()
             atexit.unregister(self.close)
+
+    def _count(self, step: int) -> None:
+        """`should_save` and a `save` of its step count as one call, as on ranks that make one."""
+        self._step, self._num_calls = step, self._num_calls + (self._open != step)
 
     def _raise_error(self) -> None:
         error, self._error = self._error, None

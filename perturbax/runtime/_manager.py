@@ -1,7 +1,7 @@
 """The Manager: a thin front for the schedule, the saver and the recovery."""
 
+import contextlib
 import functools
-import json
 import os
 import time
 import warnings
@@ -13,18 +13,22 @@ import jax
 from perturbax.checkpoint import Policy
 from perturbax.cluster import JaxCoordinator, host_name
 from perturbax.counts import whole_number
-from perturbax.durable import open_store
+from perturbax.durable import Keep, looks_at_metrics, open_store
 from perturbax.errors import DamageWarning, InputError
 from perturbax.layout.leaves import PyTree
+from perturbax.runtime._advice import Advice
+from perturbax.runtime._arrays import Translator, from_arrays, to_arrays
 from perturbax.runtime._checks import check_not_traced, wait_for_values
 from perturbax.runtime._decision import RestoreRequest
+from perturbax.runtime._given import Given
 from perturbax.runtime._job import Job
 from perturbax.runtime._lookout import Lookout
 from perturbax.runtime._metrics import Metrics
 from perturbax.runtime._observers import Progress, make_observers
+from perturbax.runtime._per_host import check_alike, list_per_host
 from perturbax.runtime._preemption import Notices
 from perturbax.runtime._report import Report
-from perturbax.runtime._rescue import Given, rescue
+from perturbax.runtime._rescue import rescue
 from perturbax.runtime._restore import restore
 from perturbax.runtime._saver import Saver
 from perturbax.runtime._schedule import Schedule
@@ -49,6 +53,8 @@ class Manager:
             and recovery may be approximate.
         patch_every: Steps between patches; by default a 48th of `full_every`.
         keep: How many of the full checkpoints that fell due to keep, each with its patches.
+            Or None for all, or a preservation policy of Orbax's, such as `BestN`. Whatever it
+            says, the newest state stays, and patches stay only for the newest checkpoints.
         local_dir: A folder in each host's own memory or SSD, for snapshots.
         snapshot_every: Steps between snapshots.
         tolerate: How many hosts may die at once with nothing lost.
@@ -64,7 +70,7 @@ class Manager:
         full_every: int,
         policy: Policy | None = None,
         patch_every: int | None = None,
-        keep: int = 2,
+        keep: Keep = 2,
         local_dir: str | os.PathLike | None = None,
         snapshot_every: int = 1,
         tolerate: int = 1,
@@ -88,6 +94,8 @@ class Manager:
         self._metrics, self._notices, self._observers = Metrics(), Notices(), make_observers()
         self._joined: _Joined | None = None
         self._given: Given | None = None
+        self._advice = Advice(ranks_by_metrics=looks_at_metrics(settings.keep))
+        self._asked: int | None = None  # The step of a `should_save` since the last `save`.
         self._should_stop = self._closed = False
 
     @property
@@ -115,7 +123,8 @@ class Manager:
 
         Args:
             template: A state like the saved one, of arrays or `ShapeDtypeStruct`s. The result has
-                its shardings, which need not be the saved ones.
+                its shardings, which need not be the saved ones. Its functions, strings and other
+                constants come back as they are.
             exact: Rule out approximate recovery.
             step: Restore this step. Later ones are set aside once the next save is committed.
             init: Makes the first state if nothing was ever saved. The default is `template`.
@@ -131,35 +140,47 @@ class Manager:
         has_policy, patch_every = job.settings.policy is not None, job.settings.patch_every
         allowed = bool(allow_cast), bool(allow_missing), bool(allow_unused)
         request = RestoreRequest(step, exact, has_policy, patch_every, *allowed)
+        arrays = Translator(job.peers.size).translate(template)
+        first = functools.cache(init or (lambda: template))
         with lookout.quiet():
+            if list_per_host(arrays.leaves):
+                check_alike(job.peers, arrays.leaves)
             saver.free_memory()
-            found = restore(job, request, template, init)
+            make = init and (lambda: to_arrays(first(), job.peers.size))
+            found = restore(job, request, arrays.tree, make)
             saver.resign()
-        self._given = None
-        report, damage = found.report, found.decision.damage
+        self._given = self._asked = None
+        state, report, damage = found.state, found.report, found.decision.damage
+        if report.source == "fresh":
+            state = first()
+        elif arrays.tree is not template:
+            state = from_arrays(template, state)
+        self._advice.restored(arrays, allow_cast=request.allow_cast)
         self._schedule.restart(
             None if report.source == "fresh" else report.step, found.decision.reached
         )
         seconds = time.perf_counter() - start
+        self._metrics.found(found.decision.last_steps)
         self._metrics.restored(report, seconds, len(damage), aloud=job.peers.rank == 0)
         if damage:
             message = f"Restored step {report.step} in spite of damage: {'; '.join(damage)}."
             warnings.warn(message, DamageWarning, stacklevel=2)
         for caution in found.decision.cautions:
             warnings.warn(caution, stacklevel=2)
-        return found.state, report
+        return state, report
 
     def should_save(self, step: int) -> bool:
         """Whether `save` has anything to do at `step`, so that a loop can skip building the state.
 
         A preemption notice makes it true. So that one is heard, call this or `save` at every step,
-        and make the same calls on every rank.
+        on every rank.
         """
         step = whole_number("step", step, 0)
         lookout = self._join().lookout
         is_due = self._notices.poll() or self._schedule.due(step).anything
         if not is_due:
-            lookout.passed(step)
+            lookout.passed(step, is_final=False)
+        self._asked = step
         return is_due
 
     def save(
@@ -169,7 +190,7 @@ class Manager:
         *,
         extra: Any = None,
         force: bool = False,
-        metrics: PyTree = None,
+        metrics: Any = None,
     ) -> bool:
         """Save what is due at `step`, in the background. On return, `state` may be donated.
 
@@ -179,10 +200,12 @@ class Manager:
 
         Args:
             step: The number of steps that `state` has been trained for.
-            state: A pytree of arrays and scalars.
-            extra: JSON data of this rank, such as its input position: at most 1 MiB.
+            state: A pytree. Its arrays and numbers are saved.
+            extra: This rank's JSON data and NumPy values, such as its input position: up to 1 MiB.
             force: Save a full checkpoint now.
-            metrics: Numbers that describe this step, such as `{"loss": loss}`.
+            metrics: Numbers that describe this step, such as `{"loss": loss}`. They are stored
+                with what is saved of this very step, and make nothing due. A second call with the
+                step of a full checkpoint adds to its metrics, and does not write the state again.
 
         Returns:
             Whether anything is being saved.
@@ -193,26 +216,32 @@ class Manager:
         """
         step = whole_number("step", step, 0)
         job, saver, lookout = self._join()
-        if extra is None and self._given and self._given.step == step:
-            extra = json.loads(self._given.extra or "null")
-        if stopping := self._notices.poll():
+        given = Given(step, flat := jax.tree.flatten(state), extra, metrics, self._given)
+        asked, self._asked = self._asked == step, None  # Then the two calls count as one.
+        if stopping := self._notices.has_heard() if asked else self._notices.poll():
             with lookout.quiet():
                 saver.drain()  # An earlier failure must not cost this step too.
         ending = stopping and not job.durable.has_in_full(step)
         due, reached = self._schedule.due(step, force=force, ending=ending), self._schedule.reached
-        if due.anything:
+        if is_saving := due.anything:
             start = time.perf_counter()
-            check_not_traced(state)
-            wait_for_values(state)  # They may never come, so the lookout must be free until then.
-            with lookout.talking(), jax.set_mesh(None):
-                saver.save(due, state, extra)
+            check_not_traced(flat[0])
+            wait_for_values(flat[0])  # They may never come, so the lookout must be free until then.
+            given.measure()
+            with lookout.talking(step), jax.set_mesh(None):
+                saver.save(due, state, flat, given)
             self._metrics.paused(step, time.perf_counter() - start)
+        elif metrics is not None and saver.has_saved_in_full(step):
+            given.measure()
+            with lookout.talking(step):
+                is_saving = saver.add_metrics(given.measured)
         else:
             lookout.passed(step)
+            given.extra()
             if job.peers.size == 1 and saver.has_failed:
                 saver.wait()
         self._schedule.saved(step)
-        self._given = Given(step, state, extra)
+        self._given = given
         if due.rolls_back:
             warnings.warn(self._schedule.describe_rollback(due, reached), stacklevel=2)
         if stopping:
@@ -223,7 +252,11 @@ class Manager:
         for observer in self._observers:
             folder = job.snapshots.taker.folder.path if job.snapshots else None
             observer(Progress(step, folder, saver.settle))
-        return due.anything
+        if is_saving and saver.latest:
+            self._advice.saved(saver.latest)
+        if metrics is not None and job.peers.rank == 0 and not saver.has_saved_in_full(step):
+            self._advice.passed_over_metrics(step)
+        return is_saving
 
     def wait(self) -> None:
         """Return once all that was saved is written, or raise the error that prevented it."""
@@ -278,10 +311,12 @@ class Manager:
         given, state = self._given, self._given and self._given.state()
 
         def save_state() -> None:
-            if given and given.extra and not job.durable.has_in_full(given.step):
+            if given and not job.durable.has_in_full(given.step):
                 due = self._schedule.due(given.step, ending=True)
+                with contextlib.suppress(InputError):  # The state matters more than its metrics.
+                    given.measure()
                 with jax.set_mesh(None):
-                    saver.save(due, state, json.loads(given.extra))
+                    saver.save(due, state, jax.tree.flatten(state), given)
 
         if not lookout.has_rescued:
             lookout.announce_leaving()

@@ -2,6 +2,7 @@
 
 import logging
 import typing
+from collections.abc import Mapping
 from typing import Any
 
 from perturbax.runtime._report import Report, Source
@@ -16,7 +17,7 @@ class Metrics:
     def __init__(self) -> None:
         keys = [f"{k}/{what}" for k in _WRITES for what in ("count", "bytes", "seconds", "errors")]
         keys += ["save/count", "save/seconds", "restore/seconds"]
-        keys += ["restore/lost_hosts", "restore/damage"]
+        keys += ["restore/lost_hosts", "restore/damage", "restore/ever_approximate"]
         keys += [f"restore/{source}" for source in typing.get_args(Source)]
         steps = [f"{kind}/step" for kind in (*_WRITES, "restore")]
         self.values: dict[str, float] = {key: -1 if key in steps else 0 for key in keys + steps}
@@ -37,10 +38,15 @@ class Metrics:
         self._add(kind, errors=1)
         log.error("%s", error, extra=_event("error", step, kind=kind))
 
+    def found(self, last_steps: Mapping[str, int]) -> None:
+        """Note how far each level of the run had got. No write is going on."""
+        self.values.update({f"{kind}/step": last_steps.get(kind, -1) for kind in _WRITES})
+
     def restored(self, report: Report, seconds: float, damage: int, *, aloud: bool) -> None:
         self._add("restore", seconds=seconds, lost_hosts=len(report.lost_hosts), damage=damage)
         self._add("restore", **{report.source: 1})
         self.values["restore/step"] = report.step
+        self.values["restore/ever_approximate"] = int(report.ever_approximate)
         level = logging.INFO if report.exact and not report.lost_hosts else logging.WARNING
         fields = {"source": report.source, "lost_hosts": report.lost_hosts, "seconds": seconds}
         event = _event("restore", report.step, **fields)

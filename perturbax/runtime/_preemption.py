@@ -96,7 +96,7 @@ class Notices:
         self._is_shared: bool | None = None  # Known once it listens.
 
     def poll(self) -> bool:
-        """Whether to stop at this step. Call it once in each `save`."""
+        """Whether to stop at this step. All ranks must call it equally often."""
         if self._is_shared is None:
             self._is_shared = _is_shared()
             _process.listeners.add(self)
@@ -106,6 +106,10 @@ class Notices:
         if self._is_shared:
             _process.num_notices += _reached(_process.num_calls)
             _process.num_calls += 1
+        return _process.num_notices > self._before
+
+    def has_heard(self) -> bool:
+        """What the last `poll` said, but for a notice that a lone process has had since."""
         return _process.num_notices > self._before
 
     def has_notice(self, *, is_failing: bool) -> bool:

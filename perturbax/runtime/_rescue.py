@@ -2,47 +2,16 @@
 
 import dataclasses
 import logging
-import weakref
 from collections.abc import Callable
 from typing import Any, Literal
 
-import jax
-import numpy as np
-
-from perturbax.errors import InputError, PerturbaxError
-from perturbax.layout.leaves import PyTree
-from perturbax.runtime._extra import encode_extra
+from perturbax.errors import PerturbaxError
 from perturbax.runtime._job import Job
 from perturbax.runtime._saver import Saver
 
 _log = logging.getLogger("perturbax")
 _PATIENCE = 15.0  # Seconds to wait for the other ranks, which may be gone.
 _Way = Literal["state", "capture", "nothing"]
-
-
-class Given:
-    """The arguments of the last `save`. It keeps no array alive."""
-
-    def __init__(self, step: int, state: PyTree, extra: Any) -> None:
-        self.step, self.extra = step, None
-        values, self._treedef = jax.tree.flatten(state)
-        try:
-            self._values = [x if isinstance(x, _IMMUTABLE) else weakref.ref(x) for x in values]
-            self.extra = "null" if extra is None else encode_extra(extra)
-        except (TypeError, InputError):  # The next `save` with something due says what is wrong.
-            self._values = []
-
-    def state(self) -> PyTree | None:
-        """The state, if it is still alive and cannot have been changed in place."""
-        values = [x() if isinstance(x, weakref.ref) else x for x in self._values]
-        sound = (
-            isinstance(x, _IMMUTABLE) or (isinstance(x, jax.Array) and not x.is_deleted())
-            for x in values
-        )
-        return self._treedef.unflatten(values) if self.extra and all(sound) else None
-
-
-_IMMUTABLE = int, float, complex, np.generic
 
 
 def rescue(job: Job, saver: Saver, step: int | None, save_state: Callable[[], None]) -> None:

@@ -11,7 +11,7 @@ import msgspec
 from perturbax.durable import Origin
 from perturbax.errors import InputError, StorageError
 from perturbax.formats import Capture, Generation
-from perturbax.layout.leaves import PyTree, describe
+from perturbax.layout.leaves import PyTree, describe, is_abstract
 from perturbax.runtime._capture import StateLayout
 from perturbax.runtime._checks import describe_state
 from perturbax.runtime._decision import Decision, RestoreRequest
@@ -108,7 +108,7 @@ def _protect(
 
 
 def _check_concrete(template: PyTree, where: str) -> PyTree:
-    if any(isinstance(x, jax.ShapeDtypeStruct) for x in jax.tree.leaves(template)):
+    if any(map(is_abstract, jax.tree.leaves(template))):
         raise InputError(
             f"Nothing was saved in {where}, and the template is abstract. Pass `init=`, a "
             "function that makes the first state."

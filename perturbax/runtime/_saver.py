@@ -1,5 +1,6 @@
 """A save with something due: wait for room, capture once, agree, and hand the capture out."""
 
+import dataclasses
 import itertools
 import time
 from collections.abc import Callable
@@ -7,18 +8,20 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import jax
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from perturbax.errors import PeerError, StorageError, SupersededError
-from perturbax.formats import Capture, Stamp
+from perturbax.formats import Capture, Stamp, digest
 from perturbax.layout.boxes import Pieces
 from perturbax.layout.leaves import PyTree
+from perturbax.runtime._arrays import Arrays, Translator
 from perturbax.runtime._capture import Capturer, Order, StateLayout
-from perturbax.runtime._checks import check_alive, describe_state, refuse_nan
-from perturbax.runtime._extra import encode_extra
+from perturbax.runtime._checks import check_alive, check_not_empty, refuse_nan
 from perturbax.runtime._finite import NanSearch, find_on_host
+from perturbax.runtime._given import Flat, Given
 from perturbax.runtime._job import Job
 from perturbax.runtime._level import Level
+from perturbax.runtime._per_host import check_alike, list_per_host
 from perturbax.runtime._schedule import Due
 
 # Until the devices' search for NaN is compiled, the host searches a capture of up to this size
@@ -31,6 +34,8 @@ class _Status(Struct, array_like=True):
     failure: str | None = None  # Of an earlier write.
     lack_of_room: str | None = None
     can_search: bool = False  # Whether its devices are ready to search for NaN.
+    per_host: str | None = None  # With a state: a digest of its `PerHost` shapes and dtypes.
+    has_news: bool = False  # Whether the metrics that it adds are others than the step has.
 
 
 class _Verdict(Struct, array_like=True):
@@ -38,6 +43,8 @@ class _Verdict(Struct, array_like=True):
     lack_of_room: str | None = None
     can_search: bool = False
     epoch: str | None = None  # If the directory has just been claimed.
+    per_host_differs: bool = False
+    has_news: bool = False
 
 
 class Latest(NamedTuple):
@@ -46,6 +53,7 @@ class Latest(NamedTuple):
     due: Due
     layout: StateLayout
     capture: Capture
+    strings: dict[str, str]  # Those of the state, which are not saved.
 
 
 class _Prepared:
@@ -56,6 +64,8 @@ class _Prepared:
         # All ranks must launch the same programs, so they start to use the devices together.
         self.on_devices = layout.schema.nbytes > _MOST_SEARCHED_ON_HOST * layout.schema.num_ranks
         self.orders: dict[tuple[bool, ...], Order] = {}
+        per_host = list_per_host(layout.leaves)
+        self.per_host = digest(repr(per_host).encode()) if per_host else ""
 
 
 class Saver:
@@ -64,6 +74,7 @@ class Saver:
     def __init__(self, job: Job, capturer: Capturer | None = None) -> None:
         self._job, self._capturer = job, capturer or Capturer()
         self._compiler = ThreadPoolExecutor(1, "perturbax-compiler")
+        self._translator = Translator(job.peers.size)
         self._prepared: _Prepared | None = None
         self._serials = itertools.count(1)
         self._superseded: SupersededError | None = None
@@ -73,37 +84,59 @@ class Saver:
     def has_failed(self) -> bool:
         return any(level.background.error for level in self._job.levels)
 
-    def save(self, due: Due, state: PyTree, extra: Any) -> None:
-        """Return once `state` may be donated."""
+    def save(self, due: Due, state: PyTree, flat: Flat, given: Given) -> None:
+        """Return once `state`, which flattens to `flat`, may be donated."""
         if self._superseded:
             raise self._superseded
         job, made = self._job, []
 
         def work() -> _Status:
-            made.append(latest := self._capture(due, state, extra))
-            search = self._prepared and self._prepared.search
+            arrays = self._translator.translate(state, flat)
+            prepared = self._prepare(arrays)
+            latest = self._capture(prepared, due, arrays, given)
+            made.extend([latest, prepared, arrays.tree])
             return _Status(
                 f"is saving step {due.step}{', in full' * latest.due.full}",
-                next((str(x.background.error) for x in job.levels if x.background.error), None),
+                self._failure(),
                 job.snapshots.lack_of_room() if job.snapshots and latest.due.snapshot else None,
-                bool(search and search.is_compiled),
+                bool(prepared.search and prepared.search.is_compiled),
+                prepared.per_host,
             )
 
         verdict = self._agree(due.step, work)
-        if verdict.failure:
-            self.wait()
-            raise PeerError(verdict.failure)
-        (latest,) = made
+        self._raise_failure(verdict)
+        latest, prepared, tree = made
+        if verdict.per_host_differs:
+            check_alike(job.peers, latest.layout.leaves)
         if job.snapshots and latest.due.snapshot:
             job.snapshots.note_room(verdict.lack_of_room)
             latest = latest._replace(due=latest.due._replace(snapshot=not verdict.lack_of_room))
         if verdict.epoch:
             job.start_writing(verdict.epoch)
-        assert self._prepared is not None
-        self._prepared.on_devices |= verdict.can_search
+        prepared.on_devices |= verdict.can_search
         self.latest, serial = latest, next(self._serials)
         for level in job.levels:
-            level.save(latest.due, latest.layout, latest.capture, serial, state)
+            level.save(latest.due, latest.layout, latest.capture, serial, tree)
+
+    def has_saved_in_full(self, step: int) -> bool:
+        """Whether the last save was a full checkpoint of `step`. It may still be being written."""
+        due = self.latest and self.latest.due
+        return bool(due and due.full and due.step == step and self._job.durable.has_chain)
+
+    def add_metrics(self, measured: str) -> bool:
+        """Give that checkpoint these metrics. Returns whether it had others."""
+        if self._superseded:
+            raise self._superseded
+        assert self.latest is not None
+        step, capture = self.latest.due.step, self.latest.capture
+        doing, has_news = f"is adding metrics to step {step}", measured != capture.stamp.measured
+        verdict = self._agree(step, lambda: _Status(doing, self._failure(), has_news=has_news))
+        self._raise_failure(verdict)
+        if verdict.has_news:
+            stamp = structs.replace(capture.stamp, measured=measured)
+            self.latest = self.latest._replace(capture=dataclasses.replace(capture, stamp=stamp))
+            self._job.durable.add_metrics(step, measured)
+        return verdict.has_news
 
     def object_to(self, step: int) -> None:
         """Join a save that other ranks wait in, though this one has passed it. All then raise."""
@@ -112,7 +145,7 @@ class Saver:
     def save_latest_in_full(self) -> None:
         """Make a full checkpoint of the newest capture. It needs no device."""
         assert self.latest is not None
-        due, layout, capture = self.latest
+        due, layout, capture, _ = self.latest
         due = due._replace(full=True, patch=False, follows=due.step - 1, counts=False)
         self._job.durable.save_full(due, layout, capture, next(self._serials))
 
@@ -157,16 +190,24 @@ class Saver:
             level.close()
         self.free_memory()
 
-    def _capture(self, due: Due, state: PyTree, extra: Any) -> Latest:
-        job, prepared = self._job, self._prepare(state)
-        layout, values, text = prepared.layout, jax.tree.leaves(state), encode_extra(extra)
+    def _failure(self) -> str | None:
+        errors = (level.background.error for level in self._job.levels)
+        return next((str(error) for error in errors if error), None)
+
+    def _raise_failure(self, verdict: _Verdict) -> None:
+        if verdict.failure:
+            self.wait()
+            raise PeerError(verdict.failure)
+
+    def _capture(self, prepared: _Prepared, due: Due, arrays: Arrays, given: Given) -> Latest:
+        job, layout, values, text = self._job, prepared.layout, arrays.values, given.extra()
         check_alive(layout.leaves, values)
         for level in job.levels:
-            due = level.prepare(due, layout, state)
+            due = level.prepare(due, layout, arrays.tree)
         self.latest = None  # So that its memory can be used again.
         pieces = self._copy(prepared, due, values)
-        stamp = Stamp(due.step, time.time(), job.ever_approximate)
-        return Latest(due, layout, Capture(layout.schema, pieces, stamp, text))
+        stamp = Stamp(due.step, time.time(), job.ever_approximate, given.measured)
+        return Latest(due, layout, Capture(layout.schema, pieces, stamp, text), arrays.strings)
 
     def _copy(self, prepared: _Prepared, due: Due, values: list[Any]) -> list[Pieces]:
         """The shards that the levels need, unless the state holds NaN."""
@@ -181,9 +222,11 @@ class Saver:
         refuse_nan(due.step, layout.leaves, sorted(finish() + find_on_host(pieces, on_host)))
         return pieces
 
-    def _prepare(self, state: PyTree) -> _Prepared:
-        leaves, treedef, old = describe_state(state), jax.tree.structure(state), self._prepared
+    def _prepare(self, arrays: Arrays) -> _Prepared:
+        leaves, old = arrays.leaves, self._prepared
         if old is None or old.layout.leaves != leaves:
+            check_not_empty(leaves)
+            treedef = jax.tree.structure(arrays.tree)
             peers, allow_nan = self._job.peers, self._job.settings.allow_nan
             layout = StateLayout.of(treedef, leaves, peers.rank, peers.size)
             old = self._prepared = _Prepared(
@@ -198,16 +241,20 @@ class Saver:
             for rank, status in enumerate(statuses):
                 if status.failure:
                     return _Verdict(failure=f"A write failed on rank {rank}: {status.failure}")
+            if len(kinds := {status.per_host for status in statuses}) > 1 and None not in kinds:
+                return _Verdict(per_host_differs=True)
             for rank, status in enumerate(statuses):
                 if status.doing != statuses[0].doing:
                     raise PeerError(
                         f"Rank 0 {statuses[0].doing}, but rank {rank} {status.doing}. Call `save` "
-                        "with the same step and `force` on every rank."
+                        "with the same step and `force` on every rank, and `metrics` on all or "
+                        "none."
                     )
             lack = next(filter(None, (status.lack_of_room for status in statuses)), None)
             if lack and job.durable.writer is None and job.seen is None:  # Nothing is at stake yet.
                 raise StorageError(lack)
             epoch = None if job.durable.writer else job.claim(step)
-            return _Verdict(None, lack, all(status.can_search for status in statuses), epoch)
+            can_search = all(status.can_search for status in statuses)
+            return _Verdict(None, lack, can_search, epoch, False, statuses[0].has_news)
 
         return job.peers.agree("reach the next save", work, judge, (_Status, _Verdict))

@@ -3,6 +3,7 @@
 import dataclasses
 from typing import NamedTuple
 
+from perturbax.durable import patience
 from perturbax.runtime._settings import ManagerSettings
 
 
@@ -16,6 +17,7 @@ class Due(NamedTuple):
     follows: int  # The last step of the run so far that stays live.
     counts: bool  # Whether a full checkpoint counts towards `keep`: a restart's does not.
     rolls_back: bool = False  # Whether it abandons steps other than its own.
+    repeats: bool = False  # Whether the step is the one that was last saved or restored.
 
     @property
     def anything(self) -> bool:
@@ -52,14 +54,14 @@ class Schedule:
         snapshot = settings.local_dir is not None and (is_break or passes(settings.snapshot_every))
         follows = step - 1 if last is not None or before is None else min(step - 1, before)
         rolls_back = full and self.reached > (step if follows == step - 1 else follows)
-        return Due(step, full, patch, snapshot, follows, counts, rolls_back)
+        return Due(step, full, patch, snapshot, follows, counts, rolls_back, step == before)
 
     def describe_rollback(self, due: Due, reached: int) -> str:
         cause = f", since step {due.follows} was restored" if due.step > due.follows + 1 else ""
         return (
             f"Saving step {due.step} rolls the run back from step {reached}{cause}. What came "
             f"after step {due.follows} is set aside: `restore(..., step=)` still loads its "
-            f"checkpoints and patches, until {self.settings.keep} more have fallen due."
+            f"checkpoints and patches, until {patience(self.settings.keep)} more have fallen due."
         )
 
     def saved(self, step: int) -> None:

@@ -3,6 +3,7 @@
 import dataclasses
 import math
 import os
+from typing import Any
 
 import jax
 
@@ -10,11 +11,11 @@ from perturbax.checkpoint import Policy
 from perturbax.checkpoint.batches import host_device
 from perturbax.checkpoint.policy import settings_of
 from perturbax.counts import whole_number
-from perturbax.durable import is_url
+from perturbax.durable import Keep, is_url
 from perturbax.errors import InputError
 
 _PATCHES_PER_CHAIN = 48
-_LEAST = {"full_every": 1, "patch_every": 1, "keep": 1, "snapshot_every": 1}
+_LEAST = {"full_every": 1, "patch_every": 1, "snapshot_every": 1}
 _LEAST |= {"tolerate": 0, "group_size": 2}
 
 
@@ -25,7 +26,7 @@ class ManagerSettings:
     full_every: int
     policy: Policy | None = None
     patch_every: int = None  # type: ignore
-    keep: int = 2
+    keep: Keep = 2
     local_dir: str | None = None
     snapshot_every: int = 1
     tolerate: int = 1
@@ -40,6 +41,8 @@ class ManagerSettings:
             )
         if self.policy is None and self.patch_every is not None:
             raise InputError("`patch_every` needs a `policy`, such as `checkpoint.delta(2)`.")
+        if isinstance(self.keep, type) or not hasattr(self.keep, "should_preserve"):
+            self.keep = None if self.keep is None else _count_to_keep(self.keep)
         if self.local_dir is not None:
             if is_url(self.local_dir):
                 raise InputError(
@@ -64,7 +67,7 @@ class ManagerSettings:
 
     def shared(self) -> str:
         """Those on which all ranks must agree."""
-        values = {name: getattr(self, name) for name in _LEAST if name != "keep"}
+        values = {name: getattr(self, name) for name in _LEAST}
         values |= {"policy": bool(self.policy), "local_dir": self.local_dir is not None}
         values["allow_nan"] = bool(self.allow_nan)
         return ", ".join(f"{name}={value}" for name, value in values.items())
@@ -76,3 +79,13 @@ class ManagerSettings:
                 "Patches are made on the host's CPU, but JAX's CPU back end is switched off. Add "
                 f"it, as in JAX_PLATFORMS={platforms},cpu, or give the policy offload=False."
             )
+
+
+def _count_to_keep(keep: Any) -> int:
+    try:
+        return whole_number("keep", keep)
+    except InputError:
+        raise InputError(
+            f"`keep` is {keep!r}. Pass a whole number from 1 up, None to keep all, or a "
+            "preservation policy of Orbax's, such as `ocp.checkpoint_managers.LatestN(3)`."
+        ) from None

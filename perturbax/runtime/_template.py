@@ -12,7 +12,7 @@ from perturbax.cluster import Peers
 from perturbax.errors import InputError
 from perturbax.formats import Allow, Match, StoredLeaf, Wanted, find_hidden_keys, match_template
 from perturbax.layout.boxes import Pieces, assemble
-from perturbax.layout.leaves import Leaf, PyTree, describe
+from perturbax.layout.leaves import Leaf, PyTree, describe, is_abstract
 from perturbax.runtime._build import build, lay_out
 from perturbax.runtime._casting import cast_values
 from perturbax.runtime._recovery import Saved
@@ -99,7 +99,7 @@ class Filling:
     def _lacking(self) -> list[int]:
         """The leaves that have a value neither in the checkpoint nor in the template."""
         values = jax.tree.leaves(self.template)
-        return [i for i in self.match.missing if _is_abstract(values[i])]
+        return [i for i in self.match.missing if is_abstract(values[i])]
 
     def _initial_values(self) -> dict[int, Any]:
         if not ((lacking := self._lacking()) and self.init):
@@ -111,14 +111,11 @@ class Filling:
         for i in lacking:
             leaf = self.leaves[i]
             new, x = made.get(leaf.path, (None, None))
-            if not new or (new.shape, new.dtype) != (leaf.shape, leaf.dtype) or _is_abstract(x):
+            if not new or (new.shape, new.dtype) != (leaf.shape, leaf.dtype) or is_abstract(x):
                 raise InputError(
                     f"`init` makes no array like the template's state{leaf.path}, which is "
                     f"{leaf.dtype}{list(leaf.shape)} and was not saved. Make the two alike."
                 )
-            values[i] = lay_out(jax.device_put(x, leaf.sharding), like[i])
+            x = x if leaf.is_per_host else jax.device_put(x, leaf.sharding)
+            values[i] = lay_out(x, like[i])
         return values
-
-
-def _is_abstract(x: Any) -> bool:
-    return isinstance(x, jax.ShapeDtypeStruct) or (isinstance(x, jax.Array) and x.is_deleted())

@@ -12,6 +12,7 @@ from msgspec import Struct
 from perturbax.cluster import Members
 from perturbax.errors import DamageError
 from perturbax.formats import Counters, Generation, GroupMember, Name, PlacementRule, Stamp
+from perturbax.layout.leaves import is_per_host
 from perturbax.snapshots._folder import HostFolder, SnapshotFile
 from perturbax.snapshots._placement import Loss, Placement
 
@@ -59,8 +60,15 @@ class Remains:
 
     @property
     def knows_every_rank(self) -> bool:
-        """Whether every rank's `extra` and counters are left, as a recovery needs them."""
-        rule = self.placement.rule
+        """Whether every rank's `extra`, counters and `PerHost` leaves are left.
+
+        A recovery needs them all from one step.
+        """
+        rule, absent = self.placement.rule, self.servers.absent
+        pairs = zip(rule.schema.leaves, rule.turns, strict=True)
+        own = (x.num_shards and is_per_host(x.path) for x, turn in pairs if turn is not None)
+        if absent and any(own) and not all(self.placement.can_decode(x, absent) for x in absent):
+            return False
         shards = (
             x.num_shards
             for x, turn in zip(rule.schema.leaves, rule.turns, strict=True)

@@ -279,7 +279,7 @@ def deleted():
         (lambda m: m().save(-1, small(0)), "`step` is -1"),
         (lambda m: m().save(1, {}), "holds no values"),
         (lambda m: m().save(1, deleted()), r"state\['w'\] has no values"),
-        (lambda m: m().save(1, small(0), extra=np.ones(2)), "must be JSON"),
+        (lambda m: m().save(1, small(0), extra={1, 2}), "must be JSON"),
         (lambda m: m().save(1, small(0), extra="x" * 2**20), "limit of 1 MiB"),
         (lambda m: jax.jit(lambda x: m().save(1, x))(1.0), "under jit"),
         (lambda m: m().restore(small(0), step=7), "Step 7 cannot be restored.*none"),

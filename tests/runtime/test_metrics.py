@@ -1,5 +1,6 @@
 import json
 import logging
+import signal
 
 import pytest
 from disks import LAST_OF_A_FULL, before_writes, no_space, read_tree
@@ -62,3 +63,38 @@ def test_failed_writes_and_damage_are_counted(tmp_path, monkeypatch):
             manager.restore(small(0))
     keys = "full/count", "full/errors", "full/step", "restore/damage"
     assert [manager.metrics[key] for key in keys] == [2, 1, 2, 1]
+
+
+def test_a_restore_shows_how_far_the_run_had_got(tmp_path):
+    run, local = tmp_path / "run", {"local_dir": tmp_path / "local"}
+    keys = "full/step", "patch/step", "snapshot/step", "restore/step", "restore/ever_approximate"
+
+    def found(**options):
+        with px.Manager(run, **OPTIONS, **options) as manager:
+            manager.restore(small(0))
+        return [manager.metrics[key] for key in keys]
+
+    with px.Manager(run, **OPTIONS, **local) as manager:
+        for step in range(1, 12):
+            manager.save(step, small(step))
+    assert found(**local) == [8, 10, 11, 11, 0]
+    with px.Manager(run, **OPTIONS | {"full_every": 100}) as manager:
+        for step in range(12, 17):
+            manager.save(step, small(step))
+    assert found() == [12, 16, -1, 16, 1]
+
+
+def test_should_save_foretells_save_and_hears_a_notice(tmp_path):
+    with px.Manager(tmp_path / "all", **OPTIONS) as manager:
+        answers = [(manager.should_save(n), manager.save(n, small(n))) for n in (1, 2, 3, 4, 4, 7)]
+    assert answers == [(due, due) for due in (True, True, False, True, False, True)]
+    saved = []
+    with px.Manager(tmp_path / "some", full_every=4) as manager:
+        for step in range(1, 10):
+            if step == 6:
+                signal.raise_signal(signal.SIGTERM)
+            if manager.should_save(step) and manager.save(step, small(step)):
+                saved.append(step)
+            if manager.should_stop:
+                break
+    assert saved == [1, 4, 6]

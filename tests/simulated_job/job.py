@@ -11,6 +11,7 @@ import tracemalloc
 from pathlib import Path
 from unittest import mock
 
+import jax
 import numpy as np
 
 from perturbax import checkpoint
@@ -19,6 +20,7 @@ from perturbax.durable import Outline, Writer
 from perturbax.durable._write_full import FullWriter
 from perturbax.formats import Capture, Name, Stamp
 from perturbax.runtime._decision import RestoreRequest
+from perturbax.runtime._given import Given
 from perturbax.runtime._job import Job
 from perturbax.runtime._metrics import Metrics
 from perturbax.runtime._restore import restore
@@ -177,7 +179,9 @@ class Simulation(contextlib.ExitStack):
             capturer.step = coordinator.step = step
             due = Due(step, kind == "full", kind == "patch", kind == "snapshot", step - 1, True)
             with meter.phase(kind):
-                saver.save(due, self.state.tree, extra_of(job.peers.rank, step))
+                flat = jax.tree.flatten(self.state.tree)
+                given = Given(step, flat, extra_of(job.peers.rank, step))
+                saver.save(due, self.state.tree, flat, given)
                 saver.wait()
 
         save(0, "full")

@@ -74,8 +74,9 @@ class Folder:
         return keys
 
     def folders(self, folder: str, skip: Collection[str] = ()) -> list[str]:
-        names, skipped = (e.name for e in self._entries(folder) if e.is_dir()), tuple(skip)
-        return [name for name in names if not f"{name}/".startswith(skipped)]
+        whole, starts = set(skip), tuple(x for x in skip if not x.endswith("/"))
+        names = (e.name for e in self._entries(folder) if f"{e.name}/" not in whole and e.is_dir())
+        return [name for name in names if not name.startswith(starts)]
 
     def move(self, source: str, target: str) -> None:
         top = self._make_parents(self._path(target))

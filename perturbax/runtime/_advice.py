@@ -1,0 +1,70 @@
+"""Saves that succeed, but will not do what the script seems to expect. Each is said once."""
+
+import contextlib
+import logging
+import warnings
+
+from perturbax.errors import InputError
+from perturbax.formats import Allow, Schema, match_template
+from perturbax.layout.leaves import Leaf
+from perturbax.runtime._arrays import Arrays
+from perturbax.runtime._saver import Latest
+
+_log = logging.getLogger("perturbax")
+
+
+class Advice:
+    """Compares what is saved with the last template, and with what `keep` needs."""
+
+    def __init__(self, *, ranks_by_metrics: bool) -> None:
+        self._misses_metrics = ranks_by_metrics
+        self._full_has_metrics = False
+        self._template: tuple[Leaf, ...] = ()
+        self._strings: dict[str, str] = {}
+        self._checked: tuple[Leaf, ...] | None = None
+
+    def restored(self, template: Arrays, *, allow_cast: bool) -> None:
+        """Note the template, which a restart of the script will pass again."""
+        self._template = () if allow_cast else template.leaves
+        self._strings, self._checked = dict(template.strings), None
+
+    def saved(self, latest: Latest) -> None:
+        step, leaves = latest.due.step, latest.layout.leaves
+        if latest.due.full:
+            self._full_has_metrics = latest.capture.stamp.metrics is not None
+        for path, text in latest.strings.items():
+            if self._strings.get(path, text) != text:
+                _log.warning(
+                    "state%s is %r, but strings are not saved: a restart takes the template's %r. "
+                    "Pass it to `save` as `extra`.",
+                    *(path, text, self._strings.pop(path)),
+                )
+        if leaves is not self._checked:
+            self._checked = leaves
+            self._check_dtypes(step, latest.layout.schema)
+
+    def passed_over_metrics(self, step: int) -> None:
+        """Note metrics at a step without a full checkpoint. That is fine if those get theirs."""
+        if self._misses_metrics and not self._full_has_metrics:
+            self._misses_metrics = False
+            _log.warning(
+                "Step %d has metrics but no full checkpoint, so `keep` cannot choose it. Pass "
+                "force=True with them, or pass them at the multiples of `full_every`.",
+                step,
+            )
+
+    def _check_dtypes(self, step: int, schema: Schema) -> None:
+        template, changes = self._template, []
+        with contextlib.suppress(InputError):  # The script has changed more than dtypes.
+            match = match_template(template, (), schema, Allow(True, True, True), "")
+            saved = ((template[i], schema.leaves[match.sources[i] or 0]) for i in match.cast)
+            changes = [f"state{old.path} is {new.dtype} but was {old.dtype}" for old, new in saved]
+        if changes:
+            self._template = ()
+            more = f", and {len(changes) - 3} more leaves differ" * (len(changes) > 3)
+            warnings.warn(
+                f"Step {step} is saved with other dtypes than the template given to `restore`, so "
+                f"a restart will refuse it: {'; '.join(changes[:3])}{more}. Give the first state "
+                "the dtypes that a step returns, or pass allow_cast=True to `restore`.",
+                stacklevel=4,
+            )

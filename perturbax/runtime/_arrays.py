@@ -1,0 +1,136 @@
+"""A user's state as the tree of arrays that is saved, and back. Every leaf keeps its path.
+
+Functions, strings and other constants become None, and come back from the template. A `jax.Ref`
+becomes its array. A leaf in a `PerHost` becomes this rank's `OwnRow` of an array of all ranks'.
+"""
+
+import collections
+import dataclasses
+import functools
+import inspect
+import random
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from perturbax.errors import InputError
+from perturbax.layout.leaves import Leaf, OwnRow, PyTree, describe_leaf
+from perturbax.runtime._per_host import PerHost
+
+_NUMBERS = jax.Array, jax.ShapeDtypeStruct, jax.Ref, np.ndarray, np.generic, int, float, complex
+_CHANGING = np.random.Generator, np.random.BitGenerator, np.random.RandomState, random.Random
+_CHANGING += Iterator, bytearray, memoryview
+_COLLECTIONS = list, tuple, set, frozenset, collections.deque
+_MOST_SEARCHED = 10_000  # Objects inside one constant.
+
+
+@dataclasses.dataclass(frozen=True)
+class Arrays:
+    """A state, translated."""
+
+    tree: PyTree
+    values: list[Any]  # The leaves of `tree`,
+    leaves: tuple[Leaf, ...]  # and their descriptions.
+    strings: dict[str, str]  # The strings that were left out, by their paths.
+
+
+class Translator:
+    """Translates one state after another, and finds their paths only when the tree changes."""
+
+    def __init__(self, num_ranks: int = 1) -> None:
+        self._num_ranks = num_ranks
+        self._treedef: Any = jax.tree.structure(None)
+        self._places: list[tuple[str, bool]] = []  # Each leaf's path, and if it is in a PerHost.
+
+    def translate(self, state: PyTree, flat: tuple[list[Any], Any] | None = None) -> Arrays:
+        """`flat` is `jax.tree.flatten(state)`, if the caller has it."""
+        given, treedef = flat or jax.tree.flatten(state)
+        if not _is_same(treedef, self._treedef):
+            self._treedef, self._places = treedef, list(_find_places(state))
+        found, values, leaves, strings = [], [], [], {}
+        for (path, is_own), x in zip(self._places, given, strict=True):
+            if _is_constant(x):
+                _check_constant(path, x)
+                found.append(None)
+                strings |= {path: x} if isinstance(x, str) else {}
+                continue
+            x = x[...] if isinstance(x, jax.Ref) else x
+            x = OwnRow.of(path, x, self._num_ranks) if is_own else x
+            found.append(x)
+            values.append(x)
+            leaves.append(describe_leaf(path, x))
+        is_plain = all(a is b for a, b in zip(found, given, strict=True))
+        tree = state if is_plain else treedef.unflatten(found)
+        return Arrays(tree, values, tuple(leaves), strings)
+
+
+def to_arrays(state: PyTree, num_ranks: int = 1) -> PyTree:
+    """`state` with nothing but arrays and numbers as leaves. It may be abstract."""
+    return Translator(num_ranks).translate(state).tree
+
+
+def from_arrays(template: PyTree, arrays: PyTree) -> PyTree:
+    """Undo `to_arrays`, given the values for `to_arrays(template)`."""
+    given, treedef = jax.tree.flatten(template)
+    values = (x.value if isinstance(x, OwnRow) else x for x in jax.tree.leaves(arrays))
+
+    def fill(x: Any) -> Any:
+        if _is_constant(x):
+            return x
+        return jax.new_ref(next(values)) if isinstance(x, jax.Ref) else next(values)
+
+    return treedef.unflatten(map(fill, given))
+
+
+def _is_same(treedef: Any, other: Any) -> bool:
+    try:
+        return treedef == other
+    except ValueError:  # A static field cannot be compared.
+        return False
+
+
+def _find_places(state: PyTree) -> Iterator[tuple[str, bool]]:
+    name = jax.tree_util.keystr
+    for path, node in jax.tree.leaves_with_path(state, is_leaf=lambda x: isinstance(x, PerHost)):
+        if isinstance(node, PerHost):
+            yield from ((name(path + inner), True) for inner, _ in jax.tree.leaves_with_path(node))
+        else:
+            yield name(path), False
+
+
+def _is_constant(x: Any) -> bool:
+    return isinstance(x, str | bytes) or not isinstance(x, _NUMBERS)
+
+
+def _check_constant(path: str, constant: Any) -> None:
+    """Refuse what only looks like one: a restart would silently take the template's values."""
+    waiting, seen = collections.deque([constant]), {}
+    while waiting and len(seen) < _MOST_SEARCHED:
+        if id(x := waiting.popleft()) in seen or _is_code(x) or isinstance(x, np.generic):
+            continue
+        seen[id(x)] = x
+        if isinstance(x, (jax.Ref, *_CHANGING)) or hasattr(type(x), "__array__"):
+            inside = "" if x is constant else f" that holds a {type(x).__name__}"
+            raise InputError(
+                f"state{path} is a {type(constant).__name__}{inside}, which would not be saved. "
+                "Register its class as a pytree, put its values in the state as NumPy or JAX "
+                "arrays, or pass them to `save` as `extra`."
+            )
+        waiting.extend(_contents(x))
+
+
+def _is_code(x: Any) -> bool:
+    kinds = inspect.isroutine, inspect.isclass, inspect.ismodule
+    is_wrapper = isinstance(x, functools.partial) or (callable(x) and hasattr(x, "__wrapped__"))
+    return is_wrapper or any(is_kind(x) for is_kind in kinds)
+
+
+def _contents(x: Any) -> Iterable[Any]:
+    if isinstance(x, Mapping):
+        return x.values()
+    if isinstance(x, _COLLECTIONS):
+        return x
+    slots = (name for kind in type(x).__mro__ for name in vars(kind).get("__slots__", ()))
+    return [*getattr(x, "__dict__", {}).values(), *(getattr(x, name, None) for name in slots)]
