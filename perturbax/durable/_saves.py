@@ -32,7 +32,7 @@ class Save:
     kind: Literal["full", "patch"]
     exact: bool
     time: float | None
-    metrics: dict[str, Any]
+    metrics: Any
     bytes: int
     ever_approximate: bool = False
     aside: bool = False
@@ -48,7 +48,7 @@ def list_saves(origin: Origin, history: History) -> list[Save]:
             "patch" if name.is_patch else "full",
             all(record.exact for record in chain),
             chain[-1].stamp.time or None,
-            dict(chain[-1].stamp.metrics),
+            {} if (metrics := chain[-1].stamp.metrics) is None else metrics,
             _folder_size(store, Plain(name.step, "")) if origin.is_copy else chain[-1].size,
             chain[-1].stamp.ever_approximate,
             name in history.aside,

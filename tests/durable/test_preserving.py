@@ -190,7 +190,7 @@ def test_metrics_stay_with_their_step_and_are_not_fetched_with_nothing_due(tmp_p
         assert not caplog.text
         for step in 11, 13:
             writer.save(step, small(step), metrics={"loss": 0})
-    assert metrics_of(tmp_path) == {7: {"loss": 7}, 10: None}
+    assert metrics_of(tmp_path) == {7: {"loss": 7}, 10: {}}
     assert metrics_of(tmp_path, "patch") == {8: {"loss": 8}, 13: {"loss": 0}}
     assert caplog.text.count("no full checkpoint") == 1 and "Step 11 has metrics" in caplog.text
 
@@ -219,5 +219,6 @@ def test_saving_a_state_again_keeps_its_metrics_and_no_copy(tmp_path):
         (20, 2),
         (30, 3),
     ]
-    score(tmp_path, {30: None}, start=20, keep=None)  # Another state of that step.
-    assert metrics_of(tmp_path)[30] is None
+    with rolling_back():
+        score(tmp_path, {30: None}, start=20, keep=None)  # Another state of that step.
+    assert metrics_of(tmp_path)[30] == {}

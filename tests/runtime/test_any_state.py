@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import random
 import signal
 
 import equinox as eqx
@@ -40,7 +41,7 @@ def test_constants_come_from_the_template(tmp_path):
     assert all(x is y for x, y in zip(restored["a"], template["a"], strict=True))
     assert_same_bits(restored["w"], jnp.full(3, 5.0))
     with ocp.CheckpointManager(tmp_path / "full") as plain:
-        assert_same_bits(plain.restore(1, ocp.args.StandardRestore())["w"], restored["w"])
+        assert_same_bits(plain.restore(1, args=ocp.args.StandardRestore())["w"], restored["w"])
 
 
 class Unregistered:
@@ -54,7 +55,7 @@ class Unregistered:
 
 @pytest.mark.parametrize(
     "make",
-    [Unregistered, np.random.default_rng, lambda: iter([1]), lambda: np.array(["a"]), bytearray],
+    [Unregistered, np.random.default_rng, random.Random, lambda: np.array(["a"]), bytearray],
 )
 def test_what_would_lose_values_is_no_constant(tmp_path, make):
     state = {"w": jnp.ones(2), "odd": make()}

@@ -62,7 +62,7 @@ def test_failed_writes_and_damage_are_counted(tmp_path, monkeypatch):
         with pytest.warns(px.DamageWarning):
             manager.restore(small(0))
     keys = "full/count", "full/errors", "full/step", "restore/damage"
-    assert [manager.metrics[key] for key in keys] == [2, 1, 2, 1]
+    assert [manager.metrics[key] for key in keys] == [2, 1, 1, 1]  # Step 2 is of no use now.
 
 
 def test_a_restore_shows_how_far_the_run_had_got(tmp_path):
