@@ -3,11 +3,13 @@
 import contextlib
 import multiprocessing
 import os
+import shutil
 import signal
 import time
 
 import jax
 import numpy as np
+import orbax.checkpoint as ocp
 import pytest
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding
@@ -95,6 +97,61 @@ def policies(folder, rank):
             expected = apply(expected, patch)
         assert report.source == "patches"
         assert_same_bits(own(restored), own(expected))
+
+
+def per_host(folder, rank):
+    def state(step, size=600):
+        wave = np.sin(np.arange(size) * (step + rank / 7))
+        mine = {"buffer": wave, "env": jax.numpy.asarray(wave), "size": step + rank}
+        return at(step) | {"mine": px.PerHost(mine | {"key": jax.random.key(step + rank)})}
+
+    def check(run, source, step, *, exact=False, **options):
+        with px.Manager(folder / run, **options) as manager:
+            restored, report = manager.restore(state(0), exact=exact)
+        assert (report.source, report.step) == (source, step)
+        assert_same_bits(restored["mine"], state(step)["mine"])
+
+    def lose(lost):
+        if rank == lost:
+            shutil.rmtree(folder / "local" / os.environ["PERTURBAX_HOST"])
+        meet()
+
+    durable = {"full_every": 100, "policy": delta(2), "patch_every": 2}
+    options = durable | {"local_dir": folder / "local"}
+    for run, tolerate in ("coded", 1), ("bare", 0):
+        with px.Manager(folder / run, tolerate=tolerate, **options) as manager:
+            for step in range(1, 6):
+                manager.save(step, state(step))
+        check(run, "local", 5, tolerate=tolerate, **options)
+        for lost in 1, 0:  # The first recovery must protect them again.
+            lose(lost)
+            # A partial recovery would give one rank those of another step.
+            expected = ("checksums", 5) if tolerate else ("patches", 4)
+            check(run, *expected, tolerate=tolerate, **options)
+    check("coded", "full", 1, exact=True, **durable)
+
+    with px.Manager(folder / "bad", full_every=1) as manager:
+        for call in manager.restore, lambda x: manager.save(1, x):
+            with pytest.raises(px.InputError, match=r"\[600\] on rank 0 but .*\[601\] on rank 1"):
+                call(state(1, 600 + rank))
+            with pytest.raises(px.InputError, match="lies on the devices of several ranks"):
+                call(px.PerHost(at(1)))
+        manager.save(1, state(1))
+
+
+def metrics_and_asking(folder, rank):
+    best = ocp.checkpoint_managers.BestN(get_metric_fn=lambda m: m["score"], n=1)
+    with px.Manager(folder / "run", full_every=2, keep=best) as manager:
+        for step, score in enumerate([1, 0, 9, 0, 3, 0, 2]):
+            if rank == 0:  # Asking changes nothing for a `save` that follows.
+                assert manager.should_save(step) == (step % 2 == 0)
+            manager.save(step, at(step), metrics={"rank": rank})
+            late = {"score": put(np.float32(score)), "each": put(np.arange(4) * step, ("x", "y"))}
+            assert manager.save(step, at(step), metrics=late) == (step % 2 == 0)
+    assert {x.step: x.metrics for x in px.history(folder / "run")} == {
+        2: {"rank": 0, "score": 9, "each": [0, 2, 4, 6]},
+        6: {"rank": 0, "score": 2, "each": [0, 6, 12, 18]},
+    }
 
 
 def notice_with_a_handler_and_two_managers(folder, rank):

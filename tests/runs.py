@@ -15,15 +15,17 @@ def manager(folder, **options):
     return px.Manager(folder, **{"full_every": 10} | options)
 
 
-def save(folder, steps, *, offset=0, start=None, **options):
+def save(folder, steps, *, offset=0, start=None, restore=True, **options):
     with manager(folder, **options) as writer:
-        writer.restore(small(0), step=start)
+        if restore or start is not None:
+            writer.restore(small(0), step=start)
         for step in steps:
             writer.save(step, small(step + offset), extra=step)
 
 
 def load(folder, *, exact=False, step=None, **options):
-    return manager(folder, **options).restore(small(0), exact=exact, step=step)
+    with manager(folder, **options) as reader:
+        return reader.restore(small(0), exact=exact, step=step)
 
 
 def assert_loads(folder, expected, *, offset=0, **options):

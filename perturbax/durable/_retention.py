@@ -24,7 +24,8 @@ def choose_kept(history: History, keep: Keep) -> set[Name]:
     # What cannot be read cannot be judged, and plain Orbax may still load it.
     unread = {*history.listing.names()} - {*history.records, *history.listing.names("pending")}
     steps = {record.name.step for record in fulls}
-    unread = {n for n in unread if not n.is_patch and n.step < max(steps) and n.step not in steps}
+    last = max(steps, default=-1)
+    unread = {n for n in unread if not n.is_patch and n.step < last and n.step not in steps}
     patches = _with_patches(history, newest & protected)
     return _choose_recent(history, 1, _NEWEST) | protected | patches | unread
 

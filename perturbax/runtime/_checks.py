@@ -16,9 +16,7 @@ def check_not_traced(state: PyTree) -> None:
 
 def wait_for_values(values: list[Any]) -> None:
     """Return once the devices have computed these leaves."""
-    for x in values:
-        if isinstance(x, jax.Array) and not x.is_deleted():
-            x.block_until_ready()
+    jax.block_until_ready([x for x in values if isinstance(x, jax.Array) and not x.is_deleted()])
 
 
 def describe_state(state: PyTree) -> tuple[Leaf, ...]:

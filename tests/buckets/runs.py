@@ -1,37 +1,19 @@
-"""Small runs in any directory, and ways to copy and to hold up their files."""
+"""What runs in a bucket need besides `runs`: ways to copy and to hold up their files."""
 
 import contextlib
 import fnmatch
+import functools
 import threading
 
 import pytest
-from states import assert_same_bits, small
+import runs
 
 import perturbax as px
 from perturbax.durable import open_store
 from perturbax.durable.stores import Bucket, Folder, in_parallel
 
 PATCHES = {"policy": px.checkpoint.round_robin(1), "patch_every": 1}  # They lose nothing.
-
-
-def manager(root, **options):
-    return px.Manager(root, **{"full_every": 10} | options)
-
-
-def save(root, steps, *, offset=0, start=None, **options):
-    with manager(root, **options) as writer:
-        if start is not None:
-            writer.restore(small(0), step=start)
-        for step in steps:
-            writer.save(step, small(step + offset), extra=step)
-
-
-def assert_restores(root, expected, *, offset=0, step=None, **options):
-    with manager(root, **options) as reader:
-        state, report = reader.restore(small(0), step=step)
-    assert report.step == expected
-    assert_same_bits(state, small(expected + offset))
-    return report
+save = functools.partial(runs.save, restore=False)  # A restore is many requests.
 
 
 def copy(source, target):

@@ -7,7 +7,8 @@ import threading
 import orbax.checkpoint as ocp
 import pytest
 from buckets.proxy import AFTER, BEFORE, MIDWAY
-from buckets.runs import PATCHES, assert_restores, copy, manager, save
+from buckets.runs import PATCHES, copy, save
+from runs import assert_loads, manager
 from states import small
 
 import perturbax as px
@@ -90,7 +91,7 @@ def test_a_listing_that_is_refused_halfway_is_not_a_short_one(store, proxy):
 def test_a_run_on_a_bad_day(root, store, proxy):
     proxy.fault, proxy.page_size = every_other(*TRANSIENT), 8
     save(root, [10, 11, 12], **PATCHES)
-    assert_restores(root, 12, **PATCHES)
+    assert_loads(root, 12, **PATCHES)
     proxy.reset()
     assert store.read("full/10/commit_success.txt")
 
@@ -100,7 +101,7 @@ def test_a_run_far_from_its_bucket(root, proxy, gcs):
         proxy.latency = 0.05
         for step in 1, 2, 3:
             writer.save(step, small(step))
-    assert_restores(root, 3, **PATCHES)
+    assert_loads(root, 3, **PATCHES)
 
 
 def test_a_failed_read_is_never_fresh_nor_an_older_state(root, proxy):
@@ -116,13 +117,13 @@ def test_a_failed_read_is_never_fresh_nor_an_older_state(root, proxy):
     for fault, is_hit in cases:
         proxy.fault = lambda r, fault=fault, is_hit=is_hit: fault if is_hit(r) else None
         with pytest.raises(px.StorageError, match=f"Could not read {root}.*No older state") as e:
-            assert_restores(root, 12, **PATCHES)
+            assert_loads(root, 12, **PATCHES)
         assert not isinstance(e.value, px.DamageError)
     with pytest.raises(px.StorageError, match=f"Could not read {root}"):
         inspect_directory(root)
     proxy.fault = lambda request: 503 if "/run/commits/" in request.key else None
     with pytest.raises(px.StorageError, match="Could not read"):
-        assert_restores(root.rpartition("/")[0], 0)
+        assert_loads(root.rpartition("/")[0], 0)
 
 
 def test_a_failed_read_of_orbaxs_arrays_is_no_damage(root, proxy, tmp_path):
@@ -133,7 +134,7 @@ def test_a_failed_read_of_orbaxs_arrays_is_no_damage(root, proxy, tmp_path):
     for fault in 400, 403, 503, BEFORE:
         proxy.fault = lambda request, fault=fault: fault if "/d/" in request.key else None
         with pytest.raises(px.StorageError, match="No older state"):
-            assert_restores(root, 5)
+            assert_loads(root, 5)
 
 
 @pytest.mark.parametrize(("fault", "key"), [(403, "/d/"), (AFTER, ".commit")])
@@ -145,7 +146,7 @@ def test_a_failed_write_is_reported_and_the_run_goes_on(root, store, proxy, gcs,
             writer.wait()
         proxy.reset()
         writer.save(20, small(20))
-    assert_restores(root, 20)
+    assert_loads(root, 20)
     assert not [key for key in store.files("") if "full-10" in key or "full/10/" in key]
 
 
@@ -177,12 +178,12 @@ def test_the_number_of_requests(root, proxy):
             run.save(step, small(step))
         run.wait()
         count("full", lambda: run.save(30, small(30)))
-        count("restore", lambda: assert_restores(root, 30, **PATCHES))
+        count("restore", lambda: assert_loads(root, 30, **PATCHES))
         count("patch", lambda: run.save(31, small(31)))
         for step in 32, 33, 34:
             run.save(step, small(step))
         run.wait()
-        count("restore with 4 patches", lambda: assert_restores(root, 34, **PATCHES))
+        count("restore with 4 patches", lambda: assert_loads(root, 34, **PATCHES))
     # On a server other than Amazon's, TensorStore asks once more before it creates a file.
     full = {"gs": 113, "s3": 120}[proxy.scheme]
     expected = {"patch": 8, "full": full, "restore": 22, "restore with 4 patches": 30}

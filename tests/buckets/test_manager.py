@@ -9,10 +9,11 @@ import numpy as np
 import orbax.checkpoint as ocp
 import pytest
 from buckets import worker
-from buckets.runs import PATCHES, assert_restores, copy, find, frozen, manager, save
+from buckets.runs import PATCHES, copy, find, frozen, save
 from disks import PACK, PATCH
 from fixtures import make
 from jax.sharding import Mesh
+from runs import assert_loads, manager
 from states import assert_same_bits, small
 from typer.testing import CliRunner
 
@@ -67,7 +68,7 @@ def test_a_job_that_wakes_before_its_first_save_fails(root):
         with pytest.raises(px.SupersededError, match="Another job has written"):
             old.save(1, small(1))
             old.wait()
-    assert_restores(root, 1, offset=100)
+    assert_loads(root, 1, offset=100)
 
 
 @pytest.mark.parametrize("key", [PACK, "commits/*.commit"], ids=["pack", "record"])
@@ -80,7 +81,7 @@ def test_a_job_frozen_in_mid_write_fails_and_spoils_nothing(root, store, tmp_pat
         with pytest.raises(px.SupersededError, match="Another job has taken over"):
             old.wait()
     with new:
-        assert_restores(root, 10, offset=100)
+        assert_loads(root, 10, offset=100)
         copy(f"{root}/full/10", tmp_path / "copy")
         theirs = ocp.StandardCheckpointer().restore(tmp_path / "copy/default", small(0))
         assert_same_bits(theirs, small(110))
@@ -95,14 +96,14 @@ def test_an_older_job_that_commits_a_patch_late_fails(root):
             save(root, [2], offset=100)
         with pytest.raises(px.SupersededError, match="Another job has taken over"):
             old.wait()
-    assert_restores(root, 2, offset=100, **PATCHES)
+    assert_loads(root, 2, offset=100, **PATCHES)
 
 
 def test_a_rollback_to_the_same_step(root):
     save(root, [10, 20])
     with pytest.warns(UserWarning, match="rolls the run back from step 20"):
         save(root, [20], offset=100, start=10)
-    assert_restores(root, 20, offset=100)
+    assert_loads(root, 20, offset=100)
 
 
 def test_clean_up_leaves_nothing_behind_and_spares_the_users_files(root, store):
@@ -134,10 +135,10 @@ def test_damage_is_named_by_restore_and_inspect(root, store):
     assert f"Damage: {root}/{patch} does not match its digest" in result.output
     assert f"Damage: {root}/{pack} does not" in result.output
     with pytest.warns(px.DamageWarning, match=f"{root}/{pack} is cut short"):
-        assert_restores(root, 1, **PATCHES)
+        assert_loads(root, 1, **PATCHES)
     store.delete(index := find(store, "full/1/*/perturbax/*/index")[0])
     with pytest.raises(px.DamageError, match=f"{root}/{index} is missing"):
-        assert_restores(root, 1)
+        assert_loads(root, 1)
 
 
 def test_adopting_a_run_of_plain_orbax(root, store, tmp_path):
@@ -151,12 +152,12 @@ def test_adopting_a_run_of_plain_orbax(root, store, tmp_path):
     copy(tmp_path / "plain", root)
     theirs = store.files("")
     assert inspect(root).output == "Written by plain Orbax, not checked: 5.\n"
-    assert_restores(root, 5)
+    assert_loads(root, 5)
     for part in "5", "5/default":
         with pytest.raises(px.InputError, match=f"is one checkpoint.* such as {root},"):
-            assert_restores(f"{root}/{part}", 5)
+            assert_loads(f"{root}/{part}", 5)
     save(root, [6], start=5, offset=100)
-    assert_restores(root, 6, offset=100)
+    assert_loads(root, 6, offset=100)
     assert set(theirs) <= set(store.files(""))
 
 
@@ -180,11 +181,11 @@ def test_the_wrong_directory_is_never_silently_fresh(root):
     save(root, [1, 2], **PATCHES)
     for part in "full/1", "full/1/default", "commits", "patches":
         with pytest.raises(px.InputError, match=f"is a part of the run in {root}\\."):
-            assert_restores(f"{root}/{part}", 1)
+            assert_loads(f"{root}/{part}", 1)
     with pytest.warns(UserWarning, match="is a part of the run in"):
-        assert_restores(f"{root}/full", 1)
+        assert_loads(f"{root}/full", 1)
     with pytest.warns(UserWarning, match=f"Starting afresh.*but {root} holds a run"):
-        assert_restores(root.rpartition("/")[0], 0)
+        assert_loads(root.rpartition("/")[0], 0)
 
 
 def test_two_ranks_save_restart_and_save_again(root, tmp_path, bucket):

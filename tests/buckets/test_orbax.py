@@ -2,9 +2,10 @@
 
 import orbax.checkpoint as ocp
 import pytest
-from buckets.runs import assert_restores, copy, frozen, manager, save
+from buckets.runs import copy, frozen, save
 from disks import PACK
 from orbax.checkpoint import v1
+from runs import assert_loads, manager
 from states import assert_same_bits, make_mesh, small
 
 
@@ -51,7 +52,7 @@ def test_orbax_sees_only_finished_and_live_steps(root, gcs):
 def test_a_run_that_orbax_wrote_in_the_bucket_goes_on(root, gcs):
     with ocp.CheckpointManager(root) as plain:
         plain.save(5, args=ocp.args.StandardSave(small(5)))
-    assert_restores(root, 5)
+    assert_loads(root, 5)
     save(root, [6])
     assert_orbax_sees(root, [6])
 
@@ -84,6 +85,6 @@ def test_a_job_frozen_while_hiding_a_step_does_no_lasting_harm(root, gcs):
         hiding = frozen(lambda: old.save(20, small(20)), "full/10/default/_sharding", "delete")
         with hiding, pytest.warns(UserWarning, match="rolls the run back"):
             save(root, [10], start=20, offset=100)
-    assert_restores(root, 10, offset=100)
+    assert_loads(root, 10, offset=100)
     save(root, [11], offset=100)
     assert_orbax_sees(root, [10, 11], {10: 110})

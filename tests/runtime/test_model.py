@@ -6,8 +6,10 @@ import itertools
 import shutil
 import tempfile
 import warnings
+from collections.abc import Callable
 from pathlib import Path
 
+import orbax.checkpoint as ocp
 import pytest
 from disks import before_each_change, read_tree, write_tree
 from hypothesis import HealthCheck, settings
@@ -20,6 +22,15 @@ import perturbax as px
 from perturbax.formats import Name
 
 FULL_EVERY, PATCH_EVERY, KEEP = 8, 2, 2
+# Each `keep`, and which steps it protects if it is no number.
+RULES = st.sampled_from(
+    [
+        (KEEP, None),
+        (KEEP, None),
+        (None, lambda step: True),
+        (ocp.checkpoint_managers.EveryNSteps(3), lambda step: step % 3 == 0),
+    ]
+)
 MESHES = st.sampled_from([None, (2, 1), (2, 2)])
 
 
@@ -39,6 +50,7 @@ class Saved:
 class Model:
     """The manual's rules on what is kept, and on what comes back."""
 
+    protects: Callable[[int], bool] | None
     chains: list[list[Saved]] = dataclasses.field(default_factory=list)
     snapshots: list[Saved] = dataclasses.field(default_factory=list)
     num_due: int = 0
@@ -52,11 +64,14 @@ class Model:
                 saved.aside_since = self.num_due
         self.chains.append([new])
         live = [chain[0] for chain in reversed(self.chains) if chain[0].aside_since is None]
-        due = [x for x in live if x.due][:KEEP]
+        newest = 1 if self.protects else KEEP
+        due = [x for x in live if x.due][:newest]
         restarts = [x for x in live if not x.due]
         stay = due + [x for x in restarts[:KEEP] if not due or x.value > due[0].value]
-        stay += [x for x in restarts if x not in stay][: max(KEEP - len(stay), 0)]
+        stay += [x for x in restarts if x not in stay][: max(newest - len(stay), 0)]
         stay += [x for x in live if x.true and self.num_due - x.num_due < KEEP][:1]
+        protected = [c[0] for c in self.chains if self.protects and self.protects(c[0].step)]
+        stay += [x for x in live if x in protected and x.due and self.num_due - x.num_due < KEEP]
 
         def waits(saved):
             return saved.aside_since is not None and self.num_due - saved.aside_since < KEEP
@@ -69,6 +84,7 @@ class Model:
             while chain and not (
                 (waits(chain[-1]) and root not in dropped)
                 or (chain[-1].aside_since is None and root in stay)
+                or chain[-1] in protected
             ):
                 chain.pop()
         self.chains = list(filter(None, self.chains))
@@ -93,7 +109,7 @@ class History(RuleBasedStateMachine):
     def __init__(self):
         super().__init__()
         self.root = Path(tempfile.mkdtemp())
-        self.model, self.manager, self.mesh, self.value = Model(), None, None, 0
+        self.manager, self.mesh, self.value = None, None, 0
 
     def teardown(self):
         self.stop()
@@ -109,7 +125,7 @@ class History(RuleBasedStateMachine):
             full_every=FULL_EVERY,
             policy=px.checkpoint.round_robin(1),  # Its patches are exact, so every bit is known.
             patch_every=PATCH_EVERY,
-            keep=KEEP,
+            keep=self.keep,
             local_dir=self.root / "local" if local else None,
         )
 
@@ -146,8 +162,9 @@ class History(RuleBasedStateMachine):
         earlier = [] if self.first else self.model.snapshots[-1:]
         self.model.snapshots, self.first = [*earlier, Saved(self.step, self.value)], False
 
-    @initialize(mesh=MESHES)
-    def start(self, mesh):
+    @initialize(mesh=MESHES, rule=RULES)
+    def start(self, mesh, rule):
+        self.keep, self.model = rule[0], Model(rule[1])
         self.mesh = mesh and make_mesh(mesh)
         assert self.restore() == (0, 0, True)
         self.save()
@@ -165,8 +182,7 @@ class History(RuleBasedStateMachine):
         with pytest.raises(px.DamageError):
             self.restore()
         shutil.rmtree(self.root)  # As the error advises.
-        self.model = Model()
-        self.start(None)
+        self.start(None, (self.keep, self.model.protects))
 
     @rule(mesh=MESHES)
     def change_mesh(self, mesh):
