@@ -33,8 +33,12 @@ def train_step(params, batch):
 
 with px.Manager(directory, full_every=500, policy=px.checkpoint.delta(2)) as manager:
     params, report = manager.restore(jnp.zeros((64, 16)))
-    if report.extra is not None:  # None on the first start, and if the job has changed size.
-        batches.set_state(report.extra)
+    if report.source != "fresh":
+        # A position belongs to one way of splitting the data among the processes.
+        if report.extra is None or len(report.extras) != jax.process_count():
+            sys.exit(f"Step {report.step} has no input position for a job of this size.")
+        # A run of plain Orbax's that is adopted has it under the name of its item.
+        batches.set_state(report.extra.get("input", report.extra))
     print(f"Starting at {report}")
     for step in range(report.step, num_steps):
         params = train_step(params, next(batches))

@@ -4,7 +4,17 @@ import sys
 
 import typer
 
-from perturbax.cli import _demo, _inspect, _plan, _reproduce_codes, _reproduce_faults, _run, _soak
+from perturbax.cli import (
+    _demo,
+    _export,
+    _inspect,
+    _plan,
+    _reproduce_codes,
+    _reproduce_faults,
+    _run,
+    _soak,
+)
+from perturbax.cli._text import complain
 from perturbax.errors import PerturbaxError
 
 app = typer.Typer(
@@ -16,7 +26,7 @@ app = typer.Typer(
 reproduce = typer.Typer(help="Repeat an experiment from the two papers.", no_args_is_help=True)
 reproduce.add_typer(_reproduce_faults.app)
 reproduce.add_typer(_reproduce_codes.app)
-for module in _demo, _run, _inspect, _plan, _soak:
+for module in _demo, _run, _inspect, _export, _plan, _soak:
     app.add_typer(module.app)
 app.add_typer(reproduce, name="reproduce")
 
@@ -26,5 +36,5 @@ def main() -> None:
     try:
         app(prog_name="perturbax")
     except (PerturbaxError, OSError) as error:
-        print(f"Error: {error}", file=sys.stderr)
+        complain("Error", error)
         sys.exit(1)

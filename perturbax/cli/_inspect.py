@@ -1,65 +1,108 @@
 """`perturbax inspect`."""
 
 import dataclasses
+import datetime
 import json
-from typing import Annotated
+from collections.abc import Sequence
+from typing import Annotated, Any
 
+import msgspec
 import typer
-from rich.console import Console
 from rich.filesize import decimal
-from rich.table import Table
 
-from perturbax.durable import DirectoryInfo, inspect_directory
+from perturbax.cli._text import say, show_table
+from perturbax.durable import DirectoryInfo, Save, inspect_directory
+from perturbax.formats import StoredLeaf
+from perturbax.runtime import list_leaves
 
 app = typer.Typer()
 
 
 @app.command()
 def inspect(
-    directory: Annotated[str, typer.Argument(help="The directory given to Manager.")],
+    directory: Annotated[str, typer.Argument(help="A run, or one of its checkpoints.")],
     quick: Annotated[bool, typer.Option("--quick", help="Check large files by size only.")] = False,
+    tree: Annotated[bool, typer.Option("--tree", help="Also list the state's leaves.")] = False,
+    step: Annotated[
+        int | None, typer.Option(min=0, help="List those of this step, and not of the newest.")
+    ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
 ) -> None:
     """Show what can be restored from a directory, and check it for damage (exit status 1)."""
-    info = inspect_directory(directory, quick=quick)
+    info, leaves = inspect_directory(directory, quick=quick), None
+    if step is not None or (tree and (info.exact_step is not None or info.plain_steps)):
+        step, leaves = list_leaves(directory, step)
     if as_json:
-        print(json.dumps({"format_version": 1, **dataclasses.asdict(info)}, indent=2))
+        found = {"format_version": 1, **dataclasses.asdict(info)}
+        if leaves is not None:
+            found["tree"] = {"step": step, "leaves": list(map(_describe, leaves))}
+        # JSON has no NaN, and msgspec writes it as null.
+        print(json.dumps(json.loads(msgspec.json.encode(found)), indent=2))
     else:
         _show(directory, info)
+        if leaves is not None:
+            say(f"The leaves of step {step}:")
+            rows = ((x.path or "state", list(x.shape), x.dtype, decimal(x.nbytes)) for x in leaves)
+            show_table(["Path", "Shape", "Type", "Size"], rows)
     raise typer.Exit(1 if info.damage else 0)
 
 
+def _describe(leaf: StoredLeaf) -> dict[str, Any]:
+    return {"path": leaf.path, "shape": leaf.shape, "dtype": leaf.dtype, "bytes": leaf.nbytes}
+
+
 def _show(directory: str, info: DirectoryInfo) -> None:
+    if info.chains or len(info.saves) > 1 or any(save.metrics for save in info.saves):
+        _show_saves(info.saves, info)
     if info.chains:
-        table = Table("Full step", "Size", "Patches", "Size", "Restores to step")
-        for chain in info.chains:
-            table.add_row(
-                str(chain.step),
-                decimal(chain.full_bytes),
-                str(chain.num_patches),
-                decimal(chain.patch_bytes),
-                "damaged" if chain.reaches is None else str(chain.reaches),
-            )
-        Console().print(table)
         newest = info.chains[0]
-        print(f"State: {newest.num_leaves} leaves, {decimal(newest.state_bytes)}.")
+        say(f"State: {newest.num_leaves} leaves, {decimal(newest.state_bytes)}.")
         if newest.ever_approximate:
-            print("This run has been through an approximate recovery.")
+            say("This run has been through an approximate recovery.")
             if true := next((x for x in info.chains if not x.ever_approximate), None):
-                print(f"The last checkpoint from before that is of step {true.step}.")
+                say(f"The last checkpoint from before that is of step {true.step}.")
     if info.exact_step is not None:
-        print(f"Exact restore: step {info.exact_step}.")
+        say(f"Exact restore: step {info.exact_step}.")
     elif not info.plain_steps:
-        print(f"Nothing can be restored from {directory}.")
+        say(f"Nothing can be restored from {directory}.")
     if info.plain_steps:
-        print(f"Written by plain Orbax, not checked: {', '.join(map(str, info.plain_steps))}.")
+        say(f"Written by plain Orbax, not checked: {', '.join(map(str, info.plain_steps))}.")
     if info.approximate_step is not None:
-        print(f"Approximate restore, with a policy: step {info.approximate_step}.")
+        say(f"Approximate restore, with a policy: step {info.approximate_step}.")
     if info.aside_steps:
-        print(f"Set aside by a rollback, not checked: {', '.join(map(str, info.aside_steps))}.")
+        say(f"Set aside by a rollback, not checked: {', '.join(map(str, info.aside_steps))}.")
     for root in info.runs_below:
-        print(f"There is a run in {root}.")
+        say(f"There is a run in {root}.")
     for line in info.damage:
-        print(f"Damage: {line}")
+        say(f"Damage: {line}")
     if info.chains and not info.damage:
-        print("No damage found.")
+        say("No damage found.")
+
+
+def _show_saves(saves: Sequence[Save], info: DirectoryInfo) -> None:
+    def restores(save: Save) -> str:
+        if not (save.aside or save.plain) and save.step in info.damaged_steps:
+            return "damaged"
+        notes = ["exact" if save.exact else "approximate"]
+        notes += ["approximate past"] * save.ever_approximate + ["set aside"] * save.aside
+        return ", ".join(notes)
+
+    def row(save: Save) -> list[object]:
+        kind, size = "Orbax" if save.plain else save.kind, decimal(save.bytes)
+        return [save.step, kind, _time(save.time), size, restores(save), _metrics(save.metrics)]
+
+    show_table(["Step", "Kind", "Time (UTC)", "Size", "Restores", "Metrics"], map(row, saves))
+
+
+def _time(seconds: float | None) -> str:
+    try:
+        moment = seconds and datetime.datetime.fromtimestamp(seconds, datetime.UTC)
+    except (OverflowError, OSError, ValueError):
+        moment = None
+    return f"{moment:%Y-%m-%d %H:%M:%S}" if moment else "unknown"
+
+
+def _metrics(value: Any, name: str = "") -> str:
+    if isinstance(value, dict):
+        return ", ".join(_metrics(x, f"{name}/{k}" if name else k) for k, x in value.items())
+    return f"{name}{'=' * bool(name)}{format(value, '.6g' if isinstance(value, float) else '')}"

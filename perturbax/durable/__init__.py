@@ -1,9 +1,12 @@
 """The durable level: full checkpoints in Orbax's layout, and patches, in a folder or a bucket."""
 
 from perturbax.durable._catalog import Catalog, Listing
+from perturbax.durable._destination import Destination
+from perturbax.durable._exporters import Contents, write_orbax, write_safetensors
 from perturbax.durable._history import History, read_history
 from perturbax.durable._inspect import DirectoryInfo, inspect_directory
 from perturbax.durable._misplaced import check_not_misplaced, run_above
+from perturbax.durable._nodes import Node, read_nodes
 from perturbax.durable._origin import Origin, find_origin
 from perturbax.durable._patchers import Patcher, make_patcher
 from perturbax.durable._plain import Plain, read_extras
@@ -22,11 +25,14 @@ __all__ = [
     "Catalog",
     "Chain",
     "ChainReader",
+    "Contents",
+    "Destination",
     "DirectoryInfo",
     "Fault",
     "History",
     "Keep",
     "Listing",
+    "Node",
     "Origin",
     "Outline",
     "Patcher",
@@ -47,5 +53,8 @@ __all__ = [
     "patience",
     "read_extras",
     "read_history",
+    "read_nodes",
     "run_above",
+    "write_orbax",
+    "write_safetensors",
 ]

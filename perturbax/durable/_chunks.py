@@ -3,9 +3,14 @@
 import functools
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+
+import numpy as np
 
 from perturbax.formats import Schema, StoredLeaf
+from perturbax.layout.boxes import Box
+
+Chunk = tuple[str, np.ndarray]  # Its key in the database, and its bytes.
 
 # Chunks, and the packs that they go in, are about this share of a rank's bytes, within bounds:
 # large enough to repay a request, and small enough that those on their way take little memory.
@@ -45,6 +50,25 @@ def chunk_keys(leaf: StoredLeaf, shard: int, chunk: tuple[int, ...]) -> Iterator
     """Zarr's names for a shard's chunks, in the order of their bytes."""
     sides = (range(a // n, b // n) for (a, b), n in zip(leaf.box(shard), chunk, strict=True))
     return (".".join(map(str, place)) or "0" for place in itertools.product(*sides))
+
+
+def chunk_boxes(leaf: StoredLeaf, shard: int, chunk: tuple[int, ...]) -> Iterator[Box]:
+    """Where a shard's chunks lie, in the order of their bytes."""
+    sides = zip(leaf.box(shard), chunk, strict=True)
+    return itertools.product(*([(at, at + n) for at in range(a, b, n)] for (a, b), n in sides))
+
+
+def in_packs(chunks: Iterable[Chunk], schema: Schema) -> Iterator[list[Chunk]]:
+    """Consecutive chunks, as many at a time as go into one pack."""
+    batch, size, most = [], 0, pack_size(schema)
+    for key, data in chunks:
+        if batch and size + len(data) > most:
+            yield batch
+            batch, size = [], 0
+        batch.append((key, data))
+        size += len(data)
+    if batch:
+        yield batch
 
 
 @functools.lru_cache(maxsize=4096)

@@ -2,17 +2,18 @@
 
 import dataclasses
 import functools
+import itertools
 import os
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from perturbax.durable import _keys
 from perturbax.durable._catalog import Catalog
-from perturbax.durable._history import read_history
 from perturbax.durable._misplaced import check_not_misplaced
-from perturbax.durable._read import Route
+from perturbax.durable._origin import Origin, find_origin
+from perturbax.durable._saves import Save, list_saves
 from perturbax.durable._stored import Stored
-from perturbax.durable.stores import in_parallel, open_store
+from perturbax.durable.stores import in_parallel
 from perturbax.errors import DamageError, InputError, StorageError
 from perturbax.formats import Record
 
@@ -28,47 +29,59 @@ class ChainInfo:
     patch_bytes: int
     reaches: int | None  # The last step that the chain restores, up to its first damage.
     ever_approximate: bool
+    reaches_exactly: int | None  # As `reaches`, with patches that keep every bit and no others.
 
 
 @dataclasses.dataclass(frozen=True)
 class DirectoryInfo:
     chains: list[ChainInfo]  # Newest first.
     exact_step: int | None
-    approximate_step: int | None  # If patches reach further than the full checkpoint.
+    approximate_step: int | None  # If patches reach further than that.
     damage: list[str]
     plain_steps: list[int]  # Checkpoints that plain Orbax wrote. They have no digests to check.
     aside_steps: list[int]  # What rollbacks have set aside. These are not checked either.
     runs_below: list[str]  # If it holds nothing itself: its folders that hold a run.
+    saves: list[Save]  # As `history` gives them, with those that are set aside.
+    damaged_steps: list[int]  # Those that damage puts out of reach.
 
 
 def inspect_directory(directory: str | os.PathLike, *, quick: bool = False) -> DirectoryInfo:
     """Check every byte; or, if `quick`, the metadata and the sizes of the rest."""
-    catalog = Catalog(store := open_store(directory))
-    if store.can_move and not os.path.isdir(store.root):
-        raise InputError(f"{store.root} is not a directory. Pass the one given to `Manager`.")
     try:
-        history = read_history(catalog)
+        origin = find_origin(directory)
+        store = origin.catalog.store
+        if store.can_move and not os.path.isdir(store.root):
+            raise InputError(f"{store.root} is not a directory. Pass the one given to `Manager`.")
+        history = origin.history()
         damage = list(history.damage)
         longest = {c[0].name: c for name, c in history.chains.items() if name not in history.aside}
-        chains = [_inspect(catalog, longest[full.name], quick, damage) for full in history.fulls]
+        chains = [_inspect(origin, longest[full.name], quick, damage) for full in history.fulls]
         below = [] if chains or damage or history.plain else check_not_misplaced(store)
+        saves = list_saves(origin, history)
     except OSError as error:
-        raise StorageError(f"Could not read {store.root}: {error}.") from error
+        raise StorageError(f"Could not read {directory}: {error}.") from error
     best = next((chain for chain in chains if chain.intact), None)
-    further = best.reaches if best and best.reaches != best.step else None
+    exact = best and best.reaches_exactly
+    further = best.reaches if best and best.reaches != exact else None
     plain, aside = [x.step for x in history.plain], sorted({x.step for x in history.aside})
-    return DirectoryInfo(chains, best and best.step, further, damage, plain, aside, below)
+    lost = [
+        record.name.step
+        for full, chain in zip(history.fulls, chains, strict=True)
+        for record in longest[full.name]
+        if chain.reaches is None or record.name.step > chain.reaches
+    ]
+    return DirectoryInfo(chains, exact, further, damage, plain, aside, below, saves, sorted(lost))
 
 
-def _inspect(
-    catalog: Catalog, chain: Sequence[Record], quick: bool, damage: list[str]
-) -> ChainInfo:
-    saves = [Stored(catalog.store, entry) for entry in Route.of(catalog.store, chain).entries]
+def _inspect(origin: Origin, chain: Sequence[Record], quick: bool, damage: list[str]) -> ChainInfo:
+    catalog = origin.catalog
+    saves = [Stored(catalog.store, entry) for entry in origin.route(chain).entries]
     found = [_find_damage(catalog, *pair, quick) for pair in zip(chain, saves, strict=True)]
     for record, lines in zip(chain, found, strict=True):
-        if lines and catalog.store.read(_keys.record(record.name), 0, 1) is not None:
+        if lines and origin.has(record.name):
             damage += lines  # Or else a writer has just removed it.
     num_sound = next((n for n, lines in enumerate(found) if lines), len(chain))
+    exact = list(itertools.takewhile(lambda record: record.exact, chain[:num_sound]))
     try:
         leaves = saves[0].full_index().schema.leaves
     except DamageError:
@@ -83,6 +96,7 @@ def _inspect(
         patch_bytes=sum(record.size for record in chain[1:]),
         reaches=chain[num_sound - 1].name.step if num_sound else None,
         ever_approximate=chain[0].stamp.ever_approximate,
+        reaches_exactly=exact[-1].name.step if exact else None,
     )
 
 
@@ -108,7 +122,10 @@ def _find_damage(catalog: Catalog, record: Record, stored: Stored, quick: bool) 
     elif record.name.is_patch:
         files = attempt(functools.partial(stored.check_patch, quick=quick), ranks)
     else:
-        files = [x for index in attempt(Stored.full_index, [stored]) for x in index.files]
+        indices = attempt(Stored.full_index, [stored])
+        files = [x for index in indices for x in index.files]
+        # A checkpoint that was copied out of its run has no record to say how many ranks wrote it.
+        ranks = range(indices[0].schema.num_ranks) if indices else ranks
         files += [
             pack._replace(path=_keys.rank_part(record.name, index.rank) + pack.path)
             for index in attempt(stored.rank_index, ranks)

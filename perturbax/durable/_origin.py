@@ -41,8 +41,11 @@ class Origin:
             return read_history(self.catalog)
         if isinstance(only, Plain):
             return History(listing, {}, [], [only], [])
-        is_there = self.is_copy or self.catalog.store.read(_keys.record(only.name), 0, 1)
-        return History(listing, {only.name: only} if is_there else {}, [], [], [])
+        return History(listing, {only.name: only} if self.has(only.name) else {}, [], [], [])
+
+    def has(self, name: Name) -> bool:
+        """Whether a save of ours is still there. A writer removes the record first."""
+        return self.is_copy or _has(self.catalog.store, _keys.record(name))
 
     def route(self, chain: Sequence[Record]) -> Route:
         if self.is_copy:

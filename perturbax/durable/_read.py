@@ -11,7 +11,7 @@ import numpy as np
 from perturbax.checkpoint.replay import Part, replay_jobs
 from perturbax.durable import _places
 from perturbax.durable._packing import Rows, Unpacker
-from perturbax.durable._read_full import read_shards
+from perturbax.durable._read_full import read_boxes, read_shards
 from perturbax.durable._stored import Entry, Stored
 from perturbax.durable.stores import Store, in_parallel
 from perturbax.errors import DamageError
@@ -62,10 +62,8 @@ class ChainReader:
 
     def read(self, wanted: Wanted) -> list[Pieces]:
         """For each leaf, verified pieces that cover its `wanted` boxes."""
-        leaves = self.index.schema.leaves
         if not self._patches:
-            shards = [leaf.touching(boxes) for leaf, boxes in zip(leaves, wanted, strict=True)]
-            return read_shards(self._full, self.index, shards)
+            return read_boxes(self._full, self.index, wanted)
         unpacker, work = self._unpacker(self._patches[0]), self._find_work(wanted)
         blocks = self._read_blocks(work)
         pieces = self._replay(work, blocks, wanted)

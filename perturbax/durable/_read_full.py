@@ -11,8 +11,8 @@ from perturbax.durable import _chunks, _keys, _zarr
 from perturbax.durable._stored import Stored
 from perturbax.durable.stores import in_parallel
 from perturbax.errors import StorageError
-from perturbax.formats import FullIndex, digest
-from perturbax.layout.boxes import Pieces, allocate, as_bytes
+from perturbax.formats import FullIndex, StoredLeaf, Wanted, digest
+from perturbax.layout.boxes import Box, Pieces, allocate, as_bytes, box_shape, overlap
 
 
 class _Wanted(NamedTuple):
@@ -23,8 +23,19 @@ class _Wanted(NamedTuple):
     out: np.ndarray
 
 
-def read_shards(stored: Stored, index: FullIndex, shards: Sequence[Sequence[int]]) -> list[Pieces]:
-    """These shards of each leaf. It reads only their bytes, and their writers' indices."""
+def read_boxes(stored: Stored, index: FullIndex, wanted: Wanted) -> list[Pieces]:
+    """For each leaf, pieces that cover its `wanted` boxes. It reads the chunks that meet those."""
+    pairs = zip(index.schema.leaves, wanted, strict=True)
+    return read_shards(stored, index, [leaf.touching(boxes) for leaf, boxes in pairs], wanted)
+
+
+def read_shards(
+    stored: Stored, index: FullIndex, shards: Sequence[Sequence[int]], within: Wanted | None = None
+) -> list[Pieces]:
+    """These shards of each leaf, or as much of them as covers `within`.
+
+    It reads only their bytes, and their writers' indices.
+    """
     if stored.entry.version == 1:
         return _read_format1(stored, index, shards)
     schema = index.schema
@@ -43,9 +54,13 @@ def read_shards(stored: Stored, index: FullIndex, shards: Sequence[Sequence[int]
             leaf, found = schema.leaves[i], chunks.get((i, shard), ())
             if len(found) * math.prod(index.chunks[i]) != math.prod(leaf.shard_shape):
                 raise stored.fault(part + "index", f"lacks chunks of state{leaf.path}")
-            pieces[i][leaf.box(shard)] = values = allocate(leaf.shard_shape, leaf.numbers)
-            for chunk, out in zip(found, as_bytes(values).reshape(len(found), -1), strict=True):
-                packs[paths[chunk.pack]].append(_Wanted(chunk.offset, chunk.digest, out))
+            part_of = _some_chunks(leaf, shard, index.chunks[i], within[i]) if within else None
+            for box, numbers in part_of or [(leaf.box(shard), range(len(found)))]:
+                pieces[i][box] = values = allocate(box_shape(box), leaf.numbers)
+                for n, out in zip(numbers, as_bytes(values).reshape(len(numbers), -1), strict=True):
+                    packs[paths[found[n].pack]].append(
+                        _Wanted(found[n].offset, found[n].digest, out)
+                    )
 
     def read(path: str) -> None:
         for run in _runs(packs[path]):
@@ -56,6 +71,18 @@ def read_shards(stored: Stored, index: FullIndex, shards: Sequence[Sequence[int]
     in_parallel(find, by_rank, width=8)
     in_parallel(read, packs, width=max(_chunks.num_in_flight(schema), 4))
     return pieces
+
+
+def _some_chunks(
+    leaf: StoredLeaf, shard: int, chunk: tuple[int, ...], boxes: Sequence[Box]
+) -> list[tuple[Box, Sequence[int]]] | None:
+    """The box and the number of each of a shard's chunks that meets `boxes`; None if all do."""
+    if (own := leaf.box(shard)) in boxes:
+        return None
+    near = [box for box in boxes if overlap(box, own) is not None]
+    chunks = list(_chunks.chunk_boxes(leaf, shard, chunk))
+    some = [(x, [n]) for n, x in enumerate(chunks) if any(overlap(x, box) for box in near)]
+    return list(some) if len(some) < len(chunks) else None
 
 
 def _runs(chunks: list[_Wanted]) -> list[list[_Wanted]]:

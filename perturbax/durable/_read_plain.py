@@ -2,28 +2,33 @@
 
 import json
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import numpy as np
 import tensorstore as ts
 
 from perturbax.durable import _zarr
+from perturbax.durable._nodes import Node, parse_nodes
 from perturbax.durable._plain import TREE_METADATA, Plain, trees, unreadable
 from perturbax.durable.stores import Store
-from perturbax.formats import Holders, Schema, StoredLeaf, Wanted, pair_paths
+from perturbax.formats import Schema, StoredLeaf, Wanted, pair_paths
 from perturbax.layout.boxes import Pieces
 from perturbax.layout.leaves import Leaf
 from perturbax.layout.words import is_key
 
-_SEQUENCE = 1  # Orbax's kind of key for a position.
 
+class _Entry(NamedTuple):
+    """A node of one item's tree."""
 
-class _Array(NamedTuple):
-    path: str
+    node: Node  # With the item's name among its keys, if several items are read.
     item: str  # Its folder.
     name: str  # In that item.
     zarr3: bool
-    is_scalar: bool  # Whether it was a Python number.
+
+    @property
+    def path(self) -> str:
+        """Orbax does not tell an attribute from a dictionary's key."""
+        keys = self.node.keys
+        return "".join(f".{key}" if str(key).isidentifier() else f"[{key!r}]" for key in keys)
 
 
 class PlainReader:
@@ -37,7 +42,8 @@ class PlainReader:
     def __init__(self, store: Store, plain: Plain, template: Sequence[Leaf] = ()) -> None:
         self.where, paths = plain.where(store), [leaf.path for leaf in template]
         try:
-            arrays = _choose_item(store, plain.folder, paths)
+            entries = _choose_item(store, plain.folder, paths)
+            self.nodes, arrays = [x.node for x in entries], [x for x in entries if x.node.is_array]
             self._opened = _open(store, arrays)
             pairs = list(zip(pair_paths(paths, [x.path for x in arrays]), template, strict=True))
             like = dict(pairs)
@@ -46,7 +52,7 @@ class PlainReader:
             raise unreadable(self.where, error) from error
         # Orbax has no empty arrays, and nothing of them is lost.
         leaves += [StoredLeaf.of(leaf) for j, leaf in pairs if j is None and 0 in leaf.shape]
-        self.schema = Schema(1, (Holders.of(np.zeros((1, 1), int)),), tuple(leaves))
+        self.schema = Schema.whole(leaves)
 
     def read(self, wanted: Wanted) -> list[Pieces]:
         """For each leaf of `schema`, its `wanted` boxes."""
@@ -61,45 +67,37 @@ class PlainReader:
         return pieces
 
 
-def _choose_item(store: Store, folder: str, paths: list[str]) -> list[_Array]:
-    """The arrays of one item, or of all under the items' names: whichever is most like `paths`."""
-    items = {item: _list_arrays(store, item) for item in trees(store, folder)}
+def _choose_item(store: Store, folder: str, paths: list[str]) -> list[_Entry]:
+    """One item, or all under their names: whichever is most like `paths`."""
+    items = [_list_entries(store, item) for item in trees(store, folder)]
+    if not items:
+        raise ValueError("it holds no tree of arrays")
     together = [
-        array._replace(path=_step(item[len(folder) : -1]) + array.path)
-        for item, arrays in items.items()
-        for array in arrays
+        x._replace(node=x.node._replace(keys=(x.item[len(folder) : -1], *x.node.keys)))
+        for entries in items
+        for x in entries
     ]
     if not paths:
-        return next(iter(items.values())) if len(items) == 1 else together
+        return items[0] if len(items) == 1 else together
 
-    def distance(arrays: list[_Array]) -> tuple[int, int]:
-        return pair_paths(paths, [array.path for array in arrays]).count(None), len(arrays)
+    def distance(entries: list[_Entry]) -> tuple[int, int]:
+        saved = [x.path for x in entries if x.node.is_array]
+        return pair_paths(paths, saved).count(None), len(saved)
 
-    alone = sorted(items.values(), key=distance)
+    choices = [*items, together]
+    distances = list(map(distance, choices))
     # Of items that fit alike, such as parameters and their average, the template must name one.
-    is_tie = len(alone) > 1 and distance(alone[0]) == distance(alone[1])
-    return together if is_tie else min([*alone, together], key=distance)
+    is_tie = distances[:-1].count(best := min(distances)) > 1
+    return together if is_tie else choices[distances.index(best)]
 
 
-def _list_arrays(store: Store, item: str) -> list[_Array]:
-    tree, arrays = json.loads(store.read(item + TREE_METADATA) or b""), []
-    for entry in tree["tree_metadata"].values():
-        keys, value = entry["key_metadata"], entry["value_metadata"]
-        if not value["skip_deserialize"] and value["value_type"] != "string":
-            path = "".join(_step(x["key"], x["key_type"]) for x in keys)
-            name, zarr3 = ".".join(x["key"] for x in keys), tree.get("use_zarr3", False)
-            arrays.append(_Array(path, item, name, zarr3, value["value_type"] == "scalar"))
-    return arrays
+def _list_entries(store: Store, item: str) -> list[_Entry]:
+    metadata = json.loads(store.read(item + TREE_METADATA) or b"")
+    zarr3 = metadata.get("use_zarr3", False)
+    return [_Entry(node, item, ".".join(node.names), zarr3) for node in parse_nodes(metadata)]
 
 
-def _step(key: str, kind: Any = None) -> str:
-    """One key of a path. Orbax does not tell an attribute from a dictionary's key."""
-    if kind == _SEQUENCE and key.isdigit():
-        return f"[{key}]"
-    return f".{key}" if key.isidentifier() else f"[{key!r}]"
-
-
-def _open(store: Store, arrays: list[_Array]) -> list[ts.TensorStore]:
+def _open(store: Store, arrays: list[_Entry]) -> list[ts.TensorStore]:
     if len({(array.item, array.name) for array in arrays}) < len(arrays):
         raise ValueError("Orbax stored two of its leaves under one name")
     opened = {}
@@ -111,15 +109,16 @@ def _open(store: Store, arrays: list[_Array]) -> list[ts.TensorStore]:
     return [opened[array] for array in arrays]
 
 
-def _describe(array: _Array, opened: ts.TensorStore, leaf: Leaf | None) -> StoredLeaf:
+def _describe(array: _Entry, opened: ts.TensorStore, leaf: Leaf | None) -> StoredLeaf:
     """What Orbax holds, as the template's `leaf` would have it."""
     shape, numbers = tuple(opened.shape), opened.dtype.numpy_dtype.name
-    kind, weak, data = "python" if array.is_scalar else "jax", False, (shape, numbers)
+    is_scalar = array.node.kind == "scalar"  # It was a Python number.
+    kind, weak, data = "python" if is_scalar else "jax", False, (shape, numbers)
     if leaf is not None:
         ours = StoredLeaf.of(leaf)
         if is_key(leaf.dtype) and data == (ours.data_shape, ours.data_dtype):
             shape, numbers = ours.shape, ours.dtype
-        is_python = leaf.kind == "python" if numbers == ours.dtype else array.is_scalar
+        is_python = leaf.kind == "python" if numbers == ours.dtype else is_scalar
         kind = "python" if is_python else "numpy" if leaf.kind == "numpy" else "jax"
         weak = kind == "jax" and (leaf.weak or leaf.kind == "python")
     return StoredLeaf(array.path, shape, numbers, kind, weak, *data, (1,) * len(data[0]))

@@ -60,7 +60,7 @@ class Outline:
         }
 
     def files(
-        self, name: Name, schema: Schema, chunks: Sequence[tuple[int, ...]]
+        self, name: Name | None, schema: Schema, chunks: Sequence[tuple[int, ...]]
     ) -> dict[str, bytes]:
         """The files of `_keys.VIEW`, but for the database's manifest."""
         tree, shardings, arrays = {}, {}, []
@@ -69,10 +69,10 @@ class Outline:
             if isinstance(node, int) and (stored := schema.leaves[node]).num_shards:
                 leaf, known_as, is_array = self.leaves[node], _name(path), True
                 kind = _array_type(leaf, stored, schema.num_ranks)
-                if kind == "jax.Array":
+                if leaf.kind == "jax":
                     arrays.append(_array_entry(known_as, leaf, stored, chunks[node]))
-                    if text := _sharding_text(leaf.sharding):
-                        shardings[base64.urlsafe_b64encode(known_as.encode()).decode()] = text
+                if kind == "jax.Array" and (text := _sharding_text(leaf.sharding)):
+                    shardings[base64.urlsafe_b64encode(known_as.encode()).decode()] = text
             keys = [{"key": _name((key,)), "key_type": _key_type(key)} for key in path]
             tree[str(tuple(key["key"] for key in keys))] = {
                 "key_metadata": keys,

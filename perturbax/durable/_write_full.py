@@ -7,8 +7,6 @@ import math
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 
-import numpy as np
-
 from perturbax.durable import _chunks, _keys, _ocdbt, _places
 from perturbax.durable._view import Outline
 from perturbax.durable.stores import Store, in_parallel
@@ -52,7 +50,7 @@ class FullWriter:
         digests: dict[tuple[int, int], list[tuple[str, str]]] = collections.defaultdict(list)
         with ThreadPoolExecutor(width, "perturbax-storage") as threads:
             writes: collections.deque[Future[None]] = collections.deque()
-            for batch in self._batches(rank, digests):
+            for batch in _chunks.in_packs(self._own_chunks(rank, digests), schema):
                 for path, data in database.pack((key, x.tobytes()) for key, x in batch).items():
                     packs.append(File(path, len(data), digest(data)))
                     writes.append(threads.submit(self.store.write, part + path, data))
@@ -106,23 +104,17 @@ class FullWriter:
         """By which a rank hands the keys of its database to rank 0."""
         return f"{self._folder}{_keys.rank_part(self.name, rank)}keys"
 
-    def _batches(
+    def _own_chunks(
         self, rank: int, digests: dict[tuple[int, int], list[tuple[str, str]]]
-    ) -> Iterator[list[tuple[str, np.ndarray]]]:
-        """The keys and bytes of each pack's chunks. Each shard's keys and `digests` are noted."""
-        schema, batch, size = self.capture.schema, [], 0
-        most = _chunks.pack_size(schema)
+    ) -> Iterator[_chunks.Chunk]:
+        """The chunks that `rank` writes. Each shard's keys and `digests` are noted."""
+        schema = self.capture.schema
         for i, shards in enumerate(_chunks.written_by(schema, rank)):
             leaf, shape = schema.leaves[i], self._shapes[i]
             for shard in shards:
                 data = as_bytes(self.capture.shard(i, shard))
                 rows = data.reshape(-1, math.prod(shape) * leaf.numbers.itemsize)
-                for key, row in zip(_chunks.chunk_keys(leaf, shard, shape), rows, strict=True):
-                    if batch and size + len(row) > most:
-                        yield batch
-                        batch, size = [], 0
-                    batch.append((key := f"{self.outline.names[i]}/{key}", row))
+                for place, row in zip(_chunks.chunk_keys(leaf, shard, shape), rows, strict=True):
+                    key = f"{self.outline.names[i]}/{place}"
                     digests[i, shard].append((key, digest(row)))
-                    size += len(row)
-        if batch:
-            yield batch
+                    yield key, row

@@ -154,6 +154,11 @@ class Schema(Struct, frozen=True):
         hidden = None if treedef is None else find_hidden_keys(treedef, leaves)
         return cls(num_ranks, tuple(numbers), tuple(stored), hidden)
 
+    @classmethod
+    def whole(cls, leaves: Iterable[StoredLeaf]) -> Self:
+        """The schema of leaves that are one shard each, and that one rank holds."""
+        return cls(1, (Holders.of(np.zeros((1, 1), int)),), tuple(leaves))
+
     @property
     def nbytes(self) -> int:
         return sum(leaf.nbytes for leaf in self.leaves)

@@ -2,7 +2,8 @@
 
 from perturbax.durable import Save
 from perturbax.runtime._checkpointer import Checkpointer
-from perturbax.runtime._load import history, load
+from perturbax.runtime._export import export
+from perturbax.runtime._load import history, list_leaves, load
 from perturbax.runtime._manager import Manager
 from perturbax.runtime._observers import Progress, observe_saves
 from perturbax.runtime._per_host import PerHost
@@ -16,7 +17,9 @@ __all__ = [
     "Progress",
     "Report",
     "Save",
+    "export",
     "history",
+    "list_leaves",
     "load",
     "note_jax_handler",
     "observe_saves",

@@ -92,6 +92,14 @@ def history(directory: str | os.PathLike, *, aside: bool = False) -> list[Save]:
     return [save for save in saves if aside or not save.aside]
 
 
+def list_leaves(
+    directory: str | os.PathLike, step: int | None = None
+) -> tuple[int, Sequence[StoredLeaf]]:
+    """A step that can be restored, by default the newest, and its leaves without their values."""
+    decision = read_alone(directory, request_to_load(step, False), found := _Outline())
+    return decision.stamp.step, found.stored
+
+
 def request_to_load(step: int | None, exact: bool, *allow: bool) -> RestoreRequest:
     """Stored patches say how to replay them, so a reader needs no policy."""
     step = None if step is None else whole_number("step", step, 0)
@@ -176,6 +184,16 @@ class _Everything:
             values.append(np.require(x, requirements="W"))
             pieces.clear()
         self.state = nest([keys_of(leaf.path) for leaf in leaves], values)
+
+
+class _Outline:
+    """Implements `Consumer`, and reads no values."""
+
+    leaves = ()
+    stored: Sequence[StoredLeaf] = ()
+
+    def consume(self, saved: Saved) -> None:
+        self.stored = saved.schema.leaves
 
 
 class _Alone:

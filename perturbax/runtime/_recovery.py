@@ -2,11 +2,21 @@
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 from perturbax.cluster import Link, Peers
-from perturbax.durable import BadFileError, ChainReader, Fault, Listing, Origin, PlainReader
+from perturbax.durable import (
+    BadFileError,
+    ChainReader,
+    Fault,
+    Listing,
+    Node,
+    Origin,
+    PlainReader,
+    read_nodes,
+)
 from perturbax.errors import DamageError, InputError, StorageError
 from perturbax.formats import Schema, Wanted, pair_paths
 from perturbax.layout.boxes import Pieces, assemble
@@ -27,6 +37,7 @@ class Saved(NamedTuple):
     schema: Schema
     # For each leaf, pieces that cover its wanted boxes. Snapshots can be read only once.
     read: Callable[[Wanted], list[Pieces]]
+    nodes: Callable[[], list[Node]] = list  # Its tree as Orbax knows it, if Orbax does.
 
 
 class _SpoiltError(Exception):
@@ -114,12 +125,13 @@ class Recovery:
     def _read_chain(self, decision: Decision, consume: Callable[[Saved], None]) -> bool:
         def work() -> Fault | None:
             assert decision.route is not None
-            reader = ChainReader(self.origin.catalog.store, decision.route)
+            chain = self.origin.catalog.store, decision.route
+            reader, nodes = ChainReader(*chain), functools.partial(read_nodes, *chain)
             try:
                 schema = reader.index.schema
                 if self.peers.rank == 0 and not self.request.is_load:
                     reader.check_common_files()
-                consume(Saved(decision, reader.where, schema, reader.read))
+                consume(Saved(decision, reader.where, schema, reader.read, nodes))
             except BadFileError as error:
                 return error.fault
             return None
@@ -138,7 +150,8 @@ class Recovery:
 
         def work() -> None:
             reader = PlainReader(self.origin.catalog.store, plain, self.consumer.leaves)
-            self.consumer.consume(Saved(decision, reader.where, reader.schema, reader.read))
+            saved = Saved(decision, reader.where, reader.schema, reader.read, reader.nodes.copy)
+            self.consumer.consume(saved)
 
         try:
             self.peers.together("read its shards", self._guarded(work))

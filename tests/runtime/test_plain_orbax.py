@@ -1,5 +1,7 @@
 """A run of plain Orbax adopts perturbax, leaves it, and comes back."""
 
+import contextlib
+
 import jax
 import numpy as np
 import optax
@@ -7,6 +9,7 @@ import orbax.checkpoint as ocp
 import pytest
 from disks import read_tree
 from flax.training.train_state import TrainState
+from orbax.checkpoint import v1
 from states import assert_same_bits, assert_same_types, make_mesh, small, zoo
 
 import perturbax as px
@@ -113,6 +116,7 @@ def test_exported_weights_beside_a_run_are_not_its_state(tmp_path):
     go_on(tmp_path, [1])
     ocp.PyTreeCheckpointer().save(tmp_path / "weights_5", {"w": small(5)["w"]})
     assert go_on(tmp_path, [])[1].step == 1
+    assert px.load(tmp_path, small(0), allow_missing=True)[1].step == 1
 
 
 def test_a_damaged_step_is_not_a_fresh_start(tmp_path):
@@ -130,3 +134,44 @@ def test_orbaxs_steps_are_neither_abandoned_by_accident_nor_overwritten(tmp_path
     manager.save(5, small(6))
     with pytest.raises(px.StorageError, match="Move it away"):
         manager.close()
+
+
+@pytest.mark.parametrize("api", ["older", "newer"])
+def test_the_json_items_of_an_adopted_run_are_its_extra(tmp_path, api):
+    items = {"data": {"row": 448}, "notes": {"seeds": [1, 2]}}
+    if api == "older":
+        options = ocp.CheckpointManagerOptions(best_fn=lambda metrics: metrics["loss"])
+        args = {name: ocp.args.JsonSave(x) for name, x in items.items()}
+        args = ocp.args.Composite(state=ocp.args.StandardSave(small(7)), **args)
+        with ocp.CheckpointManager(tmp_path, options=options) as plain:
+            plain.save(7, args=args, metrics={"loss": 0.5})
+    else:
+        with v1.training.Checkpointer(tmp_path) as plain:
+            plain.save_checkpointables(7, {"state": small(7), **items}, metrics={"loss": 0.5})
+    state, report = go_on(tmp_path, [])
+    assert_same_bits(state, small(7))
+    assert report.extra == px.load(tmp_path / "7")[1].extra == items
+    assert px.history(tmp_path)[0].metrics == {"loss": 0.5}
+    next((tmp_path / "7/data").glob("*data*")).write_text("{")
+    with pytest.raises(px.DamageError, match="7/data/.* is not JSON"):
+        go_on(tmp_path, [])
+
+
+@pytest.mark.parametrize("rows", [[5], [5, 5, 5], [5, 6]])
+def test_the_positions_that_grain_saved_for_each_process(tmp_path, rows):
+    orbax_saves(tmp_path, [5])
+    (tmp_path / "5/input").mkdir()
+    for rank, row in enumerate(rows):
+        (tmp_path / f"5/input/process_{rank}-of-{len(rows)}.json").write_text(f'{{"row": {row}}}')
+    differ = len(set(rows)) > 1
+    with pytest.warns(UserWarning, match="report.extras") if differ else contextlib.nullcontext():
+        report = go_on(tmp_path, [])[1]
+    assert report.extras == tuple({"input": {"row": row}} for row in rows)
+    assert report.extra == (None if differ else {"input": {"row": 5}})
+
+
+def test_a_later_step_of_another_model_is_passed_over_with_a_warning(tmp_path):
+    go_on(tmp_path, [1])
+    ocp.PyTreeCheckpointer().save(tmp_path / "5", {"w": small(5)["w"]})
+    with pytest.warns(UserWarning, match="Passed over step 5 of plain Orbax's"):
+        assert go_on(tmp_path, [])[1].step == 1

@@ -1,0 +1,157 @@
+"""Exporting a saved step for other programs, with only a part of it in memory at a time."""
+
+import dataclasses
+import math
+import os
+from collections.abc import Iterator, Sequence
+from typing import Literal
+
+import jax.numpy as jnp
+import msgspec
+import numpy as np
+
+from perturbax.durable import (
+    Contents,
+    Destination,
+    find_origin,
+    write_orbax,
+    write_safetensors,
+)
+from perturbax.errors import InputError, StorageError
+from perturbax.formats import StoredLeaf, names_of
+from perturbax.layout.boxes import Box, assemble, box_shape
+from perturbax.runtime._casting import cast_values
+from perturbax.runtime._load import read_alone, request_to_load, warn_of
+from perturbax.runtime._recovery import Saved, reading
+from perturbax.runtime._report import Report
+
+# This share of the state is read at a time, within bounds. Each batch replays all patches anew.
+_NUM_BATCHES, _LEAST_BATCH, _MOST_BATCH = 16, 2**23, 2**30
+
+
+@dataclasses.dataclass(frozen=True)
+class Exported:
+    report: Report
+    where: str
+    leaves: Sequence[StoredLeaf]
+
+
+def export(
+    directory: str | os.PathLike,
+    out: str | os.PathLike,
+    kind: Literal["orbax", "safetensors"],
+    *,
+    step: int | None = None,
+    only: Sequence[str] = (),
+    dtype: str | None = None,
+) -> Exported:
+    """Write a step of a run to `out`, which must not exist.
+
+    Args:
+        step: Any step that can be restored; by default the newest that is exact.
+        only: Paths such as "params/encoder", of the parts to export. They keep their paths.
+        dtype: The type that arrays of floating-point numbers are converted to.
+    """
+    floats = None if dtype is None else _float_type(dtype)
+    destination = Destination(out, is_file=kind == "safetensors")
+    with reading(directory):
+        destination.check_apart_from(find_origin(directory).catalog.store)
+    exporter = _Exporter(destination, kind, only, floats)
+    decision = read_alone(directory, request_to_load(step, step is None), exporter)
+    warn_of(decision)
+    return Exported(decision.report(0, 1), destination.root, exporter.written)
+
+
+@dataclasses.dataclass
+class _Exporter:
+    """Implements `Consumer`."""
+
+    destination: Destination
+    kind: str
+    only: Sequence[str]
+    floats: np.dtype | None
+    written: Sequence[StoredLeaf] = ()
+    leaves = ()
+
+    def consume(self, saved: Saved) -> None:
+        stored = saved.schema.leaves
+        chosen = [j for j, leaf in enumerate(stored) if self._is_chosen(names_of(leaf.path))]
+        for text in self.only:
+            if not any(_is_under(names_of(stored[j].path), text) for j in chosen):
+                tops = dict.fromkeys("".join(names_of(leaf.path)[:1]) for leaf in stored)
+                raise InputError(
+                    f"{saved.where} has nothing under {text}. Its state starts with "
+                    f"{', '.join(list(tops)[:12])}, and `perturbax inspect --tree` shows the rest."
+                )
+        self.written = leaves = [self._convert(stored[j]) for j in chosen]
+
+        def fetch(parts: list[tuple[int, Box]]) -> Iterator[np.ndarray]:
+            values = _read_in_batches(saved, [(chosen[i], box) for i, box in parts])
+            for (i, _), x in zip(parts, values, strict=True):
+                yield cast_values(x, leaves[i].numbers, leaves[i].path)
+
+        notes = {"step": saved.decision.stamp.step, "exact": saved.decision.exact}
+        contents = Contents(leaves, fetch, notes)
+        nodes = (
+            [x for x in saved.nodes() if self._is_chosen(x.names)] if self.kind == "orbax" else []
+        )
+        try:
+            if self.kind == "orbax":
+                write_orbax(self.destination, contents, nodes)
+            else:
+                write_safetensors(self.destination, contents)
+        except OSError as error:
+            raise StorageError(f"Could not write {self.destination.root}: {error}.") from error
+
+    def _is_chosen(self, names: tuple[str, ...]) -> bool:
+        return not self.only or any(_is_under(names, text) for text in self.only)
+
+    def _convert(self, leaf: StoredLeaf) -> StoredLeaf:
+        leaf = msgspec.structs.replace(leaf, grid=(1,) * len(leaf.grid), holders=0)
+        is_float = jnp.issubdtype(leaf.numbers, jnp.floating) and leaf.kind != "python"
+        if self.floats is None or not is_float:
+            return leaf
+        return msgspec.structs.replace(leaf, dtype=self.floats.name, data_dtype=self.floats.name)
+
+
+def _read_in_batches(saved: Saved, parts: list[tuple[int, Box]]) -> Iterator[np.ndarray]:
+    leaves = saved.schema.leaves
+    for batch in _batches(saved, parts):
+        wanted: list[list[Box]] = [[] for _ in leaves]
+        for j, box in batch:
+            wanted[j].append(box)
+        with reading(saved.where):
+            found = saved.read(wanted)
+        yield from (assemble(box, found[j], leaves[j].numbers) for j, box in batch)
+        del found
+
+
+def _batches(saved: Saved, parts: list[tuple[int, Box]]) -> Iterator[list[tuple[int, Box]]]:
+    """Only a full checkpoint of today's format yields a part of a shard without reading it all."""
+    route = saved.decision.route
+    may_split = route is not None and len(route.entries) == 1 and route.entries[0].version > 1
+    most = min(max(saved.schema.nbytes // _NUM_BATCHES, _LEAST_BATCH), _MOST_BATCH)
+    batch, size = [], 0
+    for j, box in parts:
+        if size >= most and (may_split or j != batch[-1][0]):
+            yield batch
+            batch, size = [], 0
+        batch.append((j, box))
+        size += math.prod(box_shape(box)) * saved.schema.leaves[j].numbers.itemsize
+    yield batch
+
+
+def _is_under(names: tuple[str, ...], text: str) -> bool:
+    """Whether `text` is the start of a path: as JAX writes it, or with slashes or dots."""
+    starts = [names[:n] for n in range(1, len(names) + 1)]
+    spellings = {mark.join(start) for start in starts for mark in "/."}
+    return text.strip("/") in spellings or names_of(text) in starts
+
+
+def _float_type(name: str) -> np.dtype:
+    try:
+        if jnp.issubdtype(dtype := jnp.dtype(name), jnp.floating) and dtype.name == name:
+            return dtype
+    except (TypeError, ValueError, SyntaxError):
+        pass
+    raise InputError(f"{name!r} is no floating-point type. Pass one like bfloat16 or float32.")
