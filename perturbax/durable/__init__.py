@@ -9,7 +9,8 @@ from perturbax.durable._misplaced import check_not_misplaced, run_above
 from perturbax.durable._nodes import Node, read_nodes
 from perturbax.durable._origin import Origin, find_origin
 from perturbax.durable._patchers import Patcher, make_patcher
-from perturbax.durable._plain import Plain, read_extras
+from perturbax.durable._plain import Plain
+from perturbax.durable._plain_extras import read_extras
 from perturbax.durable._preservation import looks_at_metrics
 from perturbax.durable._read import ChainReader, Route
 from perturbax.durable._read_plain import PlainReader

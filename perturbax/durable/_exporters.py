@@ -11,11 +11,11 @@ import numpy as np
 
 from perturbax.durable import _chunks, _keys, _ocdbt
 from perturbax.durable._destination import Destination
-from perturbax.durable._nodes import Node
+from perturbax.durable._nodes import Node, make_tree
 from perturbax.durable._origin import EXPORT
 from perturbax.durable._view import Outline
 from perturbax.errors import InputError
-from perturbax.formats import Schema, StoredLeaf, keys_of, names_of, nest
+from perturbax.formats import Schema, StoredLeaf, keys_of, names_of
 from perturbax.layout.boxes import Box, as_bytes
 from perturbax.layout.leaves import Leaf
 
@@ -86,7 +86,7 @@ def write_orbax(destination: Destination, contents: Contents, nodes: Sequence[No
     Args:
         nodes: The tree that Orbax knew the state by. With it, Orbax takes the same templates.
     """
-    treedef, order = _make_tree(contents.leaves, nodes)
+    treedef, order = _structure(contents.leaves, nodes)
     schema = Schema.whole([contents.leaves[i] for i in order])
     outline, chunks = (
         Outline(treedef, list(map(_as_leaf, schema.leaves))),
@@ -114,7 +114,7 @@ def write_orbax(destination: Destination, contents: Contents, nodes: Sequence[No
             write(path, data)
 
 
-def _make_tree(leaves: Sequence[StoredLeaf], nodes: Sequence[Node]) -> tuple[Any, list[int]]:
+def _structure(leaves: Sequence[StoredLeaf], nodes: Sequence[Node]) -> tuple[Any, list[int]]:
     """The structure of a tree of dictionaries and lists, and which of `leaves` each leaf is."""
     known, names = {node.names: node for node in nodes}, [names_of(x.path) for x in leaves]
     if known.keys() >= set(names):
@@ -122,17 +122,7 @@ def _make_tree(leaves: Sequence[StoredLeaf], nodes: Sequence[Node]) -> tuple[Any
         paths = [known[x].keys for x in names] + [node.keys for node in blanks]
     else:
         blanks, paths = [], [keys_of(leaf.path) for leaf in leaves]
-
-    def with_lists(node: Any) -> Any:
-        if isinstance(node, Node):
-            return node.blank()
-        if not isinstance(node, dict):
-            return node
-        if set(node) == set(range(len(node))):
-            return [with_lists(node[n]) for n in range(len(node))]
-        return {str(key): with_lists(child) for key, child in node.items()}
-
-    order, treedef = jax.tree.flatten(with_lists(nest(paths, [*range(len(leaves)), *blanks])))
+    order, treedef = jax.tree.flatten(make_tree(paths, [*range(len(leaves)), *blanks]))
     return treedef, order
 
 

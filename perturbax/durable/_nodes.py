@@ -1,13 +1,14 @@
 """A saved state's tree as Orbax describes it, which also has the containers that hold nothing."""
 
 import json
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from perturbax.durable import _keys
 from perturbax.durable._read import Route
 from perturbax.durable._stored import Stored
 from perturbax.durable.stores import Store
-from perturbax.formats import Keys
+from perturbax.formats import Keys, nest
 
 _SEQUENCE = 1  # Orbax's kind of key for a position.
 _EMPTY = {"List": list, "Tuple": tuple, "Dict": dict}
@@ -39,6 +40,24 @@ def parse_nodes(metadata: dict[str, Any]) -> list[Node]:
         is_array = not value["skip_deserialize"] and value["value_type"] != "string"
         nodes.append(Node(path, value["value_type"], is_array))
     return nodes
+
+
+def holds_only_json(nodes: Sequence[Node]) -> bool:
+    """Whether a tree has Python's numbers and strings for leaves, and no arrays."""
+    return all(node.kind == "scalar" for node in nodes if node.is_array)
+
+
+def make_tree(paths: Sequence[Keys], values: Sequence[Any]) -> Any:
+    """Dictionaries and lists with each value at its path. A `Node` stands for its `blank`."""
+
+    def convert(node: Any) -> Any:
+        if not isinstance(node, dict):
+            return node.blank() if isinstance(node, Node) else node
+        if node and set(node) == set(range(len(node))):
+            return [convert(node[n]) for n in range(len(node))]
+        return {str(key): convert(child) for key, child in node.items()}
+
+    return convert(nest(paths, values))
 
 
 def read_nodes(store: Store, route: Route) -> list[Node]:

@@ -1,4 +1,4 @@
-"""Checkpoints that plain Orbax wrote: which there are, and what they hold beside arrays."""
+"""Checkpoints that plain Orbax wrote: which there are, and when they were written."""
 
 import json
 import re
@@ -11,11 +11,7 @@ from perturbax.errors import DamageError
 
 STEP_FOLDER = re.compile(r"(?:.+_)?([0-9]{1,18})")  # With Orbax's optional `step_prefix`.
 TREE_METADATA = "_METADATA"
-_METRICS = "metrics"  # The item in which Orbax's managers keep them.
-_JSON_FILE = re.compile(
-    r"metadata|[^/]*\.json"
-)  # Of the older API's JSON items, and of all others.
-_RANK_FILE = re.compile(r"process_([0-9]{1,6})-of-([0-9]{1,6})\.json")  # As Grain names them.
+METRICS = "metrics"  # The item in which Orbax's managers keep them.
 
 
 class Plain(NamedTuple):
@@ -76,31 +72,9 @@ def read_notes(store: Store, plain: Plain) -> tuple[float | None, dict[str, Any]
     label = read_object(store, plain.folder + _keys.LABEL)
     time, metrics = label.get("commit_timestamp_nsecs"), label.get("metrics")
     if not (metrics and isinstance(metrics, dict)):
-        files = store.files(f"{plain.folder}{_METRICS}/", deep=False)
+        files = store.files(f"{plain.folder}{METRICS}/", deep=False)
         metrics = next(filter(None, (read_object(store, key) for key in files)), {})
     return time / 1e9 if isinstance(time, int) else None, metrics
-
-
-def read_extras(store: Store, plain: Plain) -> list[str]:
-    """A step's JSON items by their names, as text: for each rank that saved, or one for all."""
-    arrays = trees(store, plain.folder)
-    if arrays == [plain.folder]:
-        return []
-    items: dict[str, list[Any]] = {}
-    for name in store.folders(plain.folder, [f"{_METRICS}/"]):
-        folder = f"{plain.folder}{name}/"
-        files = [] if folder in arrays else store.files(folder, deep=False)
-        files = [key for key in files if _JSON_FILE.fullmatch(key[len(folder) :])]
-        parts = {key: _RANK_FILE.fullmatch(key[len(folder) :]) for key in files}
-        count = max((int(part[2]) for part in parts.values() if part), default=0)
-        keys = [f"{folder}process_{rank}-of-{count}.json" for rank in range(count)] or files
-        values = in_parallel(lambda key: _read_item(store, key), keys)
-        if count or len(keys) == 1:
-            items[name] = values
-        elif keys:
-            items[name] = [{k[len(folder) :]: x for k, x in zip(keys, values, strict=True)}]
-    ranks = range(max(map(len, items.values()), default=0))
-    return [json.dumps({name: x[rank % len(x)] for name, x in items.items()}) for rank in ranks]
 
 
 def unreadable(where: str, error: object) -> DamageError:
@@ -108,10 +82,3 @@ def unreadable(where: str, error: object) -> DamageError:
         f"Orbax's checkpoint {where} cannot be read: {str(error)[:300]}. Put its files back, or "
         "ask for an earlier `step`."
     )
-
-
-def _read_item(store: Store, key: str) -> Any:
-    try:
-        return json.loads(store.read(key) or b"")
-    except ValueError as error:
-        raise unreadable(f"{store.root}/{key}", "it is missing, or is not JSON") from error

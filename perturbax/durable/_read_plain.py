@@ -7,7 +7,7 @@ from typing import NamedTuple
 import tensorstore as ts
 
 from perturbax.durable import _zarr
-from perturbax.durable._nodes import Node, parse_nodes
+from perturbax.durable._nodes import Node, holds_only_json, parse_nodes
 from perturbax.durable._plain import TREE_METADATA, Plain, trees, unreadable
 from perturbax.durable.stores import Store
 from perturbax.formats import Schema, StoredLeaf, Wanted, pair_paths
@@ -78,7 +78,8 @@ def _choose_item(store: Store, folder: str, paths: list[str]) -> list[_Entry]:
         for x in entries
     ]
     if not paths:
-        return items[0] if len(items) == 1 else together
+        states = [x for x in items if not holds_only_json([entry.node for entry in x])] or items
+        return states[0] if len(states) == 1 else together
 
     def distance(entries: list[_Entry]) -> tuple[int, int]:
         saved = [x.path for x in entries if x.node.is_array]

@@ -124,6 +124,8 @@ def _check_order(hidden: HiddenKeys, schema: Schema, where: str) -> None:
         if old is None:
             below = (x.path for x in schema.leaves if names_of(x.path)[: len(keys)] == keys)
             is_unsafe = any("<flat index" not in other for other in below)
+        elif len(names) == len(old) == 1:
+            is_unsafe = False
         else:  # Numbers may be settings that have changed, so they count only if they have moved.
             changed = [(a, b) for a, b in zip(names, old, strict=False) if a != b]
             is_unsafe = any(isinstance(a, str) or a in old or b in names for a, b in changed)

@@ -97,13 +97,14 @@ def _key(match: re.Match[str]) -> str | int:
 
 
 def _find_names(static: Any, count: int) -> Keys:
-    """A run of `count` different keys in `static`: of strings if there is one, or else any."""
-    runs = []
+    """A name for each of `count` children, from the runs of as many different keys in `static`."""
+    plain, compound = [], []
     for value in _walk(static):
-        names = tuple(map(_label, _parts(value)))
+        names = tuple(map(_label, parts := _parts(value)))
         if len(set(names)) == len(names) == count and None not in names:
-            runs.append(names)
-    return min(runs, key=lambda names: not isinstance(names[0], str), default=())  # type: ignore
+            (plain if all(isinstance(x, str | int) for x in parts) else compound).append(names)
+    runs = [names for names in plain if isinstance(names[0], str)] or plain or compound[-1:]
+    return runs[0] if len(runs) == 1 else tuple(map(_label, zip(*runs, strict=True)))  # type: ignore
 
 
 def _label(value: Any) -> str | int | None:

@@ -138,7 +138,7 @@ def test_orbaxs_steps_are_neither_abandoned_by_accident_nor_overwritten(tmp_path
 
 @pytest.mark.parametrize("api", ["older", "newer"])
 def test_the_json_items_of_an_adopted_run_are_its_extra(tmp_path, api):
-    items = {"data": {"row": 448}, "notes": {"seeds": [1, 2]}}
+    items = {"data": {"row": 448}, "notes": {"seeds": [1, 2.5], "a/b": "x", "no": None}}
     if api == "older":
         options = ocp.CheckpointManagerOptions(best_fn=lambda metrics: metrics["loss"])
         args = {name: ocp.args.JsonSave(x) for name, x in items.items()}
@@ -152,7 +152,8 @@ def test_the_json_items_of_an_adopted_run_are_its_extra(tmp_path, api):
     assert_same_bits(state, small(7))
     assert report.extra == px.load(tmp_path / "7")[1].extra == items
     assert px.history(tmp_path)[0].metrics == {"loss": 0.5}
-    next((tmp_path / "7/data").glob("*data*")).write_text("{")
+    assert_same_bits(px.load(tmp_path)[0], small(7))
+    (tmp_path / "7/data" / ("metadata" if api == "older" else "_METADATA")).write_text("{")
     with pytest.raises(px.DamageError, match="7/data/.* is not JSON"):
         go_on(tmp_path, [])
 

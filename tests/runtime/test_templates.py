@@ -213,9 +213,9 @@ CASTS = [
 
 
 def test_a_cast_may_round_but_not_change_a_number(tmp_path):
-    save(tmp_path, [values for values, _, _ in CASTS])
+    save(tmp_path, {n: values for n, (values, _, _) in enumerate(CASTS)} | {-1: ONE})
     for n, (values, dtype, expected) in enumerate(CASTS):
-        template = {n: jax.ShapeDtypeStruct(values.shape, dtype)}
+        template = {n: jax.ShapeDtypeStruct(values.shape, dtype), -1: ZERO}
         if expected is None:
             with pytest.raises(px.InputError, match=rf"state\[{n}\] holds .* cannot"):
                 px.load(tmp_path, template, allow_cast=True)
@@ -227,7 +227,9 @@ def test_a_cast_may_round_but_not_change_a_number(tmp_path):
 def test_an_optimizer_whose_type_changed_in_the_first_step(tmp_path):
     optimizer, params = optax.adam(0.1), jnp.ones(4, jnp.bfloat16)
     with jax.numpy_dtype_promotion("standard"):
-        _, stepped = optimizer.update(jnp.full(4, 0.3), fresh := optimizer.init(params))
+        _, stepped = optimizer.update(
+            jnp.full(4, 0.3, jnp.float32), fresh := optimizer.init(params)
+        )
     with pytest.raises(px.InputError, match=r"allow_cast=True(?s:.*)\.mu is bfloat16(?s:.*)\.nu"):
         restore(save(tmp_path, stepped), fresh)
     state, _ = restore(tmp_path, fresh, allow_cast=True)
