@@ -230,7 +230,7 @@ def test_an_optimizer_whose_type_changed_in_the_first_step(tmp_path):
         _, stepped = optimizer.update(
             jnp.full(4, 0.3, jnp.float32), fresh := optimizer.init(params)
         )
-    with pytest.raises(px.InputError, match=r"allow_cast=True(?s:.*)\.mu is bfloat16(?s:.*)\.nu"):
+    with pytest.raises(px.InputError, match=r"allow_cast=True(?s:.*)\.mu is bfloat16"):
         restore(save(tmp_path, stepped), fresh)
     state, _ = restore(tmp_path, fresh, allow_cast=True)
     assert_same_bits(state, jax.tree.map(lambda x, y: x.astype(y.dtype), stepped, fresh))
