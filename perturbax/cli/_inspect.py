@@ -52,7 +52,7 @@ def _describe(leaf: StoredLeaf) -> dict[str, Any]:
 
 
 def _show(directory: str, info: DirectoryInfo) -> None:
-    if info.chains or len(info.saves) > 1 or any(save.metrics for save in info.saves):
+    if info.chains or len(info.saves) > 1 or any(save.metrics != {} for save in info.saves):
         _show_saves(info.saves, info)
     if info.chains:
         newest = info.chains[0]

@@ -31,7 +31,7 @@ def lay_out(x: Any, template: Any) -> Any:
     """`x` with the order of dimensions in device memory that `template` has, if it has one."""
     if not (isinstance(x, jax.Array) and getattr(template, "committed", True)) or is_key(x.dtype):
         return x
-    layout = template.format.layout if hasattr(template, "format") else None
+    layout = getattr(getattr(template, "format", None), "layout", None)
     if layout is None or layout == x.format.layout:
         return x
     return jax.device_put(x, Format(layout, x.sharding))

@@ -1,9 +1,10 @@
 """Reading a run from outside it: `load` and `history`. Neither changes anything."""
 
 import dataclasses
+import functools
 import os
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -11,11 +12,13 @@ import numpy as np
 
 from perturbax.cluster import JaxCoordinator, Peers
 from perturbax.counts import whole_number
-from perturbax.durable import Origin, Save, check_not_misplaced, find_origin, list_saves
+from perturbax.durable import Save, check_not_misplaced, find_origin, list_saves, open_store
 from perturbax.errors import DamageWarning, InputError
 from perturbax.formats import StoredLeaf, keys_of, nest
 from perturbax.layout.boxes import Box, assemble, box_of, whole
 from perturbax.layout.leaves import Leaf, PyTree
+from perturbax.runtime._alone import ALONE
+from perturbax.runtime._arrays import from_arrays, to_arrays
 from perturbax.runtime._checks import check_not_traced, describe_state
 from perturbax.runtime._decision import Decision, RestoreRequest
 from perturbax.runtime._recovery import Consumer, Recovery, Saved, reading
@@ -62,11 +65,12 @@ def load(
         state, report = everything.state, decision.report(rank, size)
     else:
         check_not_traced(template)
-        leaves = describe_state(template)
-        filling = Filling(template, leaves, list(map(_own_boxes, leaves)), request.allow)
+        leaves = describe_state(arrays := to_arrays(template, size))
+        filling = Filling(arrays, leaves, list(map(_own_boxes, leaves)), request.allow)
         peers = _choose_peers(leaves, request)
         decision = _read(peers, directory, request, filling)
-        state, report = filling.build(peers), filling.explain(decision.report(rank, size))
+        state = from_arrays(template, filling.build(peers))
+        report = filling.explain(decision.report(rank, size))
     warn_of(decision)
     return state, report
 
@@ -110,7 +114,7 @@ def read_alone(
     directory: str | os.PathLike, request: RestoreRequest, consumer: Consumer
 ) -> Decision:
     """Give `consumer` the state that `request` asks for, whatever other processes do."""
-    return _read(Peers(_Alone(), "load", _TIMEOUT), directory, request, consumer)
+    return _read(ALONE, directory, request, consumer)
 
 
 def warn_of(decision: Decision) -> None:
@@ -125,9 +129,6 @@ def warn_of(decision: Decision) -> None:
 def _read(
     peers: Peers, directory: str | os.PathLike, request: RestoreRequest, consumer: Consumer
 ) -> Decision:
-    origins: list[Origin] = []
-    find = reading(directory)(lambda: origins.append(find_origin(directory)))
-
     def compare(asked: list[str]) -> None:
         if rank := next((rank for rank, x in enumerate(asked) if x != asked[0]), None):
             raise InputError(
@@ -135,12 +136,14 @@ def _read(
                 "spans both, so pass the same arguments on each."
             )
 
+    find = functools.cache(reading(directory)(lambda: find_origin(directory)))
+
     def describe() -> str:
-        find()
-        return f"{origins[0].catalog.where()} (step={request.step}, exact={request.exact})"
+        find()  # Here, a failure reaches the other ranks.
+        return f"{open_store(directory).root} (step={request.step}, exact={request.exact})"
 
     peers.agree("load a state", describe, compare, (str, None))
-    recovery = Recovery(peers, origins[0], request, consumer)
+    recovery = Recovery(peers, find(), request, consumer)
     with jax.set_mesh(None):
         recovery.look()
         return recovery.run()
@@ -148,8 +151,10 @@ def _read(
 
 def _choose_peers(leaves: Sequence[Leaf], request: RestoreRequest) -> Peers:
     """The processes that share the template's arrays, and so must read the same step."""
-    shardings = {leaf.sharding for leaf in leaves if leaf.sharding is not None}
+    shardings = {x.sharding for x in leaves if x.sharding is not None and not x.is_per_host}
     ranks = {device.process_index for x in shardings for device in x.device_set}
+    if any(leaf.is_per_host for leaf in leaves):
+        ranks = set(range(jax.process_count()))
     if len(ranks) == jax.process_count() > 1:
         return Peers(JaxCoordinator(), "load", _TIMEOUT)
     if len(ranks) > 1 and request.step is None:
@@ -157,7 +162,7 @@ def _choose_peers(leaves: Sequence[Leaf], request: RestoreRequest) -> Peers:
             f"The template spans {len(ranks)} of the job's {jax.process_count()} processes, which "
             "cannot agree on the newest step without the others. Pass `step`."
         )
-    return Peers(_Alone(), "load", _TIMEOUT)
+    return ALONE
 
 
 def _own_boxes(leaf: Leaf) -> list[Box]:
@@ -165,6 +170,8 @@ def _own_boxes(leaf: Leaf) -> list[Box]:
     shape = StoredLeaf.of(leaf).data_shape
     if 0 in shape or leaf.sharding is None:
         return [] if 0 in shape else [whole(shape)]
+    if leaf.is_per_host:
+        return [((jax.process_index(), jax.process_index() + 1), *whole(shape[1:]))]
     indices = leaf.sharding.addressable_devices_indices_map(leaf.shape).values()
     return sorted({box_of(index or (), shape) for index in indices})
 
@@ -194,25 +201,3 @@ class _Outline:
 
     def consume(self, saved: Saved) -> None:
         self.stored = saved.schema.leaves
-
-
-class _Alone:
-    """Implements `Coordinator`, for one process of any job."""
-
-    rank, size = 0, 1
-
-    def decide(
-        self,
-        channel: str,
-        purpose: str,
-        report: bytes,
-        judge: Callable[[list[bytes]], bytes],
-        timeout: float,
-    ) -> bytes:
-        return judge([report])
-
-    def put(self, key: str, value: bytes) -> None:
-        """Nobody would read it."""
-
-    def get(self, key: str) -> bytes | None:
-        return None

@@ -2,17 +2,24 @@
 
 import shutil
 import time
+from pathlib import Path
 
 import jax
+import load_worker
 import numpy as np
 import orbax.checkpoint as ocp
 import pytest
 from disks import read_tree
+from fixtures import make
+from jax.sharding import Mesh
+from jobs import deadline
 from orbax.checkpoint import v1
 from states import assert_same_bits, assert_same_types, make_mesh, normal, put, small, zoo
 
 import perturbax as px
 from perturbax.durable.stores import Folder
+from perturbax.launch.processes import forked
+from perturbax.launch.supervisor import Supervisor
 
 
 def trained(step, mesh=None):
@@ -244,3 +251,30 @@ def test_history(run):
     assert 4 in [x.step for x in px.history(run, aside=True) if x.aside]
     assert_same_bits(px.load(run, params(0))[0], params(20))
     assert_same_bits(px.load(run, params(0), step=4)[0], params(4))
+
+
+def test_two_ranks_together_and_one_of_them_alone(tmp_path):
+    launch = forked(log := tmp_path / "log", load_worker.main, tmp_path)
+    status = Supervisor(launch, 2, print, "abort", hang_timeout=300, tick=deadline(200)).run()
+    assert status == 0, log.read_text()[-6000:]
+
+
+def test_functions_strings_and_refs_in_a_template(run):
+    template = {"params": {"w": jax.new_ref(small(0)["w"]), "act": jax.nn.silu, "pad": "same"}}
+    state, report = px.load(run, template)
+    assert isinstance(state["params"]["w"], jax.Ref) and not report.missing
+    assert_same_bits(state["params"].pop("w")[...], small(4)["w"])
+    assert state == {"params": {"act": jax.nn.silu, "pad": "same"}}
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_the_runs_of_earlier_releases(version):
+    run = Path(make.__file__).with_name(f"format-{version}") / "delta"
+    expected = make.state(1, Mesh(np.array(jax.devices()[:2]), ("hosts",)))
+    for directory in run, run / "full/1":
+        state, report = px.load(directory, {"params": expected["params"] * 0})
+        assert_same_bits(state["params"], expected["params"])
+        assert report.extras == ([0, 1], [1, 1], [2, 1])
+    with np.load(run.parent / "replayed.npz") as replayed:
+        assert px.load(run, exact=False)[0]["nu"].tobytes() == replayed["delta.nu"].tobytes()
+    assert [(x.step, x.exact) for x in px.history(run)] == [(1, True), (2, False), (3, False)]

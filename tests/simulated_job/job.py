@@ -208,7 +208,7 @@ class Simulation(contextlib.ExitStack):
             found.append((stored, dict(pieces)))
             return template
 
-        with mock.patch("perturbax.runtime._restore.build", build), meter.phase(phase):
+        with mock.patch("perturbax.runtime._template.build", build), meter.phase(phase):
             report = restore(
                 job, RestoreRequest(None, False, True, 1), self.state.tree, None
             ).report
