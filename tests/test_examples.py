@@ -1,5 +1,7 @@
 """The examples run, and resume to the uninterrupted result."""
 
+import importlib.util
+import re
 import runpy
 import subprocess
 import sys
@@ -36,3 +38,15 @@ def test_the_linen_example_survives_a_host(tmp_path):
     assert done.returncode == 0, done.stderr
     assert done.stdout.count("Starting at step 7 from checksums (exact); lost host-1") == 2
     assert done.stdout.count("Loss") == 2
+
+
+@pytest.mark.skipif(not importlib.util.find_spec("tunix"), reason="Install the `tunix` extra.")
+def test_tunix_loses_fewer_steps_than_with_orbax(tmp_path):
+    done = subprocess.run(
+        [sys.executable, EXAMPLES / "tunix_peft.py", tmp_path], capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr
+    found = re.findall(r"resumed from step (\d+), .* final loss (.*)", done.stdout)
+    (their_step, their_loss), (our_step, our_loss) = (map(float, each) for each in found)
+    assert their_step <= 100 < our_step
+    assert our_loss == pytest.approx(their_loss, rel=0.02)

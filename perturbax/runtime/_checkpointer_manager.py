@@ -1,0 +1,236 @@
+"""A Manager with what a `Checkpointer` needs besides: it goes on without a `restore`, says when a
+save is written, and deletes on request."""
+
+import logging
+import threading
+import time
+import warnings
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from typing import Any
+
+import jax
+from jax.experimental import multihost_utils
+
+from perturbax.durable import Origin, Store
+from perturbax.durable.deletion import delete_plain, delete_step
+from perturbax.errors import DamageWarning
+from perturbax.layout.leaves import PyTree
+from perturbax.runtime._advice import Advice
+from perturbax.runtime._background import Background
+from perturbax.runtime._checkpointer_ledger import Ledger, Saved
+from perturbax.runtime._checkpointer_survey import request_for, survey
+from perturbax.runtime._decision import Decision, Judge
+from perturbax.runtime._job import Job
+from perturbax.runtime._load import load
+from perturbax.runtime._manager import Manager
+from perturbax.runtime._preemption import Notices
+from perturbax.runtime._schedule import Due
+
+_log = logging.getLogger("perturbax")
+
+
+class Response:
+    """Orbax's `AsyncResponse`. It is complete once every level has written its part."""
+
+    def __init__(self, parts: Sequence[Future[None]] = (), value: bool = True) -> None:
+        self._parts, self._value = parts, value
+
+    def result(self, timeout: float | None = None) -> bool:
+        """Wait for the write, and raise its error, or `TimeoutError` after `timeout` seconds."""
+        start = time.monotonic()
+        for part in self._parts:
+            part.result(None if timeout is None else timeout - (time.monotonic() - start))
+        return self._value
+
+    def on_complete(self, callback: Callable[[bool], None]) -> None:
+        """Call `callback` with the result, unless the write fails."""
+
+        def call() -> None:
+            if not any(part.exception() for part in self._parts):
+                callback(self._value)
+
+        if self.is_done:
+            call()
+        else:  # Not on a level's thread, for which the callback might wait.
+            threading.Thread(target=call, name="perturbax-callback").start()
+
+    @property
+    def is_done(self) -> bool:
+        return all(part.done() for part in self._parts)
+
+    @property
+    def has_failed(self) -> bool:
+        return any(part.done() and part.exception() for part in self._parts)
+
+
+class _Deaf(Notices):
+    """Orbax's callers do not look at `should_stop`, so the Manager must not hear of notices."""
+
+    def poll(self) -> bool:
+        return False
+
+
+class AdaptedManager(Manager):
+    def __init__(self, directory: Any, **settings: Any) -> None:
+        super().__init__(directory, **settings)
+        self._notices, self._signals = _Deaf(), Notices()
+        self._advice = Advice(ranks_by_metrics=False)  # Orbax drops such metrics without a word.
+        self._newest: Decision | None = None  # As `resume` found it, until the next save.
+
+    @property
+    def job(self) -> Job:
+        return self._join().job
+
+    @property
+    def store(self) -> Store:
+        return self._store
+
+    def resume(self, *, probe: bool, first_counts: bool) -> Ledger:
+        """Go on from the newest step, as after a `restore` of it.
+
+        Args:
+            first_counts: Whether a new run's first save counts as a checkpoint that fell due.
+        """
+        self.wait()
+        job, saver, lookout = self._join()
+        with lookout.quiet():
+            newest, ledger, seen = survey(job, probe=probe)
+            if not self._has_just_saved(newest):
+                saver.free_memory()
+                saver.resign()
+                if job.snapshots:
+                    job.snapshots.taker.begin_after(newest.ticket and newest.ticket.generation)
+                job.seen, job.ever_approximate = seen, newest.stamp.ever_approximate
+                is_new = newest.source == "fresh" and first_counts
+                self._schedule.restart(None if is_new else newest.stamp.step, newest.reached)
+        self._newest = newest
+        if damage := "; ".join(newest.damage):
+            message = f"The latest step is {newest.stamp.step}, in spite of damage: {damage}."
+            warnings.warn(message, DamageWarning, stacklevel=4)
+        for caution in newest.cautions:
+            _log.warning("%s", caution)
+        return ledger
+
+    def due(self, step: int) -> Due:
+        return self._schedule.due(step)
+
+    def pass_step(self, step: int, *, is_final: bool) -> None:
+        """Nothing is saved at this step, so another rank that waits in a save is to be told."""
+        self._join().lookout.passed(step, is_final=is_final)
+
+    def is_preempted(self, step: int) -> bool:
+        """Among several ranks it counts by steps, like Orbax: trainers ask JAX themselves too."""
+        if not jax.distributed.is_initialized():
+            return self._signals.poll()
+        is_on = jax.config.jax_enable_preemption_service  # type: ignore
+        return is_on and multihost_utils.reached_preemption_sync_point(step)
+
+    def pass_signal_on(self) -> None:
+        """Let SIGTERM do what it would have done under Orbax. By default it ends the process."""
+        self._signals.close()
+        self._signals = Notices()
+
+    def begin(self, step: int, state: PyTree, obsolete: Sequence[str], **options: Any) -> Response:
+        """`save`, and once that is committed, remove the `obsolete` folders of plain Orbax's."""
+        self._given = None  # A step that is saved again must not inherit its old metrics.
+        if self.due(step).repeats:
+            self._schedule.restart(step - 1, step)
+        self.save(step, state, **options)
+        job, self._newest = self.job, None
+
+        def tidy() -> None:
+            try:
+                for folder in obsolete if job.peers.rank == 0 else ():
+                    delete_plain(self.store, folder)
+            except OSError as error:
+                _log.warning("Could not clean up %s: %s", self.store.root, error)
+
+        durable, *others = (level.background for level in job.levels)
+        return Response([_after(durable, step, tidy), *(_after(x, step) for x in others)])
+
+    def find(self, step: int, *, is_tip: bool) -> Decision:
+        """Where a step of ours is best read from. With snapshots, all ranks must ask alike."""
+        self.wait()
+        job, _, lookout = self._join()
+        if self._newest is None and is_tip and job.snapshots:
+            with lookout.quiet():
+                self._newest = survey(job, probe=False).newest
+        if self._newest and self._newest.stamp.step == step and not self._newest.plain:
+            return self._newest
+        return Judge(Origin(job.catalog), request_for(job, step)).decide(None)
+
+    def read(self, found: Decision, template: PyTree, *, allow_unused: bool = True) -> PyTree:
+        options = {"step": found.stamp.step, "allow_cast": True, "allow_unused": allow_unused}
+        if found.ticket and template is not None:
+            self.save_last_in_full()  # A recovery frees the capture that `close` would use.
+            state, report = self.restore(template, **options)
+            self._schedule.restart(report.step, report.step)  # Anything later is damaged.
+            return state
+        state, report = load(self.store.root, template, exact=found.exact, **options)
+        self.job.ever_approximate |= report.ever_approximate
+        return state
+
+    def delete(self, saved: Saved, *, is_tip: bool = False, has_snapshots: bool = False) -> None:
+        """Remove a step and what builds on it.
+
+        Args:
+            has_snapshots: Whether the snapshots are of it, or of what builds on it.
+        """
+        self.wait()
+        job, _, lookout = self._join()
+
+        def remove_snapshots() -> None:
+            if job.snapshots and has_snapshots:
+                job.snapshots.taker.folder.remove(lambda _: True)
+
+        def remove(_: list[None]) -> None:
+            if saved.is_plain:
+                delete_plain(self.store, saved.folder)
+            else:
+                delete_step(job.catalog, saved.step, with_patches_before=is_tip)
+
+        with lookout.quiet():
+            job.peers.agree("delete a step", remove_snapshots, remove, (None, None))
+
+    def save_last_in_full(self) -> None:
+        """Make a checkpoint of the last patch or snapshot: a trainer takes `latest` to be one."""
+        self.wait()
+        job, saver, lookout = self._join()
+        if saver.latest is None or job.durable.has_in_full(step := saver.latest.due.step):
+            return
+        if job.durable.can_save_in_full(saver.latest.due):
+            with lookout.quiet():
+                saver.save_latest_in_full()
+            self.wait()
+        else:
+            _log.warning("Step %d is saved as a patch only. Pass force=True to end a run.", step)
+
+    def _has_just_saved(self, newest: Decision) -> bool:
+        ticket, route, writer = newest.ticket, newest.route, self.job.durable.writer
+        epoch = ticket.generation.epoch if ticket else route and route.entries[-1].name.epoch
+        return bool(writer and (writer.epoch, self._schedule.last) == (epoch, newest.stamp.step))
+
+    def _close(self, *, is_failing: bool) -> None:
+        try:
+            super()._close(is_failing=is_failing)
+        finally:
+            self._signals.close()
+
+
+def _after(background: Background, step: int, then: Callable[[], None] = lambda: None) -> Future:
+    """Ends as the jobs that `background` has now do. If they succeed, it first calls `then`."""
+    outcome: Future[None] = Future()
+
+    def mark() -> None:
+        try:
+            if background.error is None:
+                then()
+        finally:
+            if background.error:
+                outcome.set_exception(background.error)
+            else:
+                outcome.set_result(None)
+
+    background.submit("mark", step, mark)
+    return outcome

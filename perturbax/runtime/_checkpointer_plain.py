@@ -1,0 +1,65 @@
+"""What lies in a `Checkpointer`'s directory as plain Orbax would have written it.
+
+That is the root's metadata, the steps from before the take-over, and any step that was forced in
+behind a later one: a Manager's own saves only go forward.
+"""
+
+import json
+from typing import Any
+
+from etils import epath
+
+from perturbax.cluster import Peers
+from perturbax.durable import Plain, Store
+from perturbax.errors import DamageError
+from perturbax.runtime._checkpointer_ledger import Saved, at
+from perturbax.runtime._checkpointer_orbax import v1
+
+_ROOT = "metadata/_ROOT_METADATA"
+_LABEL, _METRICS = "_CHECKPOINT_METADATA", "metrics/metrics"
+
+
+def write_root_metadata(store: Store, custom_metadata: Any) -> None:
+    """As in Orbax, the first to be given stays."""
+    if store.read(_ROOT, 0, 1) is None:
+        body = {"internal_metadata": {}, "custom_metadata": custom_metadata}
+        store.write(_ROOT, json.dumps(body).encode(), replace=False)
+
+
+def read_root_metadata(store: Store) -> Any:
+    try:
+        return json.loads(store.read(_ROOT) or b"{}").get("custom_metadata") or {}
+    except (ValueError, AttributeError) as error:
+        raise DamageError(f"{store.root}/{_ROOT} cannot be read: {error}. Delete it.") from None
+
+
+def describe_plain(store: Store, plain: Plain) -> Saved:
+    label, metrics = (_read_json(store, plain.folder + key) for key in (_LABEL, _METRICS))
+    nanoseconds = label.get("commit_timestamp_nsecs") if isinstance(label, dict) else None
+    seconds = nanoseconds / 1e9 if isinstance(nanoseconds, int) else 0
+    return Saved(plain.step, at(seconds), metrics, plain.folder, is_plain=True)
+
+
+def write_plain(
+    store: Store, peers: Peers, saved: Saved, checkpointables: dict[str, Any], custom_metadata: Any
+) -> None:
+    """Have Orbax write a step. Call it on all ranks, inside Orbax's context."""
+    if store.root.startswith("s3://"):
+        raise NotImplementedError(
+            f"On S3, px.Checkpointer cannot save step {saved.step} behind a later one. Delete the "
+            "later steps first."
+        )
+    path = epath.Path(store.root) / saved.folder
+    v1().save_checkpointables(
+        path, checkpointables, overwrite=True, custom_metadata=custom_metadata
+    )
+    if saved.metrics is not None:
+        text = json.dumps(saved.metrics).encode()
+        peers.lead("write metrics", lambda: store.write(saved.folder + _METRICS, text))
+
+
+def _read_json(store: Store, key: str) -> Any:
+    try:
+        return json.loads(store.read(key) or b"null")
+    except ValueError:
+        return None

@@ -1,0 +1,80 @@
+"""Scripts for the child processes of `test_checkpointer_levels`. They make their own assertions."""
+
+import contextlib
+import shutil
+import signal
+
+import jax
+import numpy as np
+from pair_worker import at, meet, own
+from states import assert_same_bits
+
+import perturbax as px
+
+
+class Position:
+    """Stateful as Grain's iterators are: each process writes a file of its own."""
+
+    def __init__(self, value=None):
+        self.value, self.name = value, f"process_{jax.process_index()}"
+
+    async def save(self, directory):
+        async def write(text):
+            (await directory.await_creation()).joinpath(self.name).write_text(text)
+
+        return write(str(self.value))
+
+    async def load(self, directory):
+        async def read():
+            self.value = int((directory / self.name).read_text())
+
+        return read()
+
+
+def terminated(folder):
+    checkpointer = px.Checkpointer(folder, full_every=100)
+    for step in range(100, 110):
+        checkpointer.save_async(step, {"w": np.ones(3)})
+        if step == 103:
+            signal.raise_signal(signal.SIGTERM)
+
+
+def pair(folder):
+    jax.config.update("jax_platforms", "cpu")
+    jax.config.update("jax_num_cpu_devices", 2)
+    jax.config.update("jax_disable_most_optimizations", True)
+    px.initialize()
+    rank, options = jax.process_index(), {"full_every": 4, "keep": 3, "local_dir": folder / "local"}
+
+    def save(step, **more):
+        items = {"state": at(step), "data": Position(10 * step + rank)}
+        checkpointer.save_checkpointables_async(step, items, metrics={"n": step}, **more)
+
+    def assert_holds(steps, step):
+        found = [(each.step, each.metrics) for each in checkpointer.checkpoints]
+        assert found == [(n, {"n": n}) for n in steps], found
+        loaded = checkpointer.load_checkpointables(step, {"state": None, "data": Position()})
+        assert_same_bits(own(loaded["state"]), own(at(step)))
+        assert loaded["data"].value == 10 * step + rank
+
+    with (
+        contextlib.suppress(ZeroDivisionError),
+        px.Checkpointer(folder / "run", **options) as checkpointer,
+    ):
+        for step in range(4, 11):
+            save(step)
+        checkpointer.wait()
+        raise ZeroDivisionError
+    meet()
+    if rank == 0:
+        shutil.rmtree(folder / "local" / "host-0")
+    meet()
+
+    with px.Checkpointer(folder / "run", **options) as checkpointer:
+        assert_holds([4, 8, 10], 10)
+        save(6, force=True)
+        checkpointer.delete(4)
+        assert_holds([6, 8, 10], 6)
+        save(11), save(12), save(13)
+    with px.Checkpointer(folder / "run") as checkpointer:
+        assert_holds([6, 8, 12, 13], 13)

@@ -1,0 +1,261 @@
+"""`px.Checkpointer`: what it stores, what it refuses, and the way from Orbax and back."""
+
+import asyncio
+import collections
+import inspect
+import os
+import threading
+
+import grain
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import orbax.checkpoint as older
+import pytest
+from disks import PACK, before_writes, no_space
+from orbax.checkpoint import v1 as ocp
+from states import assert_same_bits, assert_same_types, make_mesh, put, small, zoo
+
+import perturbax as px
+
+pytestmark = pytest.mark.filterwarnings("ignore:Sharding info not provided")
+saving, keeping = ocp.training.save_decision_policies, ocp.training.preservation_policies
+Pair = collections.namedtuple("Pair", "first second")
+
+
+def steps(checkpointer):
+    return [each.step for each in checkpointer.checkpoints]
+
+
+def batches():
+    return iter(grain.MapDataset.range(100).shuffle(seed=0).to_iter_dataset())
+
+
+def with_json():
+    context, registry = ocp.Context(), ocp.handlers.local_registry()
+    context.checkpointables.registry = registry.add(
+        ocp.handlers.JsonHandler, checkpointable_name="config"
+    )
+    return context
+
+
+def test_it_has_all_of_orbaxs_methods_and_arguments():
+    theirs = ocp.training.Checkpointer
+    names = [name for name in vars(theirs) if not name.startswith("_") or name == "__init__"]
+    assert {*names} <= {*vars(px.Checkpointer)}
+    for name in names:
+        if callable(getattr(theirs, name)) and "pytree" not in name:
+            expected, ours = (
+                [(x.name, x.kind, x.default) for x in inspect.signature(f).parameters.values()]
+                for f in (getattr(theirs, name), getattr(px.Checkpointer, name))
+            )
+            assert ours[: len(expected)] == expected, name
+
+
+def test_every_kind_of_leaf_comes_back_with_and_without_an_abstract_tree(tmp_path):
+    mesh = make_mesh()
+    with px.Checkpointer(tmp_path) as checkpointer:
+        checkpointer.save(1, state := zoo(1, mesh))
+        loaded = checkpointer.load(1, zoo(0, mesh))
+        assert_same_bits(loaded, state)
+        assert_same_types(loaded, state)
+        state["python"] = {str(key): value for key, value in state["python"].items()}
+        state["numpy"] = list(state["numpy"])
+        for abstract in None, checkpointer.metadata().metadata:
+            assert_same_bits(loaded := checkpointer.load(1, abstract), state)
+            assert loaded["stacked"].sharding == state["stacked"].sharding
+
+
+def test_containers_and_abstract_leaves_give_what_orbax_gives(tmp_path):
+    w = put(np.arange(8, dtype=np.float32), make_mesh(kind="explicit"), "x")
+    state = {"w": w, "host": np.ones(2), "n": 3, "name": "a", "pair": Pair(1.5, (True, None))}
+    state |= {"empty": [{}, [], (), optax.EmptyState()], "by_number": {0: 1, 10: 2}}
+    changes = [
+        {"w": jnp.zeros(8, jnp.bfloat16), "n": 0.0, "host": jnp.zeros(2)},
+        {"w": np.zeros(8, np.float32), "n": jnp.zeros((), jnp.int32), "name": "other"},
+        {"w": jax.ShapeDtypeStruct, "n": int, "name": str, "host": np.ndarray},
+        {"w": ocp.PLACEHOLDER, "host": None},
+    ]
+    results = []
+    for kind in px.Checkpointer, ocp.training.Checkpointer:
+        with kind(tmp_path / str(len(results))) as checkpointer:
+            checkpointer.save(0, state)
+            abstracts = [None, *(state | each for each in changes)]
+            results.append([checkpointer.load(0, abstract) for abstract in abstracts])
+    assert list(map(repr, results[0])) == list(map(repr, results[1]))
+    assert results[0][0]["w"].sharding == results[1][0]["w"].sharding
+    with px.Checkpointer(tmp_path / "0") as checkpointer:
+        for wrong, message in ({"w": jnp.zeros(3)}, "with shape"), ({"name": 1}, "as a str"):
+            with pytest.raises(KeyError, match=message):
+                checkpointer.load(0, state | wrong)
+
+
+def test_iterators_and_json_belong_to_the_step_of_the_call(tmp_path):
+    data, config = batches(), {"sizes": [1, 2], "name": "é\n"}
+    with px.Checkpointer(tmp_path, context=with_json()) as checkpointer:
+        next(data)
+        checkpointer.save_checkpointables_async(1, {"data": data, "config": config})
+        expected = [next(data) for _ in range(5)]
+        config["sizes"].clear()
+
+    async def in_a_notebook():
+        return reader.load_checkpointables(1, {"data": batches(), "config": None})
+
+    with px.Checkpointer(tmp_path) as reader:
+        loaded = asyncio.run(in_a_notebook())
+        assert [next(loaded["data"]) for _ in range(5)] == expected
+        assert loaded["config"] == {"sizes": [1, 2], "name": "é\n"}
+        assert reader.checkpointables_metadata().metadata == {"data": None, "config": None}
+        with pytest.raises(ValueError, match="must pass an instance"):
+            reader.load_checkpointables(1)
+
+
+def test_a_part_of_an_nnx_model_loads_inside_a_context(tmp_path, nnx):
+    def model(seed):
+        rngs = nnx.Rngs(seed)
+        return nnx.LoRALinear(4, 4, lora_rank=2, rngs=rngs)
+
+    partial = ocp.Context()
+    partial.pytree.loading.partial_load = True
+    abstract = {"model": nnx.state(model(1), nnx.LoRAParam)}
+    with px.Checkpointer(tmp_path) as checkpointer:
+        checkpointer.save_checkpointables(1, {"model": nnx.state(model(0)), "more": small(1)})
+        with pytest.raises(KeyError, match=r"also has 'model.bias.value'.*partial_load"):
+            checkpointer.load_checkpointables(1, abstract)
+        with partial:
+            loaded = checkpointer.load_checkpointables(1, abstract)
+    assert_same_bits(loaded, {"model": nnx.state(model(0), nnx.LoRAParam)})
+
+
+def test_a_response_ends_with_the_write(tmp_path, monkeypatch):
+    go, done = threading.Event(), threading.Event()
+    before_writes(PACK, lambda: go.wait(120), monkeypatch.setattr)
+    with px.Checkpointer(tmp_path) as checkpointer:
+        response = checkpointer.save_async(1, small(1))
+        response.on_complete(lambda saved: saved and done.set())
+        with pytest.raises(TimeoutError):
+            response.result(timeout=0)
+        assert checkpointer.is_saving_in_progress() and checkpointer.latest.step == 1
+        assert checkpointer.save_async(2, small(2)) is None  # The default policy skips meanwhile.
+        assert not done.is_set() and px.history(tmp_path) == []
+        go.set()
+        assert response.result() is True and done.wait(120)
+        assert not checkpointer.is_saving_in_progress() and checkpointer.should_save(2)
+    assert_same_bits(checkpointer.load(None, small(0)), small(1))  # After `close`, as in Orbax.
+    checkpointer.close()
+
+
+def test_a_save_that_fails_removes_nothing(tmp_path, monkeypatch):
+    with ocp.training.Checkpointer(tmp_path) as theirs:
+        theirs.save(1, small(1))
+    with px.Checkpointer(tmp_path, keep=2) as checkpointer:
+        checkpointer.save(2, small(2))
+        with pytest.raises(px.InputError, match="NaN"):
+            checkpointer.save(3, {"w": jnp.full(3, jnp.nan)})
+        with monkeypatch.context() as patch:
+            before_writes(PACK, no_space, patch.setattr)
+            with pytest.raises(px.StorageError, match="No space"):
+                checkpointer.save_async(3, small(3)).result()
+            with pytest.raises(px.StorageError, match="No space"):
+                checkpointer.wait()
+        assert steps(checkpointer) == [each.step for each in px.history(tmp_path)] == [1, 2]
+        assert checkpointer.save(3, small(3))
+        assert steps(checkpointer) == [each.step for each in px.history(tmp_path)] == [2, 3]
+
+
+def test_it_takes_over_from_orbax_and_both_apis_read_what_it_wrote(tmp_path):
+    data, prefixed = batches(), ocp.path.step.standard_name_format(step_prefix="step")
+    with ocp.training.Checkpointer(tmp_path, step_name_format=prefixed) as theirs:
+        next(data)
+        theirs.save_checkpointables(1, {"model": small(1), "data": data}, metrics={"loss": 2.0})
+    (tmp_path / "7.orbax-checkpoint-tmp").mkdir()
+
+    with px.Checkpointer(tmp_path, cleanup_tmp_directories=True) as checkpointer:
+        assert (checkpointer.latest.step, checkpointer.latest.metrics) == (1, {"loss": 2.0})
+        loaded = checkpointer.load_checkpointables(None, {"model": small(0), "data": batches()})
+        assert_same_bits(loaded["model"], small(1))
+        assert next(loaded["data"]) == next(data)
+        checkpointer.save(2, small(2))
+        checkpointer.save_checkpointables(3, {"model": small(3), "data": data})
+        assert checkpointer.latest.path == checkpointer.directory / "full" / "3"
+    assert not (tmp_path / "7.orbax-checkpoint-tmp").exists()
+
+    for step, saved in (2, small(2)), (3, {"model": small(3)}):
+        abstract = jax.tree.map(jnp.zeros_like, saved)
+        with ocp.training.Checkpointer(tmp_path / "full") as theirs:
+            assert steps(theirs) == [2, 3]
+            assert_same_bits(theirs.load(step, abstract, checkpointable_name="default"), saved)
+        assert_same_bits(ocp.load(tmp_path / "full" / str(step), abstract), saved)
+        with older.CheckpointManager(tmp_path / "full") as theirs:
+            assert_same_bits(theirs.restore(step, args=older.args.StandardRestore(abstract)), saved)
+        assert_same_bits(px.load(tmp_path, abstract, step=step)[0], saved)
+
+
+def test_it_goes_on_from_a_managers_run_and_the_other_way_round(tmp_path):
+    with px.Manager(tmp_path, full_every=10) as manager:
+        manager.save(1, small(1), metrics={"loss": 1.0})
+    with px.Checkpointer(tmp_path, full_every=10) as checkpointer:
+        assert checkpointer.latest.metrics == {"loss": 1.0}
+        assert_same_bits(checkpointer.load(None, small(0)), small(1))
+        with pytest.raises(NotImplementedError, match="A Manager saved step 1"):
+            checkpointer.metadata()
+        assert [n for n in range(2, 25) if checkpointer.save(n, small(n))] == [10, 20]
+    with px.Manager(tmp_path, full_every=10) as manager:
+        assert_same_bits(manager.restore(small(0))[0], small(20))
+
+
+def test_an_older_writer_is_refused(tmp_path):
+    with px.Checkpointer(tmp_path) as late, px.Checkpointer(tmp_path) as other:
+        other.save(5, small(5))
+        with pytest.raises(px.SupersededError):
+            late.save(1, small(1))
+        late.reload()
+        assert steps(late) == [5] and not late.should_save(5)
+
+
+def test_the_logger_hears_of_saves_and_loads(tmp_path):
+    class Logger(list):
+        log_entry = list.append
+
+    with px.Checkpointer(tmp_path, logger=(logger := Logger())) as checkpointer:
+        checkpointer.save(4, small(4))
+        checkpointer.load()
+    assert [(x["event_type"], x["step"]) for x in logger] == [("save", 4), ("restore", 4)]
+
+
+def test_what_it_cannot_do_is_refused(tmp_path):
+    casting, padding = ocp.Context(), ocp.Context()
+    casting.array.saving.storage_options.dtype = jnp.bfloat16
+    padding.array.loading.enable_padding_and_truncation = True
+    with pytest.raises(NotImplementedError, match="storage_options.dtype"):
+        px.Checkpointer(tmp_path, context=casting)
+    with pytest.raises(NotImplementedError, match="step_name_format"):
+        px.Checkpointer(
+            tmp_path, step_name_format=ocp.path.step.standard_name_format(step_prefix="a")
+        )
+    with pytest.raises(px.InputError, match="not both"):
+        px.Checkpointer(tmp_path, keep=3, preservation_policy=keeping.LatestN(2))
+    with pytest.raises(px.InputError, match="`save_decision_policy` is 10"):
+        px.Checkpointer(tmp_path, save_decision_policy=10)
+    with pytest.raises(TypeError, match="max_to_keep"):
+        px.Checkpointer(tmp_path, max_to_keep=3)
+    with px.Checkpointer(tmp_path, context=with_json()) as checkpointer:
+        checkpointer.save_checkpointables(1, {"a": small(1), "b": small(2)})
+        with pytest.raises(NotImplementedError, match="only whole steps"):
+            checkpointer.delete(1, checkpointable_name="a")
+        with pytest.raises(NotImplementedError, match="Use `load`"):
+            checkpointer.load_async(1)
+        with padding, pytest.raises(NotImplementedError, match="enable_padding_and_truncation"):
+            checkpointer.load_checkpointables(1)
+        for items, options, message in [
+            ({"config": os.urandom(2**20).hex()}, {}, "over the limit of 1 MiB"),
+            ({"a": object()}, {}, "no handler takes"),
+            ({"metrics": small(2)}, {}, "does not allow 'metrics'"),
+            ({"a": {}}, {}, "is empty"),
+            ({"a": small(2)}, {"custom_metadata": [1]}, "must be a dictionary"),
+            ({"a": small(2)}, {"metrics": {"a": object()}}, "must be JSON"),
+        ]:
+            with pytest.raises(px.InputError, match=message):
+                checkpointer.save_checkpointables(2, items, **options)
+        assert steps(checkpointer) == [1]

@@ -1,0 +1,157 @@
+"""`px.Checkpointer` with patches and snapshots: crashes, damage, signals and several processes."""
+
+import contextlib
+import shutil
+import signal
+
+import checkpointer_worker
+import numpy as np
+import pytest
+from jobs import deadline
+from orbax.checkpoint import v1 as ocp
+from states import assert_same_bits, small
+
+import perturbax as px
+from perturbax.launch.processes import forked
+from perturbax.launch.supervisor import Supervisor
+
+EVERY_TEN = ocp.training.save_decision_policies.FixedIntervalPolicy(10)
+
+
+@pytest.fixture(params=["patches", "snapshots"])
+def opened(request, tmp_path):
+    """Opens a run in which a level is due at every second step, and restores every bit."""
+    level = {"policy": px.checkpoint.round_robin(1), "patch_every": 2}
+    if request.param == "snapshots":
+        level = {"local_dir": tmp_path / "local", "snapshot_every": 2}
+    return lambda: px.Checkpointer(tmp_path / "run", save_decision_policy=EVERY_TEN, **level)
+
+
+def items(step):
+    return {"model": small(step), "notes": {"text": f"step {step}"}}
+
+
+def train(checkpointer, numbers):
+    saved = []
+    for step in numbers:
+        is_due = checkpointer.should_save(step)
+        options = {"metrics": {"n": step}, "custom_metadata": {"at": step}}
+        assert checkpointer.save_checkpointables(step, items(step), **options) == is_due
+        saved += [step] * is_due
+    return saved
+
+
+@contextlib.contextmanager
+def crashing(checkpointer):
+    with contextlib.suppress(ZeroDivisionError), checkpointer:
+        yield checkpointer
+        raise ZeroDivisionError
+
+
+def assert_latest(checkpointer, expected):
+    step = expected[-1]
+    assert [each.step for each in checkpointer.checkpoints] == expected
+    assert (checkpointer.latest.step, checkpointer.latest.metrics) == (step, {"n": step})
+    assert checkpointer.checkpointables_metadata().custom_metadata == {"at": step}
+    assert_same_bits(checkpointer.load(None, small(0), checkpointable_name="model"), small(step))
+    assert_same_bits(checkpointer.load_checkpointables(), items(step))
+
+
+def test_latest_is_the_newest_step_that_can_be_recovered(opened):
+    with crashing(opened()) as checkpointer:
+        assert train(checkpointer, range(1, 16)) == [1, 2, 4, 6, 8, 10, 12, 14]
+        assert_latest(checkpointer, [10, 14])
+    with crashing(opened()) as checkpointer:
+        assert_latest(checkpointer, [10, 14])
+        assert train(checkpointer, range(13, 24)) == [15, 16, 18, 20, 22]
+    with opened() as checkpointer:
+        assert_latest(checkpointer, [10, 20, 22])
+        assert_same_bits(checkpointer.load_checkpointables(10), items(10))
+
+
+def test_a_run_ends_in_a_full_checkpoint_with_or_without_force(opened, tmp_path):
+    with opened() as checkpointer:
+        train(checkpointer, range(9, 13))
+        assert checkpointer.save_checkpointables(12, items(12), force=True)
+        with pytest.raises(ocp.training.errors.StepAlreadyExistsError):
+            checkpointer.save_checkpointables(12, items(12), force=True)
+        train(checkpointer, range(13, 15))
+        checkpointer.reload()
+        assert_latest(checkpointer, [10, 12, 14])
+    abstract = {"model": small(0), "notes": {"text": None}}
+    with px.Checkpointer(tmp_path / "run") as without_levels:
+        assert_latest(without_levels, [10, 12, 14])
+        assert_same_bits(ocp.load(without_levels.latest.path, abstract)["model"], small(14))
+
+
+def test_damage_is_passed_over_before_latest_is_known(opened, tmp_path):
+    with crashing(opened()) as checkpointer:
+        train(checkpointer, range(10, 15))
+    (path,) = [*tmp_path.glob("run/patches/*/*-14"), *tmp_path.glob("local/*/*/*.3.0-*")]
+    path.write_bytes((data := path.read_bytes())[:-9] + bytes([data[-9] ^ 1]) + data[-8:])
+    with pytest.warns(px.DamageWarning, match=path.name):
+        checkpointer = opened()
+    with checkpointer:
+        assert checkpointer.latest.step == 12
+        assert_same_bits(checkpointer.load_checkpointables(), items(12))
+        assert train(checkpointer, [13, 14]) == [13, 14]
+
+
+def test_deleting_goes_back_to_an_earlier_step(opened):
+    with crashing(opened()) as checkpointer:
+        train(checkpointer, [10, 12, 20, 22, 24])
+        checkpointer.delete(checkpointer.latest)
+        assert_latest(checkpointer, [10, 20])
+        train(checkpointer, [21, 22])
+        checkpointer.delete(20)
+        while checkpointer.latest.step > 10:
+            checkpointer.cancel(checkpointer.latest)
+        assert train(checkpointer, [11, 12]) == [11, 12]
+    with opened() as checkpointer:
+        assert_latest(checkpointer, [10, 12])
+
+
+def test_an_approximate_recovery_is_close_and_is_remembered(tmp_path):
+    options = {"save_decision_policy": EVERY_TEN, "policy": px.checkpoint.delta(8)}
+    with crashing(px.Checkpointer(tmp_path, **options)) as checkpointer:
+        assert all(checkpointer.save(step, small(step)) for step in (10, 11))
+    with px.Checkpointer(tmp_path) as exact:
+        assert exact.latest.step == 10
+    with px.Checkpointer(tmp_path, **options) as checkpointer:
+        state = checkpointer.load(checkpointer.latest, small(0))
+        error, drift = (np.abs(x["w"] - small(11)["w"]).max() for x in (state, small(10)))
+        assert state["step"] == 11 and 0 < error < drift / 50
+        checkpointer.save(12, state)
+    assert [each.ever_approximate for each in px.history(tmp_path)][-1]
+
+
+def test_without_its_snapshots_a_run_goes_on_from_the_full_checkpoint(tmp_path):
+    options = {"save_decision_policy": EVERY_TEN, "local_dir": tmp_path / "local"}
+    with crashing(px.Checkpointer(tmp_path / "run", **options)) as checkpointer:
+        train(checkpointer, [10, 11])
+    shutil.rmtree(tmp_path / "local")
+    with px.Checkpointer(tmp_path / "run", **options) as checkpointer:
+        assert_latest(checkpointer, [10])
+
+
+def test_sigterm_saves_the_next_step_and_then_takes_its_course(tmp_path):
+    seen = []
+    before = signal.signal(signal.SIGTERM, lambda *_: seen.append("signal"))
+    try:
+        with px.Checkpointer(tmp_path / "own", save_decision_policy=EVERY_TEN) as checkpointer:
+            assert train(checkpointer, [1]) == []
+            signal.raise_signal(signal.SIGTERM)
+            assert train(checkpointer, [2, 3]) == [2] and seen == ["signal"]
+    finally:
+        signal.signal(signal.SIGTERM, before)
+
+    rank = forked(tmp_path / "log", checkpointer_worker.terminated, tmp_path / "default")({})
+    rank.process.join(120)
+    assert rank.process.exitcode == -signal.SIGTERM, (tmp_path / "log").read_text()
+    assert [each.step for each in px.history(tmp_path / "default")] == [100, 104]
+
+
+def test_two_processes_recover_from_a_lost_host_each_with_its_own_iterator(tmp_path):
+    launch = forked(log := tmp_path / "log", checkpointer_worker.pair, tmp_path)
+    status = Supervisor(launch, 2, print, "abort", hang_timeout=300, tick=deadline(200)).run()
+    assert status == 0, log.read_text()[-6000:]
