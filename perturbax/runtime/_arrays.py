@@ -111,7 +111,9 @@ def _check_constant(path: str, constant: Any) -> None:
         if id(x := waiting.popleft()) in seen or _is_code(x) or isinstance(x, np.generic):
             continue
         seen[id(x)] = x
-        if isinstance(x, (jax.Ref, *_CHANGING)) or hasattr(type(x), "__array__"):
+        if isinstance(x, np.ndarray) and x.dtype.hasobject:  # Such as the devices of a mesh.
+            waiting.extend(x.flat)
+        elif isinstance(x, (jax.Ref, *_CHANGING)) or hasattr(type(x), "__array__"):
             inside = "" if x is constant else f" that holds a {type(x).__name__}"
             raise InputError(
                 f"state{path} is a {type(constant).__name__}{inside}, which would not be saved. "

@@ -34,6 +34,7 @@ class Config:
 def test_constants_come_from_the_template(tmp_path):
     def state(value, name):
         constants = [jax.nn.relu, jnp.tanh, functools.partial(jax.nn.gelu), lambda x: x, Config()]
+        constants += [jax.make_mesh((1,), ("x",)), jax.P("x"), optax.sgd(0.1).init]
         return {"a": [*constants, np.dtype("f4"), b"x", object(), name], "w": jnp.full(3, value)}
 
     template = state(0.0, "valid")
@@ -109,8 +110,11 @@ def test_a_state_with_constants_is_rescued_after_a_notice(tmp_path):
 
 def test_a_reference_comes_back_as_one(tmp_path):
     sharding = jax.NamedSharding(jax.make_mesh((2,), ("x",)), jax.P("x"))
+    lone = jax.new_ref(jnp.float32(2))
     saved, template = (jax.new_ref(jax.device_put(np.full(4, x), sharding)) for x in (1.0, 0.0))
-    restored = round_trip(tmp_path, [saved], [template])[0][0]
+    with jax.set_mesh(sharding.mesh):
+        (restored, lone), _ = round_trip(tmp_path, [saved, lone], [template, lone])
+    assert lone[...].item() == 2
     assert isinstance(restored, jax.Ref) and restored.sharding == template.sharding
     assert (restored[...].tolist(), template[...].tolist()) == ([1] * 4, [0] * 4)
 
