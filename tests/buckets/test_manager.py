@@ -166,7 +166,8 @@ def test_adopting_a_run_of_format_1(root, store, bucket):
     copy(fixture / "delta", root)
     mesh = Mesh(np.array(jax.devices()[:2]), ("hosts",))
     with manager(root, policy=make.POLICIES["delta"]) as run:
-        state, report = run.restore(make.state(0, mesh))
+        with pytest.warns(UserWarning, match="report.extras"):
+            state, report = run.restore(make.state(0, mesh))
         assert (report.step, report.source) == (3, "patches")
         with np.load(fixture / "replayed.npz") as replayed:
             assert np.asarray(state["params"]).tobytes() == replayed["delta.params"].tobytes()
