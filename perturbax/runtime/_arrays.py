@@ -56,7 +56,9 @@ class Translator:
                 found.append(None)
                 strings |= {path: x} if isinstance(x, str) else {}
                 continue
-            x = x[...] if isinstance(x, jax.Ref) else x
+            if isinstance(x, jax.Ref):
+                with jax.set_mesh(None):  # It may be on other devices than the script's mesh.
+                    x = x[...]
             x = OwnRow.of(path, x, self._num_ranks) if is_own else x
             found.append(x)
             values.append(x)
@@ -81,7 +83,8 @@ def from_arrays(template: PyTree, arrays: PyTree) -> PyTree:
             return x
         return jax.new_ref(next(values)) if isinstance(x, jax.Ref) else next(values)
 
-    return treedef.unflatten(map(fill, given))
+    with jax.set_mesh(None):
+        return treedef.unflatten(map(fill, given))
 
 
 def _is_same(treedef: Any, other: Any) -> bool:

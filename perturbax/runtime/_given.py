@@ -60,4 +60,5 @@ class Given:
 
 @functools.lru_cache(maxsize=256)
 def _is_array(kind: type) -> bool:
-    return issubclass(kind, jax.Array | np.ndarray | jax.Ref)
+    """An array with unreduced axes takes no weak reference. It cannot be saved either."""
+    return issubclass(kind, jax.Array | np.ndarray | jax.Ref) and kind.__weakrefoffset__ != 0
