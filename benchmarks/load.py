@@ -3,7 +3,7 @@
     python benchmarks/load.py [--megabytes 192] [--leaves 96] [--repeats 9]
 
 Bytes are what the process asks the operating system for, so they need Linux. Files are in the
-page cache. Each export runs in a new process, and its rise in memory includes any compiling.
+page cache. Each kind of export runs twice in a new process, and compiles only the first time.
 """
 
 import argparse
@@ -47,9 +47,14 @@ def compare(loads, expected, repeats):
 
 
 def measure_export(run, out, kind, step):
+    """The seconds and the rise in memory of an export, and of a second that compiles nothing."""
     jax.devices()
-    memory = common.PeakMemory()
-    return common.seconds(lambda: export(run, out, kind, step=step).where), memory.rise()
+
+    def measure(name):
+        memory = common.PeakMemory()
+        return common.seconds(lambda: export(run, out / name, kind, step=step).where), memory.rise()
+
+    return measure("first"), measure("second")
 
 
 def exports(folder, size):
@@ -57,8 +62,9 @@ def exports(folder, size):
         for kind in "orbax", "safetensors":
             with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
                 arguments = folder / "run", folder / f"{kind}-{step}-out", kind, step
-                seconds, rise = pool.submit(measure_export, *arguments).result()
-            yield source, kind, f"{seconds:.1f}", f"{rise / 2**20:.0f}", f"{rise / size:.2f}"
+                runs = pool.submit(measure_export, *arguments).result()
+            cells = (f"{x / 2**20:.0f} MiB ({x / size:.2f}) in {time:.1f} s" for time, x in runs)
+            yield source, kind, *cells
 
 
 def main():
@@ -90,7 +96,7 @@ def main():
         print(f"The parameters are a third of {size / 2**20:.0f} MiB in {args.leaves} leaves.\n")
         header = ["Parameters alone", "Bytes read over their own", "Seconds: median (range)"]
         common.table(header, compare(loads, expected, args.repeats))
-        header = ["Export from", "As", "Seconds", "Rise in memory, MiB", "Over the state's size"]
+        header = ["Export from", "As", "Rise in memory (over the state)", "Again, compiled"]
         common.table(header, exports(folder, size))
 
 

@@ -23,16 +23,16 @@ batches = iter(examples.shuffle(seed=0).repeat().to_iter_dataset().batch(32))
 
 
 def loss(params, x, y):
-    return jnp.mean((x @ params - y) ** 2)
+    return jnp.mean((x @ params["w"] - y) ** 2)
 
 
 @jax.jit
 def train_step(params, batch):
-    return params - 0.5 * jax.grad(loss)(params, *batch)
+    return jax.tree.map(lambda x, grad: x - 0.5 * grad, params, jax.grad(loss)(params, *batch))
 
 
 with px.Manager(directory, full_every=500, policy=px.checkpoint.delta(2)) as manager:
-    params, report = manager.restore(jnp.zeros((64, 16)))
+    params, report = manager.restore({"w": jnp.zeros((64, 16))})
     if report.source != "fresh":
         # A position belongs to one way of splitting the data among the processes.
         if report.extra is None or len(report.extras) != jax.process_count():

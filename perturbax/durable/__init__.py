@@ -2,7 +2,7 @@
 
 from perturbax.durable._catalog import Catalog, Listing
 from perturbax.durable._destination import Destination
-from perturbax.durable._exporters import Contents, write_orbax, write_safetensors
+from perturbax.durable._exporters import Contents, Part, write_orbax, write_safetensors
 from perturbax.durable._history import History, read_history
 from perturbax.durable._inspect import DirectoryInfo, inspect_directory
 from perturbax.durable._misplaced import check_not_misplaced, run_above
@@ -36,6 +36,7 @@ __all__ = [
     "Node",
     "Origin",
     "Outline",
+    "Part",
     "Patcher",
     "Plain",
     "PlainReader",

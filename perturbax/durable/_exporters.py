@@ -2,7 +2,9 @@
 
 import dataclasses
 import functools
+import itertools
 import json
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -31,6 +33,8 @@ _SAFETENSORS_TYPES = {
 _KEY_IMPLS = "threefry2x32", "rbg", "unsafe_rbg"
 _PACKS = "ocdbt.process_0/"
 
+Part = tuple[int, Box]  # The index of a leaf, and a box of it.
+
 
 @dataclasses.dataclass(frozen=True)
 class Contents:
@@ -38,12 +42,12 @@ class Contents:
 
     Attributes:
         leaves: With the types that they are to have, and each as one shard.
-        fetch: Given boxes, each after the index of its leaf, yields their values in that order.
+        fetch: Given a list of parts, yields the index and the values of each, in any order.
         notes: Where the state came from.
     """
 
     leaves: Sequence[StoredLeaf]
-    fetch: Callable[[list[tuple[int, Box]]], Iterator[np.ndarray]]
+    fetch: Callable[[list[Part]], Iterator[tuple[int, np.ndarray]]]
     notes: dict[str, Any]
 
 
@@ -74,9 +78,12 @@ def write_safetensors(destination: Destination, contents: Contents) -> None:
     text += b" " * (-len(text) % 8)
     chunks = _chunks.chunk_shapes(Schema.whole(leaves))
     parts = [(i, box) for i in order for box in _chunks.chunk_boxes(leaves[i], 0, chunks[i])]
+    sizes = (math.prod(chunks[i]) * leaves[i].numbers.itemsize for i, _ in parts)
+    starts = list(itertools.accumulate(sizes, initial=8 + len(text)))
     with destination.file() as file:
         file.write(len(text).to_bytes(8, "little") + text)
-        for values in contents.fetch(parts):
+        for n, values in contents.fetch(parts):
+            file.seek(starts[n])
             file.write(as_bytes(values).data)
 
 
@@ -102,8 +109,9 @@ def write_orbax(destination: Destination, contents: Contents, nodes: Sequence[No
     view[_keys.LABEL] = json.dumps(label | {"custom_metadata": {EXPORT: contents.notes}}).encode()
 
     with destination.folder() as write:
-        database, values = _ocdbt.RankDatabase(), map(as_bytes, contents.fetch(parts))
-        for batch in _chunks.in_packs(zip(keys, values, strict=True), schema):
+        database = _ocdbt.RankDatabase()
+        found = ((keys[n], as_bytes(values)) for n, values in contents.fetch(parts))
+        for batch in _chunks.in_packs(found, schema):
             for path, data in database.pack((key, x.tobytes()) for key, x in batch).items():
                 write(_PACKS + path, data)
         headers = outline.array_headers(schema, chunks)

@@ -23,6 +23,7 @@ class _Entry(NamedTuple):
     item: str  # Its folder.
     name: str  # In that item.
     zarr3: bool
+    has_every_chunk: bool
 
     @property
     def path(self) -> str:
@@ -94,18 +95,24 @@ def _choose_item(store: Store, folder: str, paths: list[str]) -> list[_Entry]:
 
 def _list_entries(store: Store, item: str) -> list[_Entry]:
     metadata = json.loads(store.read(item + TREE_METADATA) or b"")
-    zarr3 = metadata.get("use_zarr3", False)
-    return [_Entry(node, item, ".".join(node.names), zarr3) for node in parse_nodes(metadata)]
+    how = [bool(metadata.get(x)) for x in ("use_zarr3", "store_array_data_equal_to_fill_value")]
+    return [_Entry(node, item, ".".join(node.names), *how) for node in parse_nodes(metadata)]
 
 
 def _open(store: Store, arrays: list[_Entry]) -> list[ts.TensorStore]:
     if len({(array.item, array.name) for array in arrays}) < len(arrays):
         raise ValueError("Orbax stored two of its leaves under one name")
     opened = {}
-    for item, zarr3 in {(array.item, array.zarr3) for array in arrays}:
+    for item in {array.item for array in arrays}:
         own = [array for array in arrays if array.item == item]
-        ocdbt = store.read(f"{item}manifest.ocdbt", 0, 1) is not None
-        found = _zarr.open_arrays(store, item, [x.name for x in own], ocdbt=ocdbt, zarr3=zarr3)
+        found = _zarr.open_arrays(
+            store,
+            item,
+            [array.name for array in own],
+            ocdbt=store.read(f"{item}manifest.ocdbt", 0, 1) is not None,
+            zarr3=own[0].zarr3,
+            has_every_chunk=own[0].has_every_chunk,
+        )
         opened |= zip(own, found, strict=True)
     return [opened[array] for array in arrays]
 

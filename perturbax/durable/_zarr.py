@@ -17,9 +17,19 @@ _FAILED_REQUEST = re.compile(r"curl_code=|http_response_code='(?!404|416)")
 
 
 def open_arrays(
-    store: Store, item: str, names: Sequence[str], *, ocdbt: bool = True, zarr3: bool = False
+    store: Store,
+    item: str,
+    names: Sequence[str],
+    *,
+    ocdbt: bool = True,
+    zarr3: bool = False,
+    has_every_chunk: bool = False,
 ) -> list[ts.TensorStore]:
-    """The arrays with these names in the folder `item`. Damage raises a `ValueError`."""
+    """The arrays with these names in the folder `item`. Damage raises a `ValueError`.
+
+    Args:
+        has_every_chunk: Whether chunks of zeros were written too, so that a missing one is damage.
+    """
     context = ts.Context(_CONTEXT)
 
     def spec(name: str) -> dict[str, Any]:
@@ -28,7 +38,8 @@ def open_arrays(
             files = {"driver": "ocdbt", "base": store.spec(item), "path": name and f"{name}/"}
             files["cache_pool"] = "cache_pool#ocdbt"
         driver = "zarr3" if zarr3 else "zarr"
-        return {"driver": driver, "kvstore": files, "recheck_cached_metadata": False}
+        options = {"recheck_cached_metadata": False, "fill_missing_data_reads": not has_every_chunk}
+        return {"driver": driver, "kvstore": files, **options}
 
     return _results([ts.open(spec(name), read=True, context=context) for name in names])
 

@@ -62,14 +62,14 @@ def nest(paths: Sequence[Keys], values: Iterable[Any]) -> Any:
     return root.get(None, {})
 
 
-def find_hidden_keys(treedef: PyTreeDef, leaves: Sequence[Leaf]) -> HiddenKeys:
+def find_hidden_keys(treedef: Any, leaves: Sequence[Leaf]) -> HiddenKeys:
     """What shows the order of the children of each container that is registered without keys."""
     if not any("<flat index" in leaf.path for leaf in leaves):
         return ()
     tree = treedef.unflatten(range(treedef.num_leaves))
     paths, found = [path for path, _ in jax.tree.leaves_with_path(tree)], []
 
-    def visit(node: PyTreeDef, first: int, depth: int) -> None:
+    def visit(node: Any, first: int, depth: int) -> None:
         if not (node.num_leaves and (data := node.node_data())):
             return
         children, path = node.children(), paths[first]

@@ -4,11 +4,10 @@ import functools
 import itertools
 import math
 from collections.abc import Iterable, Sequence
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 import jax.numpy as jnp
 import numpy as np
-from jax.tree_util import PyTreeDef
 from msgspec import Struct
 
 from perturbax.formats._fields import Count, NumRanks, Positive, Shape, Sizes, TypeName, require
@@ -135,9 +134,7 @@ class Schema(Struct, frozen=True):
             require(fits, "a leaf's shards and their ranks differ")
 
     @classmethod
-    def of(
-        cls, leaves: Sequence[Leaf], rank: int, num_ranks: int, treedef: PyTreeDef | None = None
-    ) -> Self:
+    def of(cls, leaves: Sequence[Leaf], rank: int, num_ranks: int, treedef: Any = None) -> Self:
         """The schema of a state, as `rank` sees it. All ranks see the same."""
         everyone = Holders.of(np.arange(num_ranks)[None])
         numbers: dict[Holders, int] = {everyone: 0}

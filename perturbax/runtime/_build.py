@@ -32,7 +32,7 @@ def lay_out(x: Any, template: Any) -> Any:
     if not (isinstance(x, jax.Array) and getattr(template, "committed", True)) or is_key(x.dtype):
         return x
     layout = getattr(getattr(template, "format", None), "layout", None)
-    if layout is None or layout == x.format.layout:
+    if layout is None or layout == x.format.layout:  # type: ignore
         return x
     return jax.device_put(x, Format(layout, x.sharding))
 

@@ -19,13 +19,13 @@ def cast_values(values: np.ndarray, dtype: np.dtype, path: str) -> np.ndarray:
     with np.errstate(all="ignore"):
         for start in range(0, source.size, _RUN):
             old, new = _widen(source[start : start + _RUN]), target[start : start + _RUN]
-            new[...] = old if is_complex else old.real
+            new[...] = old if is_complex else np.real(old)
             back = _widen(new)
             wrong = back != old
             if rounds:
                 wrong &= (np.isfinite(back) != np.isfinite(old)) | (np.isnan(back) != np.isnan(old))
                 if old.dtype.kind == "c" and not is_complex:
-                    wrong |= old.imag != 0
+                    wrong |= np.imag(old) != 0
             if wrong.any():
                 raise InputError(
                     f"state{path} holds {old[wrong][0]}, which {dtype} cannot. Keep its type, "

@@ -280,7 +280,8 @@ class Judge:
             if not steps:
                 check_not_misplaced(self._catalog.store)
             needs = "exact=False" if request.is_load else "a policy and exact=False"
-            raise InputError(
+            is_damaged = request.is_load and any(x.step == request.step for x in self._skip)
+            raise (DamageError if is_damaged else InputError)(
                 f"Step {request.step} cannot be restored from {where}. Steps that can: "
                 f"{steps or 'none'}."
                 + (f" Patches count only with {needs}." * (is_patch and not request.approximate))

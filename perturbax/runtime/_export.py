@@ -13,6 +13,7 @@ import numpy as np
 from perturbax.durable import (
     Contents,
     Destination,
+    Part,
     find_origin,
     write_orbax,
     write_safetensors,
@@ -85,10 +86,10 @@ class _Exporter:
                 )
         self.written = leaves = [self._convert(stored[j]) for j in chosen]
 
-        def fetch(parts: list[tuple[int, Box]]) -> Iterator[np.ndarray]:
-            values = _read_in_batches(saved, [(chosen[i], box) for i, box in parts])
-            for (i, _), x in zip(parts, values, strict=True):
-                yield cast_values(x, leaves[i].numbers, leaves[i].path)
+        def fetch(parts: list[Part]) -> Iterator[tuple[int, np.ndarray]]:
+            for n, x in _read_in_batches(saved, [(chosen[i], box) for i, box in parts]):
+                leaf = leaves[parts[n][0]]
+                yield n, cast_values(x, leaf.numbers, leaf.path)
 
         notes = {"step": saved.decision.stamp.step, "exact": saved.decision.exact}
         contents = Contents(leaves, fetch, notes)
@@ -114,31 +115,46 @@ class _Exporter:
         return msgspec.structs.replace(leaf, dtype=self.floats.name, data_dtype=self.floats.name)
 
 
-def _read_in_batches(saved: Saved, parts: list[tuple[int, Box]]) -> Iterator[np.ndarray]:
+def _read_in_batches(saved: Saved, parts: list[Part]) -> Iterator[tuple[int, np.ndarray]]:
+    """The index and the values of each of `parts`."""
     leaves = saved.schema.leaves
     for batch in _batches(saved, parts):
         wanted: list[list[Box]] = [[] for _ in leaves]
-        for j, box in batch:
+        for j, box in (parts[n] for n in batch):
             wanted[j].append(box)
         with reading(saved.where):
             found = saved.read(wanted)
-        yield from (assemble(box, found[j], leaves[j].numbers) for j, box in batch)
+        for n in batch:
+            j, box = parts[n]
+            yield n, assemble(box, found[j], leaves[j].numbers)
         del found
 
 
-def _batches(saved: Saved, parts: list[tuple[int, Box]]) -> Iterator[list[tuple[int, Box]]]:
-    """Only a full checkpoint of today's format yields a part of a shard without reading it all."""
-    route = saved.decision.route
-    may_split = route is not None and len(route.entries) == 1 and route.entries[0].version > 1
+def _batches(saved: Saved, parts: list[Part]) -> Iterator[list[int]]:
     most = min(max(saved.schema.nbytes // _NUM_BATCHES, _LEAST_BATCH), _MOST_BATCH)
-    batch, size = [], 0
-    for j, box in parts:
-        if size >= most and (may_split or j != batch[-1][0]):
+    batch, total = [], 0
+    for some, size in _units(saved, parts):
+        if batch and total + size > most:
             yield batch
-            batch, size = [], 0
-        batch.append((j, box))
-        size += math.prod(box_shape(box)) * saved.schema.leaves[j].numbers.itemsize
+            batch, total = [], 0
+        batch += some
+        total += size
     yield batch
+
+
+def _units(saved: Saved, parts: list[Part]) -> list[tuple[list[int], int]]:
+    """The parts that are best read together, and the bytes that this brings into memory.
+
+    Only a full checkpoint of today's format yields a part of a shard without reading it all.
+    """
+    leaves, route = saved.schema.leaves, saved.decision.route
+    if route and len(route.entries) == 1 and route.entries[0].version > 1:
+        sizes = (math.prod(box_shape(box)) * leaves[j].numbers.itemsize for j, box in parts)
+        return [([n], size) for n, size in enumerate(sizes)]
+    groups, units = {j: tuple(group) for group in saved.tied for j in group}, {}
+    for n, (j, _) in enumerate(parts):
+        units.setdefault(groups.get(j, (j,)), []).append(n)
+    return [(some, sum(leaves[j].nbytes for j in group)) for group, some in units.items()]
 
 
 def _is_under(names: tuple[str, ...], text: str) -> bool:

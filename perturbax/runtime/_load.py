@@ -23,7 +23,7 @@ from perturbax.runtime._checks import check_not_traced, describe_state
 from perturbax.runtime._decision import Decision, RestoreRequest
 from perturbax.runtime._recovery import Consumer, Recovery, Saved, reading
 from perturbax.runtime._report import Report
-from perturbax.runtime._template import Filling
+from perturbax.runtime._template import Filling, on_devices
 
 _TIMEOUT = 3600.0  # Seconds that a rank waits for the others, who may read far more than it does.
 
@@ -65,7 +65,7 @@ def load(
         state, report = everything.state, decision.report(rank, size)
     else:
         check_not_traced(template)
-        leaves = describe_state(arrays := to_arrays(template, size))
+        leaves = describe_state(arrays := to_arrays(on_devices(template), size))
         filling = Filling(arrays, leaves, list(map(_own_boxes, leaves)), request.allow)
         peers = _choose_peers(leaves, request)
         decision = _read(peers, directory, request, filling)

@@ -38,6 +38,7 @@ class Saved(NamedTuple):
     # For each leaf, pieces that cover its wanted boxes. Snapshots can be read only once.
     read: Callable[[Wanted], list[Pieces]]
     nodes: Callable[[], list[Node]] = list  # Its tree as Orbax knows it, if Orbax does.
+    tied: Sequence[Sequence[int]] = ()  # Leaves of which none can be read without the others.
 
 
 class _SpoiltError(Exception):
@@ -131,7 +132,9 @@ class Recovery:
                 schema = reader.index.schema
                 if self.peers.rank == 0 and not self.request.is_load:
                     reader.check_common_files()
-                consume(Saved(decision, reader.where, schema, reader.read, nodes))
+                blocks = reader.index.blocks if len(decision.route.entries) > 1 else None
+                tied = [x.leaves for pool in blocks.pools for x in pool.groups] if blocks else ()
+                consume(Saved(decision, reader.where, schema, reader.read, nodes, tied))
             except BadFileError as error:
                 return error.fault
             return None

@@ -18,7 +18,7 @@ from perturbax.runtime._decision import Decision, RestoreRequest
 from perturbax.runtime._job import Job
 from perturbax.runtime._recovery import Recovery
 from perturbax.runtime._report import Report
-from perturbax.runtime._template import Filling
+from perturbax.runtime._template import Filling, on_devices
 from perturbax.snapshots import Stocktaker
 
 
@@ -32,6 +32,7 @@ class Restored:
 def restore(
     job: Job, request: RestoreRequest, template: PyTree, init: Callable[[], PyTree] | None
 ) -> Restored:
+    template = on_devices(template)
     peers, treedef = job.peers, jax.tree.structure(template)
     layout = StateLayout.of(treedef, describe_state(template), peers.rank, peers.size)
     filling = Filling(template, layout.leaves, layout.boxes(), request.allow, init)

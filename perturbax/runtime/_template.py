@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import msgspec
 import numpy as np
+from jax.sharding import AbstractMesh, NamedSharding
 
 from perturbax.cluster import Peers
 from perturbax.errors import InputError
@@ -17,6 +18,29 @@ from perturbax.runtime._build import build, lay_out
 from perturbax.runtime._casting import cast_values
 from perturbax.runtime._recovery import Saved
 from perturbax.runtime._report import Report
+
+
+def on_devices(template: PyTree) -> PyTree:
+    """`template` with the current mesh in place of the abstract one that `jax.eval_shape` gives."""
+
+    def is_nowhere(x: Any) -> bool:
+        sharding = x.sharding if isinstance(x, jax.ShapeDtypeStruct) else None
+        return isinstance(sharding, NamedSharding) and isinstance(sharding.mesh, AbstractMesh)
+
+    def place(path: Any, x: Any) -> Any:
+        if not is_nowhere(x):
+            return x
+        if x.sharding.mesh.empty:
+            return jax.ShapeDtypeStruct(x.shape, x.dtype, weak_type=x.weak_type)
+        if (mesh := jax.sharding.get_mesh()).shape != x.sharding.mesh.shape:
+            raise InputError(
+                f"state{jax.tree_util.keystr(path)} is on an abstract mesh, which has no devices. "
+                "Make this call inside `jax.set_mesh`, or give the leaf a sharding on a real mesh."
+            )
+        return x.update(sharding=NamedSharding(mesh, x.sharding.spec))
+
+    needs_devices = any(map(is_nowhere, jax.tree.leaves(template)))
+    return jax.tree.map_with_path(place, template) if needs_devices else template
 
 
 @dataclasses.dataclass

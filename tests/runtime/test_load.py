@@ -119,7 +119,7 @@ def test_damage_counts_only_in_what_is_read(run):
     with pytest.warns(px.DamageWarning, match="Loaded step 1 .* does not match its digest"):
         assert_same_bits(px.load(run, params(0))[0], params(1))
     for arguments in {"directory": run, "step": 4}, {"directory": run / "full/4"}:
-        with pytest.raises(px.PerturbaxError, match="does not match its digest"):
+        with pytest.raises(px.DamageError, match="does not match its digest"):
             px.load(**arguments)
 
 

@@ -1,6 +1,9 @@
 """A run of plain Orbax adopts perturbax, leaves it, and comes back."""
 
 import contextlib
+import runpy
+import sys
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -176,3 +179,22 @@ def test_a_later_step_of_another_model_is_passed_over_with_a_warning(tmp_path):
     ocp.PyTreeCheckpointer().save(tmp_path / "5", {"w": small(5)["w"]})
     with pytest.warns(UserWarning, match="Passed over step 5 of plain Orbax's"):
         assert go_on(tmp_path, [])[1].step == 1
+
+
+def test_a_missing_chunk_is_not_read_as_zeros(tmp_path):
+    ocp.Checkpointer(ocp.PyTreeCheckpointHandler(use_ocdbt=False)).save(tmp_path / "5", small(5))
+    (tmp_path / "5/w/0.0").unlink()
+    with pytest.raises(px.DamageError, match="cannot be read"):
+        px.load(tmp_path)
+
+
+@pytest.mark.parametrize("position", [{"next_index": 64}, None])
+def test_the_grain_example_never_starts_its_data_again(tmp_path, monkeypatch, position):
+    items = {"state": ocp.args.StandardSave({"w": np.zeros((64, 16), np.float32)})}
+    items |= {"input": ocp.args.JsonSave(position)} if position else {}
+    with ocp.CheckpointManager(tmp_path) as plain:
+        plain.save(2, args=ocp.args.Composite(**items))
+    monkeypatch.setattr(sys, "argv", ["grain_input", str(tmp_path), "3"])
+    with contextlib.nullcontext() if position else pytest.raises(SystemExit, match="no input"):
+        runpy.run_path(str(Path(__file__).parents[2] / "examples/grain_input.py"))
+    assert px.load(tmp_path)[1].extra == (position and {"next_index": 96})

@@ -14,6 +14,7 @@ import orbax.checkpoint as ocp
 import pytest
 from hypothesis import strategies as st
 from jax.experimental.layout import Format, Layout
+from jax.sharding import NamedSharding
 from states import assert_same_bits, assert_same_types, make_mesh, normal, put, small
 
 import perturbax as px
@@ -246,3 +247,17 @@ def test_a_device_layout_is_kept(tmp_path, on_mesh):
             found = read(tmp_path, {"w": like})[0]["w"]
             assert found.format == w.format
             np.testing.assert_array_equal(found, values)
+
+
+def test_a_template_from_eval_shape_is_on_the_current_mesh(tmp_path):
+    state = small(1, mesh := make_mesh(kind="explicit"))
+    save(tmp_path, state)
+    with jax.set_mesh(mesh):
+        template = jax.eval_shape(lambda x: jax.tree.map(jnp.negative, x), state)
+        for read in px.load, restore:
+            found, _ = read(tmp_path, template)
+            assert_same_bits(found, state)
+            assert found["w"].sharding == state["w"].sharding
+    nowhere = NamedSharding(mesh.abstract_mesh, jax.P("x"))
+    with pytest.raises(px.InputError, match=r"state\['w'\] is on an abstract mesh"):
+        px.load(tmp_path, {"w": jax.ShapeDtypeStruct((64, 64), np.float32, sharding=nowhere)})
