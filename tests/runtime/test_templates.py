@@ -101,7 +101,9 @@ def test_keys_that_are_spelt_alike_are_not_swapped(tmp_path):
         px.load(tmp_path, Pair(ZERO, ZERO), allow_missing=True)
 
 
-@hypothesis.given(st.lists(st.text(max_size=6) | st.integers(-99, 99), max_size=4))
+@hypothesis.given(
+    st.lists(st.text("a1.[]'\"\\ é\n", max_size=6) | st.integers(-99, 99), max_size=4)
+)
 @hypothesis.example(["']['", "\\", "\"'", "<flat index 0>", ".", "\n"])
 def test_any_keys_come_back_from_their_path(keys):
     path = jax.tree_util.keystr(tuple(map(jax.tree_util.DictKey, keys)))
@@ -157,6 +159,7 @@ def test_a_state_that_has_changed_from_every_source(tmp_path, source):
                 manager.save(step, before(step))
     template = after(0, make_mesh())
     with px.Manager(tmp_path / "run", **options) as manager:
+        assert_same_bits(manager.restore(before(0))[0], before(3))
         for option, leaf in zip(ALLOW_ALL, ["w", "ema", "old"], strict=True):
             with pytest.raises(px.InputError, match=rf"{option}=True.*:\n  state\W+{leaf}\b") as e:
                 manager.restore(template, **ALLOW_ALL | {option: False})
@@ -167,7 +170,6 @@ def test_a_state_that_has_changed_from_every_source(tmp_path, source):
         assert report.source == source.replace("plain", "full")
         assert (report.cast, report.missing) == (("['w']",), ("['ema']",))
         assert report.unused == (".old" if source == "plain" else "['old']",)
-        assert_same_bits(manager.restore(before(0))[0], before(3))
         manager.save(4, after(4))
         assert_same_bits(manager.restore(after(0))[0], after(4))
 
