@@ -82,9 +82,11 @@ def _find_ours(folder: Store, name: Name) -> Origin | None:
     if parent and is_in_run and (run := _above(parent)):
         catalog = Catalog(run)
         with contextlib.suppress(DamageError):
-            for other in catalog.scan().names():
+            for other in (listing := catalog.scan()).names():
                 if other[:2] == name[:2] and (record := catalog.read(other)):
-                    return Origin(catalog, record)
+                    return Origin(
+                        catalog, catalog.add_metrics(record, listing.metrics.get(other, ()))
+                    )
     if not folder.folders(f"{_keys.ITEM}/perturbax/"):
         return None
     stamp = Stamp(name.step, read_notes(folder, Plain(name.step, ""))[0] or 0.0, False)

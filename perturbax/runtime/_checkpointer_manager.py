@@ -20,8 +20,9 @@ from perturbax.runtime._advice import Advice
 from perturbax.runtime._background import Background
 from perturbax.runtime._checkpointer_ledger import Ledger, Saved
 from perturbax.runtime._checkpointer_survey import request_for, survey
-from perturbax.runtime._decision import Decision, Judge
+from perturbax.runtime._decision import Decision
 from perturbax.runtime._job import Job
+from perturbax.runtime._judge import Judge
 from perturbax.runtime._load import load
 from perturbax.runtime._manager import Manager
 from perturbax.runtime._preemption import Notices

@@ -22,7 +22,8 @@ from perturbax.formats import Schema, Wanted, pair_paths
 from perturbax.layout.boxes import Pieces, assemble
 from perturbax.layout.leaves import Leaf
 from perturbax.runtime._casting import cast_values
-from perturbax.runtime._decision import Decision, Judge, RestoreRequest
+from perturbax.runtime._decision import Decision, RestoreRequest
+from perturbax.runtime._judge import Judge
 from perturbax.snapshots import Placement, Salvage, Stocktaker
 
 _MOST_FRUITLESS = 20  # Attempts in a row that a live writer spoils by removing what they read.
