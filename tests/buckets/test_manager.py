@@ -120,6 +120,16 @@ def test_clean_up_leaves_nothing_behind_and_spares_the_users_files(root, store):
     assert sorted(key.rpartition(".")[2] for key in rest) == ["commit", "commits/beacon", "writer"]
 
 
+def test_the_best_stays_by_metrics_that_came_later(root, store):
+    best = ocp.checkpoint_managers.BestN(get_metric_fn=lambda score: score, n=1)
+    with manager(root, keep=best) as writer:
+        for step, score in {10: 1, 20: 3, 30: 2}.items():
+            writer.save(step, small(step))
+            writer.save(step, small(step), metrics=score)
+    assert [(x.step, x.metrics) for x in px.history(root)] == [(20, 3), (30, 2)]
+    assert not find(store, "*full-10*")
+
+
 def test_damage_is_named_by_restore_and_inspect(root, store):
     save(root, [1, 10, 11, 12], **PATCHES)
     result = inspect(root)
