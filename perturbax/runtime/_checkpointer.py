@@ -9,6 +9,7 @@ from typing import Any, NoReturn, Self
 
 import jax
 from etils import epath
+from orbax.checkpoint import v1
 from orbax.checkpoint.logging import step_statistics
 
 from perturbax.counts import whole_number
@@ -24,7 +25,6 @@ from perturbax.runtime._checkpointer_orbax import (
     active_context,
     check_context,
     inside,
-    v1,
 )
 from perturbax.runtime._checkpointer_plain import read_root_metadata, write_root_metadata
 from perturbax.runtime._checkpointer_run import Run
@@ -67,12 +67,12 @@ class Checkpointer:
         logger: Any = None,
         **settings: Any,
     ) -> None:
-        self._context = v1().Context(context or active_context())
+        self._context = v1.Context(context or active_context())
         check_context(self._context)
         if step_name_format is not None and step_name_format.build_name(7) != "7":
             raise NotImplementedError(
                 "px.Checkpointer names its folders by the step alone. Leave `step_name_format` "
-                "out: steps that Orbax saved with a prefix or with leading zeros are still found."
+                "out: the run still goes on from the last step that Orbax saved with it."
             )
         root_metadata, self._logger = _as_dictionary(custom_metadata), logger
         self._rules = Rules.of(save_decision_policy, preservation_policy, settings)
@@ -214,7 +214,7 @@ class Checkpointer:
         check_names({} if abstract is None else abstract)
         if saved.is_plain:
             with inside(context):
-                loaded = v1().load_checkpointables(self.directory / saved.folder, abstract)
+                loaded = v1.load_checkpointables(self.directory / saved.folder, abstract)
         elif contents := Contents.of((found := self._locate(saved)).extras):
             loaded = contents.load(context, abstract, lambda some: manager.read(found, some))
         elif set(abstract or ()) <= {STATE}:  # A Manager saved it.
@@ -244,24 +244,24 @@ class Checkpointer:
         """`CheckpointMetadata` with the abstract tree of "state", or else of the first pytree."""
         saved = self._find(step)
         if saved.is_plain:
-            return self._describe_plain(saved, v1().metadata)
+            return self._describe_plain(saved, v1.metadata)
         contents = self._contents(saved)
         if not (names := sorted(contents.descriptions, key=lambda name: (name != STATE, name))):
-            raise v1().errors.InvalidLayoutError(f"Step {saved.step} holds no pytree.")
+            raise v1.errors.InvalidLayoutError(f"Step {saved.step} holds no pytree.")
         return self._describe(saved, contents.metadata()[names[0]], contents.custom_metadata or {})
 
     def checkpointables_metadata(self, step: Step = None) -> Any:
         """`CheckpointMetadata` with an abstract tree for each pytree, and None for all else."""
         saved = self._find(step)
         if saved.is_plain:
-            return self._describe_plain(saved, v1().checkpointables_metadata)
+            return self._describe_plain(saved, v1.checkpointables_metadata)
         contents = self._contents(saved)
         return self._describe(saved, contents.metadata(), contents.custom_metadata or {})
 
     def root_metadata(self) -> Any:
         """`RootMetadata`, with the `custom_metadata` that was first given for this directory."""
         custom = read_root_metadata(self._store)
-        return v1().training.RootMetadata(directory=self.directory, custom_metadata=custom)
+        return v1.training.RootMetadata(directory=self.directory, custom_metadata=custom)
 
     def delete(
         self, step: Step, *, checkpointable_name: str | None = None, missing_ok: bool = False
@@ -352,7 +352,7 @@ class Checkpointer:
         if not checkpointables:
             raise InputError("There are no checkpointables to save. Pass at least one.")
         if run.ledger.find_listed(step) and not overwrite:
-            raise v1().training.errors.StepAlreadyExistsError(f"Step {step} already exists.")
+            raise v1.training.errors.StepAlreadyExistsError(f"Step {step} already exists.")
         if (plan := run.plan(step, force=force, overwrite=overwrite)).kind is None:
             return None
         labels = as_json("metrics", metrics), _as_dictionary(custom)
@@ -375,7 +375,7 @@ class Checkpointer:
         number = max(steps, default=None) if step is None else _number(step)
         if number is None or number not in steps:
             what = "No checkpoint was found" if step is None else f"Step {number} was not found"
-            raise v1().training.errors.StepNotFoundError(f"{what} in {self._store.root}.")
+            raise v1.training.errors.StepNotFoundError(f"{what} in {self._store.root}.")
         return steps[number]
 
     def _locate(self, saved: Saved) -> Any:
@@ -392,7 +392,7 @@ class Checkpointer:
 
     def _describe(self, saved: Saved, metadata: Any = None, custom: Any = None) -> Any:
         nanoseconds = int(saved.time.timestamp() * 1e9)
-        return v1().training.CheckpointMetadata(
+        return v1.training.CheckpointMetadata(
             saved.step,
             self.directory / saved.folder,
             metadata=metadata,
@@ -419,7 +419,7 @@ def _one_tree(name: str, state: PyTree) -> dict[str, PyTree]:
 
 
 def _number(step: Step) -> int:
-    return step.step if isinstance(step, v1().training.CheckpointMetadata) else operator.index(step)
+    return step.step if isinstance(step, v1.training.CheckpointMetadata) else operator.index(step)
 
 
 def _as_dictionary(custom_metadata: Any) -> dict[str, Any] | None:

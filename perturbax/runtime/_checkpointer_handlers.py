@@ -15,10 +15,11 @@ from typing import Any
 
 from etils import epath
 from msgspec import Struct
+from orbax.checkpoint import v1
 
 from perturbax.errors import DamageError, InputError
 from perturbax.formats import stays_inside
-from perturbax.runtime._checkpointer_orbax import MismatchError, inside, v1
+from perturbax.runtime._checkpointer_orbax import MismatchError, inside
 from perturbax.runtime._checkpointer_trees import is_tree
 
 
@@ -45,10 +46,10 @@ class _Created:
 
 def choose_handler(context: Any, name: str, value: Any) -> type | None:
     """The handler that Orbax would save `value` with, or None for a pytree."""
-    registry, trees = context.checkpointables.registry, v1().handlers.PyTreeHandler
+    registry, trees = context.checkpointables.registry, v1.handlers.PyTreeHandler
     if value is None:
         raise InputError(f"The checkpointable {name!r} is None. Leave it out.")
-    if registry.has(name) and not isinstance(value, v1().StatefulCheckpointable):
+    if registry.has(name) and not isinstance(value, v1.StatefulCheckpointable):
         kind = registry.get(name)
         if kind is trees and not is_tree(value):
             raise InputError(f"{name!r} has a leaf that is not an array, a number or a string.")

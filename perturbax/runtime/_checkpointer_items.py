@@ -60,7 +60,7 @@ def as_json(name: str, value: Any) -> Any:
 
 
 def split(
-    context: Any, checkpointables: dict[str, Any], custom_metadata: Any
+    context: Any, checkpointables: dict[str, Any], custom_metadata: Any, describer: trees.Describer
 ) -> tuple[PyTree, Any]:
     """The state, and this rank's `extra`."""
     note, state, is_first = _Note({}), {}, jax.process_index() == 0
@@ -68,11 +68,11 @@ def split(
         if kind := handlers.choose_handler(context, name, value):
             note.files[name] = handlers.save_files(context, kind, value)
             continue
-        if not jax.tree.leaves(value, lambda x: x is None):
+        if not (jax.tree.leaves(value) or jax.tree.leaves(value, lambda x: x is None)):
             raise InputError(f"The checkpointable {name!r} is empty. Leave it out.")
         state[name] = trees.without_strings(value)
         if is_first:
-            note.descriptions[name] = trees.describe_tree(value)
+            note.descriptions[name] = describer.describe(name, value)
     if is_first:
         note.custom_metadata = json.dumps(custom_metadata)
     packed = base64.b64encode(zlib.compress(msgspec.json.encode(note), 1)).decode()

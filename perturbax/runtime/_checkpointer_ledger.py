@@ -10,10 +10,10 @@ from collections.abc import Sequence
 from typing import Any, Self
 
 from msgspec import Struct
+from orbax.checkpoint import v1
 
 from perturbax.counts import whole_number
 from perturbax.errors import InputError
-from perturbax.runtime._checkpointer_orbax import v1
 
 _NEVER = 2**62  # As `full_every`, where Orbax's policy says when.
 _PATCHES_PER_CHAIN, _PATCH_EVERY = 48, 8  # The latter where no interval in steps is known.
@@ -52,7 +52,7 @@ class Ledger(Struct, frozen=True):
     def adding(self, saved: Saved, policy: Any) -> Self:
         """With one more checkpoint, and without those that the preservation `policy` lets go."""
         listed = [*self.without(saved.step).listed, saved]
-        context = v1().training.preservation_policies.PreservationContext()
+        context = v1.training.preservation_policies.PreservationContext()
         marks = zip(listed, policy.should_preserve(listed, context=context), strict=True)
         newest = max(each.step for each in listed)
         kept = tuple(each for each, stays in marks if stays or each.step == newest)
@@ -80,7 +80,7 @@ class Rules:
 
     @classmethod
     def of(cls, decision: Any, preservation: Any, given: dict[str, Any]) -> Self:
-        saving, keeping = v1().training.save_decision_policies, v1().training.preservation_policies
+        saving, keeping = v1.training.save_decision_policies, v1.training.preservation_policies
         settings = dict(given)
         if "keep" in settings:
             if preservation is not None:
@@ -128,11 +128,11 @@ class Rules:
         """
         if self.decision is None:
             return False
-        context = v1().training.save_decision_policies.DecisionContext(
+        context = v1.training.save_decision_policies.DecisionContext(
             is_saving_in_progress=writing is not None,
             in_progress_step=writing,
             reached_preemption=is_preempted,
-            multiprocessing_options=v1().options.MultiprocessingOptions().v0(),
+            multiprocessing_options=v1.options.MultiprocessingOptions().v0(),
             cancel_in_progress_save=lambda: None,  # The next save waits for it instead.
         )
         return bool(self.decision.should_save(Saved(step, now()), list(earlier), context=context))

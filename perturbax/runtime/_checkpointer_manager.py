@@ -168,7 +168,7 @@ class AdaptedManager(Manager):
             state, report = self.restore(template, **options)
             self._schedule.restart(report.step, report.step)  # Anything later is damaged.
             return state
-        state, report = load(self.store.root, template, exact=found.exact, **options)
+        state, report = load(self.store.root, template, exact=False, **options)
         self.job.ever_approximate |= report.ever_approximate
         return state
 

@@ -1,8 +1,9 @@
-"""What `Checkpointer` takes from Orbax's newer API: its types, its context and its errors."""
+"""Orbax's context and errors, as `Checkpointer` follows them."""
 
 import contextvars
-import functools
 from typing import Any
+
+from orbax.checkpoint import v1
 
 from perturbax.errors import InputError
 
@@ -13,21 +14,13 @@ class MismatchError(InputError, KeyError):
     __str__ = InputError.__str__  # A `KeyError` would put the message in quotes.
 
 
-@functools.cache
-def v1() -> Any:
-    """`orbax.checkpoint.v1`, which takes too long to import for programs that never use it."""
-    from orbax.checkpoint import v1
-
-    return v1
-
-
 def active_context(default: Any = None) -> Any:
     """The context of the innermost `with ocp.Context()` block, or else `default`.
 
     Raises:
         NotImplementedError: It has an option that cannot be honoured.
     """
-    kind = v1().Context
+    kind = v1.Context
     entered = (value for value in contextvars.copy_context().values() if isinstance(value, kind))
     context = next(entered, default) or kind()
     check_context(context)
@@ -36,7 +29,7 @@ def active_context(default: Any = None) -> Any:
 
 def inside(context: Any) -> Any:
     """For `with`. A context that is entered twice is left too early, so this is a copy."""
-    return v1().Context(context)
+    return v1.Context(context)
 
 
 def check_context(context: Any) -> None:

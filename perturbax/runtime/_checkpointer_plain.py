@@ -4,19 +4,36 @@ That is the root's metadata, the steps from before the take-over, and any step t
 behind a later one: a Manager's own saves only go forward.
 """
 
+import dataclasses
 import json
 from typing import Any
 
 from etils import epath
+from orbax.checkpoint import v1
 
 from perturbax.cluster import Peers
-from perturbax.durable import Plain, Store
+from perturbax.durable import History, Origin, Plain, Store
 from perturbax.errors import DamageError
 from perturbax.runtime._checkpointer_ledger import Saved, at
-from perturbax.runtime._checkpointer_orbax import v1
 
 _ROOT = "metadata/_ROOT_METADATA"
 _LABEL, _METRICS = "_CHECKPOINT_METADATA", "metrics/metrics"
+
+
+class Directory(Origin):
+    """A run, with those steps of plain Orbax's that its `Checkpointer` would list."""
+
+    def history(self) -> History:
+        history, store = super().history(), self.catalog.store
+        numbered = [each for each in history.plain if each.is_numbered]
+        # A Manager has no use for a step without a pytree, such as that of an iterator alone.
+        known = {each.folder for each in numbered}
+        for name in store.folders("", ["commits/", "full/", "patches/", "spare/"]):
+            if name.isascii() and name.isdigit() and (folder := f"{name}/") not in known:
+                numbered += [Plain(int(name), folder)] * bool(_commit_time(store, folder))
+        # Beside numbered steps, a folder such as "best_100" is the user's own.
+        plain = sorted(numbered) if numbered or history.records else history.plain
+        return dataclasses.replace(history, plain=plain)
 
 
 def write_root_metadata(store: Store, custom_metadata: Any) -> None:
@@ -34,9 +51,7 @@ def read_root_metadata(store: Store) -> Any:
 
 
 def describe_plain(store: Store, plain: Plain) -> Saved:
-    label, metrics = (_read_json(store, plain.folder + key) for key in (_LABEL, _METRICS))
-    nanoseconds = label.get("commit_timestamp_nsecs") if isinstance(label, dict) else None
-    seconds = nanoseconds / 1e9 if isinstance(nanoseconds, int) else 0
+    seconds, metrics = _commit_time(store, plain.folder), _read_json(store, plain.folder + _METRICS)
     return Saved(plain.step, at(seconds), metrics, plain.folder, is_plain=True)
 
 
@@ -50,12 +65,17 @@ def write_plain(
             "later steps first."
         )
     path = epath.Path(store.root) / saved.folder
-    v1().save_checkpointables(
-        path, checkpointables, overwrite=True, custom_metadata=custom_metadata
-    )
+    v1.save_checkpointables(path, checkpointables, overwrite=True, custom_metadata=custom_metadata)
     if saved.metrics is not None:
         text = json.dumps(saved.metrics).encode()
         peers.lead("write metrics", lambda: store.write(saved.folder + _METRICS, text))
+
+
+def _commit_time(store: Store, folder: str) -> float:
+    """In seconds since 1970; 0 if there is none."""
+    label = _read_json(store, folder + _LABEL)
+    nanoseconds = label.get("commit_timestamp_nsecs") if isinstance(label, dict) else None
+    return nanoseconds / 1e9 if isinstance(nanoseconds, int) else 0
 
 
 def _read_json(store: Store, key: str) -> Any:

@@ -11,6 +11,7 @@ from perturbax.runtime._checkpointer_ledger import KeepListed, Ledger, Rules, Sa
 from perturbax.runtime._checkpointer_manager import AdaptedManager, Response
 from perturbax.runtime._checkpointer_orbax import inside
 from perturbax.runtime._checkpointer_plain import write_plain
+from perturbax.runtime._checkpointer_trees import Describer
 
 
 class Plan(NamedTuple):
@@ -32,7 +33,7 @@ class Run:
     def __init__(self, directory: Any, rules: Rules) -> None:
         self._rules, self._keep, self._writes = rules, KeepListed(), list[_Write]()
         self.manager = AdaptedManager(directory, keep=self._keep, **rules.settings)
-        self.ledger = Ledger()
+        self.ledger, self._describer = Ledger(), Describer()
 
     @property
     def is_writing(self) -> bool:
@@ -76,7 +77,8 @@ class Run:
         if self.ledger.is_before_last_listed(step):
             response = self._save_behind(saved, context, items, custom)
         else:
-            response = self._save_ahead(plan, saved, *split(context, items, custom))
+            state, extra = split(context, items, custom, self._describer)
+            response = self._save_ahead(plan, saved, state, extra)
         if plan.is_preempted:
             self._stop()
         return response

@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from perturbax.durable import Catalog, Fault, History, Listing, Origin
+from perturbax.durable import Catalog, Fault, History, Listing
 from perturbax.durable.probing import find_fault
 from perturbax.formats import Stamp
 from perturbax.runtime._checkpointer_ledger import Ledger, Saved, at
-from perturbax.runtime._checkpointer_plain import describe_plain
+from perturbax.runtime._checkpointer_plain import Directory, describe_plain
 from perturbax.runtime._decision import Decision, RestoreRequest
 from perturbax.runtime._job import Job
 from perturbax.runtime._judge import Judge
@@ -39,7 +39,7 @@ def survey(job: Job, *, probe: bool) -> Survey:
     peers, judges, stock = job.peers, [], None
 
     def look() -> list[str]:
-        judges.append(Judge(Origin(job.catalog), request_for(job, None)))
+        judges.append(Judge(Directory(job.catalog), request_for(job, None)))
         return sorted(judges[0].history.listing.epochs)
 
     epochs = peers.lead("look for checkpoints", look, list[str])
@@ -99,12 +99,17 @@ def _list(catalog: Catalog, history: History, newest: Decision) -> Ledger:
     if newest.source == "fresh":
         return Ledger()
     last = newest.stamp.step  # What lies beyond it is damaged, or was abandoned.
-    found = {x.step: describe_plain(catalog.store, x) for x in history.plain if x.step <= last}
+    plain = (x for x in history.plain if x.is_numbered and x.step <= last)
+    found = {x.step: describe_plain(catalog.store, x) for x in plain}
     counted = (x.stamp for x in history.fulls if x.counts and x.name.step <= last)
     found |= {stamp.step: _saved(stamp, is_full=True) for stamp in counted}
     listed = tuple(found[step] for step in sorted(found))
+    if last in found:
+        return Ledger(listed)
+    if newest.plain:  # It has a prefix. The run goes on from it, but no policy may remove it.
+        return Ledger(listed, describe_plain(catalog.store, newest.plain))
     is_full = any(record.name.step == last for record in history.fulls)
-    return Ledger(listed, None if last in found else _saved(newest.stamp, is_full=is_full))
+    return Ledger(listed, _saved(newest.stamp, is_full=is_full))
 
 
 def _saved(stamp: Stamp, *, is_full: bool) -> Saved:

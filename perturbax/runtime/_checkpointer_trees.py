@@ -74,10 +74,32 @@ def is_tree(tree: Any) -> bool:
 
 
 def without_strings(tree: PyTree) -> PyTree:
+    if not any(isinstance(x, str) for x in jax.tree.leaves(tree)):
+        return tree
     return jax.tree.map(lambda x: None if isinstance(x, str) else x, tree)
 
 
-def describe_tree(tree: PyTree) -> Description:
+class Describer:
+    """Describes named trees. Most are as at the last save, which is quicker to find out."""
+
+    def __init__(self) -> None:
+        self._last: dict[str, tuple[Any, Description]] = {}
+
+    def describe(self, name: str, tree: PyTree) -> Description:
+        leaves, treedef = jax.tree.flatten(tree)
+        signature = treedef, list(map(_signature, leaves))
+        if name not in self._last or self._last[name][0] != signature:
+            self._last[name] = signature, _describe_tree(tree)
+        return self._last[name][1]
+
+
+def _signature(x: Any) -> Any:
+    if hasattr(x, "shape"):
+        return type(x), x.shape, x.dtype, getattr(x, "sharding", None)
+    return x if isinstance(x, str) else type(x)
+
+
+def _describe_tree(tree: PyTree) -> Description:
     meshes: dict[Mesh, int] = {}
 
     def describe(keys: _Keys, x: Any) -> Node:

@@ -14,6 +14,7 @@ import optax
 import orbax.checkpoint as older
 import pytest
 from disks import PACK, before_writes, no_space
+from orbax.checkpoint import pathways
 from orbax.checkpoint import v1 as ocp
 from states import assert_same_bits, assert_same_types, make_mesh, put, small, zoo
 
@@ -116,10 +117,14 @@ def test_a_part_of_an_nnx_model_loads_inside_a_context(tmp_path, nnx):
         rngs = nnx.Rngs(seed)
         return nnx.LoRALinear(4, 4, lora_rank=2, rngs=rngs)
 
-    partial = ocp.Context()
+    context = ocp.Context()  # As Tunix makes it.
+    context.asynchronous.timeout_secs = 1200
+    context.pathways_options.checkpointing_impl = pathways.CheckpointingImpl.from_options()
+    partial = ocp.Context(context)
     partial.pytree.loading.partial_load = True
     abstract = {"model": nnx.state(model(1), nnx.LoRAParam)}
-    with px.Checkpointer(tmp_path) as checkpointer:
+    names = ocp.path.step.standard_name_format()
+    with px.Checkpointer(tmp_path, context=context, step_name_format=names) as checkpointer:
         checkpointer.save_checkpointables(1, {"model": nnx.state(model(0)), "more": small(1)})
         with pytest.raises(KeyError, match=r"also has 'model.bias.value'.*partial_load"):
             checkpointer.load_checkpointables(1, abstract)
@@ -190,6 +195,20 @@ def test_it_takes_over_from_orbax_and_both_apis_read_what_it_wrote(tmp_path):
         with older.CheckpointManager(tmp_path / "full") as theirs:
             assert_same_bits(theirs.restore(step, args=older.args.StandardRestore(abstract)), saved)
         assert_same_bits(px.load(tmp_path, abstract, step=step)[0], saved)
+
+
+def test_it_finds_the_steps_that_orbax_does_and_leaves_other_folders_alone(tmp_path):
+    with ocp.training.Checkpointer(tmp_path) as theirs:
+        theirs.save_checkpointables(5, {"data": batches()})
+    for name in "best_3", "export_900":
+        ocp.save(tmp_path / name, small(3))
+    with px.Checkpointer(tmp_path, keep=1) as checkpointer:
+        assert steps(checkpointer) == [5]
+        loaded = checkpointer.load_checkpointables(5, {"data": batches()})
+        assert next(loaded["data"]) == next(batches())
+        assert checkpointer.save(6, small(6))
+    assert steps(px.Checkpointer(tmp_path)) == [6] and not (tmp_path / "5").exists()
+    assert all(ocp.is_orbax_checkpoint(tmp_path / name) for name in ("best_3", "export_900"))
 
 
 def test_it_goes_on_from_a_managers_run_and_the_other_way_round(tmp_path):

@@ -1,6 +1,8 @@
 """`px.Checkpointer` with patches and snapshots: crashes, damage, signals and several processes."""
 
 import contextlib
+import functools
+import random
 import shutil
 import signal
 
@@ -24,7 +26,9 @@ def opened(request, tmp_path):
     level = {"policy": px.checkpoint.round_robin(1), "patch_every": 2}
     if request.param == "snapshots":
         level = {"local_dir": tmp_path / "local", "snapshot_every": 2}
-    return lambda: px.Checkpointer(tmp_path / "run", save_decision_policy=EVERY_TEN, **level)
+    return functools.partial(
+        px.Checkpointer, tmp_path / "run", save_decision_policy=EVERY_TEN, **level
+    )
 
 
 def items(step):
@@ -109,6 +113,36 @@ def test_deleting_goes_back_to_an_earlier_step(opened):
         assert train(checkpointer, [11, 12]) == [11, 12]
     with opened() as checkpointer:
         assert_latest(checkpointer, [10, 12])
+
+
+def check_random_calls(opened, seed):
+    rng, values, listed = random.Random(seed), {}, []
+    for _ in range(4):
+        with rng.choice([crashing, lambda x: x])(opened(keep=2)) as checkpointer:
+            assert [each.step for each in checkpointer.checkpoints] == listed
+            for _ in range(10):
+                last, n, chance = max(listed, default=0), rng.randrange(1000), rng.random()
+                if chance < 0.7 or not listed:
+                    step = max(0, last + rng.choice([1, 1, 2, 2, 4, 6, 0, -3]))
+                    options = {"force": rng.random() < 0.2, "overwrite": True}
+                    if checkpointer.save_checkpointables_async(step, items(n), **options):
+                        values[step] = n
+                elif chance < 0.8:
+                    checkpointer.delete(rng.choice(listed))
+                elif chance < 0.85:
+                    checkpointer.reload()
+                else:
+                    step = rng.choice(listed)
+                    assert_same_bits(checkpointer.load_checkpointables(step), items(values[step]))
+                listed = [each.step for each in checkpointer.checkpoints]
+    with opened() as checkpointer:
+        for step in listed:
+            assert_same_bits(checkpointer.load_checkpointables(step), items(values[step]))
+
+
+@pytest.mark.filterwarnings("ignore:Saving step .* rolls the run back", "ignore:Sharding info")
+def test_after_random_calls_each_listed_step_is_the_one_last_saved(opened):
+    check_random_calls(opened, seed=0)
 
 
 def test_an_approximate_recovery_is_close_and_is_remembered(tmp_path):
