@@ -1,11 +1,14 @@
 """Scripts for the child processes of `test_checkpointer_levels`. They make their own assertions."""
 
 import contextlib
+import itertools
 import shutil
 import signal
+import time
 
 import jax
 import numpy as np
+from jax.experimental import multihost_utils
 from pair_worker import at, meet, own
 from states import assert_same_bits
 
@@ -78,3 +81,16 @@ def pair(folder):
         save(11), save(12), save(13)
     with px.Checkpointer(folder / "run") as checkpointer:
         assert_holds([6, 8, 12, 13], 13)
+
+    # A trainer that asks JAX about preemption itself, as MaxText does, hears of the same step.
+    with px.Checkpointer(folder / "preempted", full_every=10**6) as checkpointer:
+        for step in itertools.count(1000):
+            meet()
+            is_saved = checkpointer.save(step, at(step))
+            if multihost_utils.reached_preemption_sync_point(step):
+                break
+            assert is_saved == (step == 1000)
+            if (step, rank) == (1001, 1):
+                signal.raise_signal(signal.SIGTERM)
+            time.sleep(0.05)
+        assert is_saved and px.history(folder / "preempted")[-1].step == step > 1001

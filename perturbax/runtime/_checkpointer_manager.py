@@ -26,6 +26,7 @@ from perturbax.runtime._judge import Judge
 from perturbax.runtime._load import load
 from perturbax.runtime._manager import Manager
 from perturbax.runtime._preemption import Notices
+from perturbax.runtime._recovery import reading
 from perturbax.runtime._schedule import Due
 
 _log = logging.getLogger("perturbax")
@@ -95,7 +96,7 @@ class AdaptedManager(Manager):
         """
         self.wait()
         job, saver, lookout = self._join()
-        with lookout.quiet():
+        with lookout.quiet(), reading(self.store.root):
             newest, ledger, seen = survey(job, probe=probe)
             if not self._has_just_saved(newest):
                 saver.free_memory()

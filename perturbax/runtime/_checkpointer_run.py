@@ -104,8 +104,10 @@ class Run:
         with self._forgetting_failures():
             try:
                 self.manager.wait()
-                if self.ledger.tip and not is_failing:
+                if (tip := self.ledger.tip) and not is_failing:
                     self.manager.save_last_in_full()
+                    if self.manager.store.folders(_in_full(tip).folder):
+                        self._set(Ledger(self.ledger.listed, _in_full(tip)))
             finally:
                 self.manager.__exit__(Exception if is_failing else None)
 
@@ -113,8 +115,7 @@ class Run:
         before, is_asked_for = self.ledger, plan.kind == "checkpoint"
         after = Ledger(before.listed, saved)
         if is_asked_for:
-            full = replace(saved, folder=f"full/{saved.step}/")
-            after = before.adding(full, self._rules.preservation)
+            after = before.adding(_in_full(saved), self._rules.preservation)
         obsolete = [x.folder for x in _dropped(before, after) if x.is_plain]
         options = {"extra": extra, "force": is_asked_for, "metrics": saved.metrics}
         with self._forgetting_failures():
@@ -165,6 +166,10 @@ class Run:
                 self._set(failed.before)
                 self._writes = []
             raise
+
+
+def _in_full(saved: Saved) -> Saved:
+    return replace(saved, folder=f"full/{saved.step}/")
 
 
 def _dropped(before: Ledger, after: Ledger) -> list[Saved]:

@@ -257,6 +257,9 @@ def test_what_it_cannot_do_is_refused(tmp_path):
         px.Checkpointer(tmp_path, keep=3, preservation_policy=keeping.LatestN(2))
     with pytest.raises(px.InputError, match="`save_decision_policy` is 10"):
         px.Checkpointer(tmp_path, save_decision_policy=10)
+    (file := tmp_path / "file").touch()
+    with pytest.raises(px.StorageError, match="Not a directory"):
+        px.Checkpointer(file)
     with pytest.raises(TypeError, match="max_to_keep"):
         px.Checkpointer(tmp_path, max_to_keep=3)
     with px.Checkpointer(tmp_path, context=with_json()) as checkpointer:

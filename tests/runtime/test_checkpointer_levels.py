@@ -85,7 +85,7 @@ def test_a_run_ends_in_a_full_checkpoint_with_or_without_force(opened, tmp_path)
     abstract = {"model": small(0), "notes": {"text": None}}
     with px.Checkpointer(tmp_path / "run") as without_levels:
         assert_latest(without_levels, [10, 12, 14])
-        assert_same_bits(ocp.load(without_levels.latest.path, abstract)["model"], small(14))
+        assert_same_bits(ocp.load(checkpointer.latest.path, abstract)["model"], small(14))
 
 
 def test_damage_is_passed_over_before_latest_is_known(opened, tmp_path):
