@@ -1,6 +1,7 @@
 """A Manager with what a `Checkpointer` needs besides: it goes on without a `restore`, says when a
 save is written, and deletes on request."""
 
+import copy
 import logging
 import threading
 import time
@@ -136,9 +137,14 @@ class AdaptedManager(Manager):
     def begin(self, step: int, state: PyTree, obsolete: Sequence[str], **options: Any) -> Response:
         """`save`, and once that is committed, remove the `obsolete` folders of plain Orbax's."""
         self._given = None  # A step that is saved again must not inherit its old metrics.
-        if self.due(step).repeats:
+        schedule = copy.copy(self._schedule)
+        if schedule.due(step).repeats:
             self._schedule.restart(step - 1, step)
-        self.save(step, state, **options)
+        try:
+            self.save(step, state, **options)
+        except BaseException:
+            self._schedule = schedule
+            raise
         job, self._newest = self.job, None
 
         def tidy() -> None:
@@ -166,7 +172,10 @@ class AdaptedManager(Manager):
         options = {"step": found.stamp.step, "allow_cast": True, "allow_unused": allow_unused}
         if found.ticket and template is not None:
             self.save_last_in_full()  # A recovery frees the capture that `close` would use.
+            job, seen, has_written = self.job, self.job.seen, self.job.durable.writer is not None
             state, report = self.restore(template, **options)
+            if not has_written:  # What another job has saved since the listing must stop this one.
+                job.seen = seen
             self._schedule.restart(report.step, report.step)  # Anything later is damaged.
             return state
         state, report = load(self.store.root, template, exact=False, **options)

@@ -157,7 +157,7 @@ def test_a_save_that_fails_removes_nothing(tmp_path, monkeypatch):
     with px.Checkpointer(tmp_path, keep=2) as checkpointer:
         checkpointer.save(2, small(2))
         with pytest.raises(px.InputError, match="NaN"):
-            checkpointer.save(3, {"w": jnp.full(3, jnp.nan)})
+            checkpointer.save(2, {"w": jnp.full(3, jnp.nan)}, overwrite=True)
         with monkeypatch.context() as patch:
             before_writes(PACK, no_space, patch.setattr)
             with pytest.raises(px.StorageError, match="No space"):

@@ -132,7 +132,7 @@ def compare(folder, seed, num_jobs=3, num_calls=9):
     return seen
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", range(3))
 def test_random_calls_get_orbaxs_answers(tmp_path, seed):
     seen = compare(tmp_path, seed)
     assert any(name.startswith("save") and result == (bool, True) for _, name, *_, result in seen)

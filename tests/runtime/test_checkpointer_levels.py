@@ -115,6 +115,16 @@ def test_deleting_goes_back_to_an_earlier_step(opened):
         assert_latest(checkpointer, [10, 12])
 
 
+def test_a_load_does_not_hide_that_another_job_has_gone_on(opened):
+    with opened() as checkpointer:
+        train(checkpointer, [10])
+    with opened() as late, opened() as other:
+        train(other, [20])
+        assert_same_bits(late.load_checkpointables(10), items(10))
+        with pytest.raises(px.SupersededError):
+            train(late, [11])
+
+
 def check_random_calls(opened, seed):
     rng, values, listed = random.Random(seed), {}, []
     for _ in range(4):
