@@ -12,9 +12,9 @@ import subprocess
 import sys
 from pathlib import Path
 
-SIZED = "kernels", "memory", "speed", "codes", "overhead"
+SIZED = "kernels", "memory", "speed", "codes", "overhead", "lossless"
 TRAINING = "headline", "recoveries", "rework"
-NAMES = *SIZED, "capture", "scale", "simulated", "planner", *TRAINING
+NAMES = *SIZED, "capture", "scale", "simulated", "planner", "safety", *TRAINING
 
 
 def commands(name, megabytes):

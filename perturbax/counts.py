@@ -1,5 +1,6 @@
 """Whole numbers: checking those that users pass, and cutting a total into parts."""
 
+import math
 import operator
 from typing import Any
 
@@ -14,6 +15,11 @@ def whole_number(name: str, value: Any, least: int = 1) -> int:
     except TypeError:
         pass
     raise InputError(f"`{name}` is {value!r}. Pass a whole number, at least {least}.")
+
+
+def share(fraction: float, count: int) -> int:
+    """`fraction` of `count`, rounded up, but not by a rounding error."""
+    return math.ceil(fraction * count * (1 - 1e-12))
 
 
 def even_size(total: int, most: int) -> int:

@@ -1,6 +1,6 @@
 """The running checkpoint: policies that turn a state into patches, replay and partial restore."""
 
-from perturbax.checkpoint._factories import Options, delta, priority, random, round_robin
+from perturbax.checkpoint._factories import Options, delta, lossless, priority, random, round_robin
 from perturbax.checkpoint._patch import Patch, apply, partial_restore
 from perturbax.checkpoint.policy import Policy
 
@@ -10,6 +10,7 @@ __all__ = [
     "Policy",
     "apply",
     "delta",
+    "lossless",
     "partial_restore",
     "priority",
     "random",

@@ -16,6 +16,14 @@ def squared_distance(new: jax.Array, old: jax.Array) -> jax.Array:
     return jnp.sum(jnp.where(jnp.isnan(change), jnp.inf, change * change), axis=1)
 
 
+def signs(blocks: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """For each block, 1 if it has a negative value and else 0; and the same for a positive one."""
+    x = _widen(blocks)
+    return (jnp.min(x, axis=1) < 0).astype(jnp.float32), (jnp.max(x, axis=1) > 0).astype(
+        jnp.float32
+    )
+
+
 def project(blocks: jax.Array, seed: int) -> jax.Array:
     """Random projections of each block, whose squared distance estimates the blocks' own."""
     count, width = blocks.shape

@@ -1,6 +1,7 @@
-"""The four policies."""
+"""The five policies."""
 
 import numbers
+import warnings
 from collections.abc import Callable
 from typing import Any, Literal, TypedDict, Unpack
 
@@ -23,15 +24,18 @@ class Options(TypedDict, total=False):
         ties: By default each optimizer leaf is saved with the parameter that it mirrors. A
             mapping from a follower's path to its leader's path, or to None, corrects that; a
             function of the path replaces it.
-        exact_below: Leaves with fewer values go whole into every patch. The default is 256.
+        exact: A function of a leaf's path and of an object with its `shape` and `dtype`. Where it
+            is true, every patch brings the leaf up to date exactly, as `lossless` does.
+        exact_below: So it does with leaves of fewer values than this. The default is 256.
         seed: Of the random projections and draws.
         offload: Whether reference copies live in host memory. A `Manager` runs the whole policy
             on the host unless this is False. `Policy.update` keeps them on the devices unless it
-            is True, and then they visit the devices a chunk at a time.
+            is True, and then they visit the devices a leaf at a time.
     """
 
     blocks: BlockKind | Callable[[str, Any], BlockKind]
     ties: Ties | None
+    exact: Callable[[str, Any], bool] | None
     exact_below: int
     seed: int
     offload: bool | None
@@ -93,22 +97,42 @@ def delta(
     distance: Distance | None = None,
     **options: Unpack[Options],
 ) -> Policy:
-    """Save every block's change since its replayed value, in `bits` bits a value.
+    """Save every block's change since its replayed value, in about `bits` bits a value.
 
-    What rounding leaves out is part of the next change, so errors do not build up. Non-negative
-    blocks stay so, and Adam's first moment never outgrows its second. The carry is one copy of
-    the state.
+    What rounding leaves out is part of the next change, so errors do not build up. No value comes
+    back much larger than it is, and no non-negative block much smaller, so rounding cannot blow up
+    an optimizer's next step. The carry is one copy of the state.
 
     Args:
-        bits: 1, 2, 4 or 8. A float32 patch is `(bits + 1/4) / 32` of the state.
+        bits: 1, 2, 4 or 8. Stored, a patch of a float32 state that moves everywhere is about
+            `bits / 32` of it. In memory it has a byte for each value.
         fraction: If given, only this share of blocks is saved, chosen as by `priority` with
             `scope` and `distance`.
         **options: See `Options`.
     """
     _check_choice("bits", bits, (1, 2, 4, 8))
     if fraction is None:
+        if distance is not None:
+            warnings.warn(
+                "`distance` is not used: without a `fraction`, `delta` saves every block. Pass a "
+                "`fraction` too, or leave `distance` out.",
+                stacklevel=2,
+            )
         return _policy(Settings("all", 1.0, int(bits), scope, **options))
     return _policy(Settings("copy", fraction, int(bits), scope, distance, **options))
+
+
+def lossless(**options: Unpack[Options]) -> Policy:
+    """Save every bit that changed, so that a state restored from patches is exact.
+
+    A `Manager` keeps a copy of the state in host memory, and stores the compressed difference of
+    the blocks that changed. That pays if much of the state stands still. Under the pure transforms
+    shapes are static, so a patch is a copy of the state.
+
+    Args:
+        **options: See `Options`. None of them changes what is restored.
+    """
+    return _policy(Settings("lossless", **options))
 
 
 def _policy(settings: Settings) -> Policy:
@@ -119,6 +143,11 @@ def _policy(settings: Settings) -> Policy:
     _check_choice("scope", settings.scope, ("device", "global"))
     if not callable(settings.blocks):
         _check_choice("blocks", settings.blocks, ("tile", "row", "leaf"))
+    if not (settings.exact is None or callable(settings.exact)):
+        raise InputError(
+            f"`exact` is {settings.exact!r}. Pass a function of a path and a leaf, such as "
+            "`lambda path, leaf: 'amax' in path`. For all leaves, use `checkpoint.lossless()`."
+        )
     return Policy(settings)
 
 

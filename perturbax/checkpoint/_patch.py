@@ -1,22 +1,26 @@
 """A patch, and replaying it on a saved state."""
 
 import dataclasses
-import functools
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jax.core import Tracer
-from jax.sharding import NamedSharding
 
-from perturbax.checkpoint import _kernels
-from perturbax.checkpoint.block_map import BlockMap, Group, check_state
-from perturbax.checkpoint.codec import Arrays, Codec
-from perturbax.layout.leaves import Leaf, PyTree, copy, like_keys, move, weaken
+from perturbax.checkpoint import _coding, _copying
+from perturbax.checkpoint._shards import without_paths, zeros
+from perturbax.checkpoint.block_map import BlockMap, Pool, check_state
+from perturbax.layout.leaves import PyTree, copy, move
 from perturbax.layout.lost import select
+
+
+class Packed(NamedTuple):
+    """A pool's part of a patch of exact blocks."""
+
+    chosen: jax.Array
+    rows: jax.Array  # Those of the chosen blocks, in order, then padding.
+    used: jax.Array  # How much of each cell's part of `rows` is not padding.
 
 
 @jax.tree_util.register_dataclass
@@ -24,11 +28,9 @@ from perturbax.layout.lost import select
 class Patch:
     """What a policy saves of a state. Its fields are private."""
 
-    # `chosen`, `packed` and `used` have an item for each pool.
     block_map: BlockMap = dataclasses.field(metadata={"static": True}, repr=False)
-    chosen: tuple[jax.Array | None, ...]  # None when every block is.
-    packed: tuple[jax.Array, ...]  # The chosen blocks' rows, in order, then padding.
-    used: tuple[jax.Array, ...]  # How much of each cell's part of `packed` holds rows.
+    packed: tuple[Packed, ...]  # For each pool, unless the policy is `delta`.
+    changes: dict[int, _coding.Change]  # If it is, by the leaf's index.
     whole: tuple[Any, ...]  # The leaves that `block_map.whole` lists.
 
 
@@ -41,20 +43,15 @@ def apply(saved: PyTree, patch: Patch) -> PyTree:
     values = check_state(block_map, saved)
     for i, x in zip(block_map.whole, patch.whole, strict=True):
         values[i] = copy(x)
-    for pool, chosen, packed in zip(block_map.pools, patch.chosen, patch.packed, strict=True):
-        used = _kernels.zeros(pool.cells, 1, np.int32, False)
-        for group, first in pool.walk():
-            leaves = [block_map.leaves[i] for i in group.leaves]
-            # Without their paths, like groups share a program.
-            kinds = tuple(dataclasses.replace(leaf, path="") for leaf in leaves)
-            run = _applier(group.codec, group.batch, kinds, isinstance(packed, Tracer))
-            arrays, used = run(
-                fetch(block_map, group, values), packed, used, chosen, np.int32(first)
-            )
-            for i, leaf, x in zip(group.leaves, leaves, arrays, strict=True):
-                if isinstance(values[i], np.ndarray) and not isinstance(x, Tracer):
-                    x = np.array(x)
-                values[i] = move(x, to_host=True) if leaf.offloaded else x  # type: ignore
+    for p, pool in enumerate(block_map.pools):
+        if block_map.bits:
+            results = _add_changes(block_map, pool, values, patch.changes)
+        else:
+            results = _copy_rows(block_map, pool, values, patch.packed[p])
+        for i, x in results:
+            if isinstance(values[i], np.ndarray) and not isinstance(x, Tracer):
+                x = np.array(x)
+            values[i] = move(x, to_host=True) if block_map.leaves[i].offloaded else x  # type: ignore
     return jax.tree.unflatten(jax.tree.structure(saved), values)
 
 
@@ -72,56 +69,31 @@ def partial_restore(state: PyTree, saved: PyTree, lost: PyTree) -> PyTree:
     return select(lost, saved, state)
 
 
-def fetch(block_map: BlockMap, group: Group, values: list[Any]) -> list[jax.Array]:
-    """The leaves of a group, in device memory."""
+def fetch(block_map: BlockMap, indices: Sequence[int], values: list[Any]) -> list[jax.Array]:
+    """Some leaves, in device memory."""
     return [
         move(values[i], to_host=False) if block_map.leaves[i].offloaded else values[i]
-        for i in group.leaves
+        for i in indices
     ]
 
 
-@functools.lru_cache(maxsize=1024)
-def _applier(
-    codec: Codec, batch: int, leaves: tuple[Leaf, ...], traced: bool
-) -> Callable[..., Any]:
-    """`(leaves, packed, used, chosen, first) -> (leaves, used)`"""
-    blocks, size = codec.blocks, codec.row_size
+def _add_changes(
+    block_map: BlockMap, pool: Pool, values: list[Any], changes: dict[int, _coding.Change]
+) -> Iterator[tuple[int, jax.Array]]:
+    for group in pool.groups:
+        for m, i in enumerate(group.leaves):
+            kind, traced = without_paths([block_map.leaves[i]]), isinstance(changes[i].ids, Tracer)
+            run = _coding.adder(group.blocks.only(m), kind, traced)
+            yield i, run(fetch(block_map, [i], values), changes[i])[0][0]
 
-    def body(shards: Arrays, packed: jax.Array, used: jax.Array, chosen: Any, first: Any) -> Any:
-        def step(ids: jax.Array, done: jax.Array, arrays: Arrays) -> Arrays:
-            rows = lax.dynamic_slice(packed, used + done * size, (batch * size,))
-            old = codec.fold([x.at[ids].get(mode="clip") for x in arrays])
-            return _kernels.put(
-                arrays, ids, codec.unfold(codec.decode(rows.reshape(-1, size), old))
-            )
 
-        mask = jnp.ones(blocks.count, bool)
-        if chosen is not None:
-            mask = lax.dynamic_slice_in_dim(chosen, first, blocks.count)
-        total, arrays = _kernels.for_chosen(mask, batch, step, tuple(_kernels.cut(codec, shards)))
-        joined = (member.join(x) for member, x in zip(blocks.members, arrays, strict=True))
-        shards = [weaken(x) if leaf.weak else x for leaf, x in zip(leaves, joined, strict=True)]
-        return shards, used + total * size
-
-    each, outer = _kernels.specs(blocks.cells)
-    out_specs = [member.partition for member in blocks.members], each
-    run = _kernels.on_shards(codec, body, [each, each, outer, jax.P()], out_specs)
-    shardings = [
-        NamedSharding(leaf.mesh, leaf.sharding.spec)  # type: ignore
-        if leaf.mesh is not None
-        else None
-        for leaf in leaves
-    ]
-
-    # `out_shardings` fails under `vmap` on explicit axes, where types carry the sharding anyway.
-    by_type = traced and blocks.cells.mesh is not None and not blocks.cells.mesh.auto_axes
-
-    def restore(*args: Any) -> Any:
-        arrays, used = run(*args)
-        arrays = [like_keys(x, leaf.dtype) for leaf, x in zip(leaves, arrays, strict=True)]
-        if by_type:
-            pairs = zip(arrays, shardings, strict=True)
-            arrays = [x if s is None else jax.sharding.reshard(x, s) for x, s in pairs]
-        return arrays, used
-
-    return jax.jit(restore) if by_type else jax.jit(restore, out_shardings=(shardings, None))
+def _copy_rows(
+    block_map: BlockMap, pool: Pool, values: list[Any], packed: Packed
+) -> Iterator[tuple[int, jax.Array]]:
+    used = zeros(pool.cells, 1, np.int32, False)
+    for group, first in pool.walk():
+        kinds = without_paths([block_map.leaves[i] for i in group.leaves])
+        run = _copying.unpacker(group.blocks, group.batch, kinds, isinstance(packed.rows, Tracer))
+        arrays = fetch(block_map, group.leaves, values)
+        arrays, used = run(arrays, packed.rows, used, packed.chosen, np.int32(first))
+        yield from zip(group.leaves, arrays, strict=True)

@@ -53,39 +53,52 @@ def on_host(dtypes: Iterable[np.dtype] = ()) -> Iterator[None]:
 
 def run_in_batches(
     program: Callable[..., Sequence[Any]], tasks: Iterable[Task], count: int, width: int
-) -> None:
+) -> Iterator[Task]:
     """Do `tasks`, which have at most `count` rows in all, each of `width` values.
 
-    The program only ever sees buffers of its own, of a size that many states share.
+    Yields each, in order, once it is done. The program only ever sees one size of batch, which many
+    states share.
     """
     values = min(max(count * width // _NUM_BATCHES, _LEAST_BATCH), _MOST_BATCH)
     size = min(1 << max(values // width, 1).bit_length() - 1, 1 << (count - 1).bit_length())
     buffers: list[np.ndarray] = []
     spans: list[tuple[Task, slice, slice]] = []  # A task's rows, and their place in the batch.
 
-    def flush() -> None:
-        with on_host(buffer.dtype for buffer in buffers):
-            results = [np.asarray(x) for x in program(*buffers)]
+    def flush(inputs: Sequence[np.ndarray]) -> Iterator[Task]:
+        with on_host(x.dtype for x in inputs):
+            results = [np.asarray(x) for x in program(*inputs)]
         for task, span, place in spans:
             for out, result in zip(task.outputs, results, strict=True):
                 out.array[out.rows(span)] = result[place]
+        done = [task for task, span, _ in spans if span.stop == task.inputs[0].count]
         spans.clear()
+        yield from done
 
     for task in tasks:
-        if not buffers:
-            buffers = [allocate((size, x.array.shape[1]), x.array.dtype) for x in task.inputs]
-            for buffer in buffers:
-                buffer.fill(0)
         start, total = 0, task.inputs[0].count
+        if not total and not spans:
+            yield task
+        elif not total:
+            spans.append((task, slice(0, 0), slice(spans[-1][2].stop, spans[-1][2].stop)))
         while start < total:
             used = spans[-1][2].stop if spans else 0
             length = min(total - start, size - used)
             span, place = slice(start, start + length), slice(used, used + length)
-            for buffer, x in zip(buffers, task.inputs, strict=True):
-                buffer[place] = x.array[x.rows(span)]
+            inputs = [x.array[x.rows(span)] for x in task.inputs]
+            if length < size:
+                buffers = buffers or [_blank((size, *x.shape[1:]), x.dtype) for x in inputs]
+                for buffer, x in zip(buffers, inputs, strict=True):
+                    buffer[place] = x
+                inputs = buffers
             spans.append((task, span, place))
             start += length
             if place.stop == size:
-                flush()
+                yield from flush(inputs)
     if spans:
-        flush()
+        yield from flush(buffers)
+
+
+def _blank(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    buffer = allocate(shape, dtype)
+    buffer.view(np.uint8).fill(0)
+    return buffer

@@ -3,35 +3,36 @@
 import collections
 import dataclasses
 import functools
-import math
+import itertools
 from collections.abc import Callable, Iterator
 from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
 
-from perturbax.checkpoint._lanes import Lane, kind
-from perturbax.checkpoint._quantise import can_quantise
-from perturbax.checkpoint.codec import Codec, unit
-from perturbax.counts import even_size
+from perturbax.checkpoint._choose import Kin, Ranking
+from perturbax.checkpoint._fragile import find_fragile
+from perturbax.checkpoint.quantise import can_quantise
+from perturbax.checkpoint.rows import row_size
+from perturbax.counts import share
 from perturbax.errors import InputError
 from perturbax.layout.blocks import BlockKind, Blocks, Cells, cut_blocks
 from perturbax.layout.leaves import Leaf, PyTree, describe
-from perturbax.layout.ties import TieInfo, Ties, find_ties
+from perturbax.layout.ties import Family, TieInfo, Ties, find_ties
 
 Distance = Callable[[str, jax.Array, jax.Array], jax.Array]
 
-# A chunk is this share of a device's values, within these bounds: small enough for temporaries to
-# be a few percent of the state, and large enough to repay a dispatch.
+# A loop's step takes this share of a device's values, within these bounds: few enough for
+# temporaries to be a few percent of the state, and enough to repay the step.
 _CHUNKS_PER_DEVICE = 64
-LEAST_CHUNK, _MOST_CHUNK = 2**17, 2**24
+_LEAST_CHUNK, _MOST_CHUNK = 2**17, 2**24
 
 
 @dataclasses.dataclass(frozen=True)
 class Settings:
     """A policy's arguments. The factories document them."""
 
-    order: Literal["all", "projection", "copy", "round_robin", "random"]
+    order: Literal["lossless", "all", "projection", "copy", "round_robin", "random"]
     fraction: float = 1.0
     bits: int | None = None
     scope: Literal["device", "global"] = "device"
@@ -41,6 +42,26 @@ class Settings:
     exact_below: int = 256
     seed: int = 0
     offload: bool | None = None
+    exact: Callable[[str, Any], bool] | None = None
+
+    @property
+    def is_ranked(self) -> bool:
+        """Whether blocks are chosen by how far they have moved."""
+        return self.order in ("projection", "copy")
+
+    @property
+    def projects_by(self) -> int | None:
+        """The seed of the projections, if references are projections."""
+        return self.seed if self.order == "projection" else None
+
+    @property
+    def draws_by(self) -> int | None:
+        """The seed of the draws, if blocks are drawn."""
+        return self.seed if self.order == "random" else None
+
+    def remembered(self, group: "Group") -> tuple[int, ...]:
+        """The leaves of `group` that have a reference."""
+        return group.leaves if self.bits else group.leaves[: self.is_ranked]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,18 +69,9 @@ class Group:
     """A leader and its followers."""
 
     leaves: tuple[int, ...]  # Indices into the flattened state.
-    codec: Codec
-    chunk: int  # Blocks worked on at a time.
-    batch: int  # Chosen blocks copied at a time.
-
-    @property
-    def blocks(self) -> Blocks:
-        return self.codec.blocks
-
-    def chunks(self) -> Iterator[tuple[int, int]]:
-        """The first block and the number of blocks of each chunk."""
-        count = self.blocks.count
-        return ((start, min(self.chunk, count - start)) for start in range(0, count, self.chunk))
+    blocks: Blocks
+    chunk: int  # Blocks that are scored at a time.
+    batch: int  # Chosen blocks that are copied at a time.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,29 +80,21 @@ class Pool:
 
     cells: Cells
     groups: tuple[Group, ...]
-    quota: int  # The most blocks that a cell can put in a patch.
-    lanes: tuple[Lane, ...]  # The groups again, in order, if every patch has every block.
-
-    @property
-    def count(self) -> int:
-        """Blocks in a cell."""
-        return sum(group.blocks.count for group in self.groups)
+    ranking: Ranking
 
     def walk(self) -> Iterator[tuple[Group, int]]:
         """Each group, with the number that its first block has in the pool."""
-        first = 0
-        for group in self.groups:
-            yield group, first
-            first += group.blocks.count
+        counts = (group.blocks.count for group in self.groups)
+        return zip(self.groups, itertools.accumulate(counts, initial=0), strict=False)
 
+    @functools.cached_property
     def capacity(self) -> int:
-        """The length of a cell's packed array: the widest blocks, and room for a last batch."""
-        total, left = 0, self.quota
-        for group in sorted(self.groups, key=lambda group: -group.codec.row_size):
-            taken = min(left, group.blocks.count)
-            total, left = total + taken * group.codec.row_size, left - taken
-        batches = [group.batch * group.codec.row_size for group in self.groups]
-        return total + max(batches + [lane.size * lane.codec.row_size for lane in self.lanes])
+        """The words in a cell's packed array: the widest rows, and room for a last batch."""
+        sizes = [(row_size(g.blocks.members), g.blocks.count, g.batch) for g in self.groups]
+        total, left = 0, self.ranking.most_chosen
+        for size, count, _ in sorted(sizes, reverse=True):
+            total, left = total + min(left, count) * size, left - min(left, count)
+        return total + max(size * batch for size, _, batch in sizes)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -99,79 +103,90 @@ class BlockMap:
 
     leaves: tuple[Leaf, ...]
     pools: tuple[Pool, ...]
-    whole: tuple[int, ...]  # The leaves that go whole into every patch.
+    whole: tuple[int, ...]  # The leaves that every patch brings up to date exactly.
     bits: int | None
-    everything: bool  # Whether every patch has every block.
-
-    @functools.cached_property
-    def patch_share(self) -> float:
-        """The most bytes that a patch takes in memory, over those of the state."""
-        sizes = [leaf.data.size * leaf.data.dtype.itemsize for leaf in self.leaves]
-        packed = sum(pool.capacity() * pool.cells.count for pool in self.pools)
-        return (packed * unit(self.bits).itemsize + sum(sizes[i] for i in self.whole)) / sum(sizes)
-
-
-def share(fraction: float, count: int) -> int:
-    """`fraction` of `count`, rounded up, but not by a rounding error."""
-    return math.ceil(fraction * count * (1 - 1e-12))
 
 
 def map_blocks(settings: Settings, state: PyTree, shardings: PyTree = None) -> BlockMap:
     leaves = describe(state, shardings)
     ties = find_ties(state, leaves, settings.ties)
+    groups = _find_groups(settings, leaves, ties, _find_exact(settings, state, leaves, ties))
+    families = {i: x for x in ties.families * (settings.order != "all") for i in x.leaders}
+    splits = functools.cache(lambda x: {leaves[i].sharding: leaves[i] for i in x.leaders}.values())
+    cut = {}
+    for members in groups:
+        leader, family = leaves[members[0]], families.get(members[0])
+        by = settings.blocks(leader.path, leader) if callable(settings.blocks) else settings.blocks
+        cut[members] = cut_blocks(
+            [leaves[i] for i in members], by, splits(family) if family else ()
+        )
+    whole = sorted(set(range(len(leaves))).difference(*groups))
+    return BlockMap(leaves, _pool(settings, cut, families), tuple(whole), settings.bits)
+
+
+def _find_exact(
+    settings: Settings, state: PyTree, leaves: tuple[Leaf, ...], ties: TieInfo
+) -> set[int]:
+    """The leaves that must not be rounded or left stale."""
+    if settings.order == "lossless":
+        return set(range(len(leaves)))
+    exact = {i for i, x in enumerate(leaves) if settings.exact and settings.exact(x.path, x)}
+    exact |= find_fragile(state, ties.leaders) | ties.summaries
+    if settings.order == "all":
+        return exact
+    # A leaf that is always new needs partners that are.
+    fresh = {ties.leaders.get(i, i) for i in exact}
+    for family in ties.families:
+        if family.is_certain and not fresh.isdisjoint(family.leaders):
+            fresh.update(family.leaders)
+    return exact | {i for i in range(len(leaves)) if ties.leaders.get(i, i) in fresh}
+
+
+def _find_groups(
+    settings: Settings, leaves: tuple[Leaf, ...], ties: TieInfo, exact: set[int]
+) -> list[tuple[int, ...]]:
+    fits = [
+        i not in exact and _is_float(leaf) and _is_traceable(leaf) and bool(leaf.shape)
+        for i, leaf in enumerate(leaves)
+    ]
+    heads = [i for i, x in enumerate(leaves) if fits[i] and x.data.size >= settings.exact_below]
+    if settings.order == "all":  # Nothing goes stale, so nothing needs tying.
+        return [(i,) for i in heads if can_quantise(leaves[i].dtype)]
     followers = collections.defaultdict(list)
-    for follower, leader in sorted(ties.leaders.items()):
+    for i, leader in sorted(ties.leaders.items()):
         # Only the user ties what is not a float: it may be a counter, which must not go stale.
-        if _is_traceable(leaves[follower]) and (settings.ties or _is_float(leaves[follower])):
-            followers[leader].append(follower)
-
-    cut: dict[tuple[int, ...], Blocks] = {}
-    for i, leaf in enumerate(leaves):
-        if (
-            i in ties.leaders
-            or i in ties.summaries
-            or not (_is_float(leaf) and _is_traceable(leaf))
-        ):
-            continue
-        if leaf.shape and math.prod(leaf.shape) >= settings.exact_below:
-            members = (i, *followers[i])
-            by = settings.blocks(leaf.path, leaf) if callable(settings.blocks) else settings.blocks
-            squares = tuple(_find_squares(j, members, leaves, ties) for j in members)
-            cut[members] = cut_blocks([leaves[j] for j in members], by, squares)
-
-    blocked = {i for members in cut for i in members}
-    whole = tuple(i for i in range(len(leaves)) if i not in blocked)
-    return BlockMap(leaves, _pool(settings, cut), whole, settings.bits, settings.order == "all")
+        if _is_traceable(leaves[i]) and (settings.ties or _is_float(leaves[i])):
+            followers[leader].append(i)
+    return [(i, *followers[i]) for i in heads if i not in ties.leaders]
 
 
-def _pool(settings: Settings, cut: dict[tuple[int, ...], Blocks]) -> tuple[Pool, ...]:
+def _pool(
+    settings: Settings, cut: dict[tuple[int, ...], Blocks], families: dict[int, Family]
+) -> tuple[Pool, ...]:
     values = sum(blocks.width * blocks.count for blocks in cut.values())
-    chunk_values = min(max(values // _CHUNKS_PER_DEVICE, LEAST_CHUNK), _MOST_CHUNK)
-    everything = settings.order == "all"
-    most = lambda blocks: max(chunk_values // blocks.width, 1)  # noqa: E731
+    chunk_values = min(max(values // _CHUNKS_PER_DEVICE, _LEAST_CHUNK), _MOST_CHUNK)
     runs = collections.defaultdict(lambda: collections.defaultdict(list))
     for members, blocks in cut.items():
-        codec, chunk = Codec(blocks, settings.bits), even_size(blocks.count, most(blocks))
-        batch = chunk if everything else share(settings.fraction / 2, chunk)
-        run = runs[blocks.cells][kind(codec) if everything else None]
-        run.append(Group(members, codec, chunk, batch))
+        chunk = min(max(chunk_values // blocks.width, 1), blocks.count)
+        leader = blocks.members[0]
+        key = families.get(members[0], members), leader.shape, leader.spec, blocks.count
+        group = Group(members, blocks, chunk, share(settings.fraction / 2, chunk))
+        runs[blocks.cells][key].append(group)
 
     everywhere = sum(blocks.count * blocks.cells.num_outer for blocks in cut.values())
     pools = []
     for cells, kinds in runs.items():
-        groups = tuple(group for run in kinds.values() for group in run)
-        lanes = tuple(
-            Lane.of([group.codec for group in run], most(run[0].blocks))
-            for run in kinds.values()
-            if everything
-        )
-        count = sum(group.blocks.count for group in groups)
+        count, kin = 0, []
+        for (family, *_, each), run in kinds.items():
+            kin += [Kin(count, len(run), each, family.is_certain)] if len(run) > 1 else []
+            count += len(run) * each
         quota = share(settings.fraction, everywhere if settings.scope == "global" else count)
-        pools.append(Pool(cells, groups, min(quota, count), lanes))
-        if pools[-1].capacity() >= 2**31:
+        groups = tuple(itertools.chain(*kinds.values()))
+        pools.append(Pool(cells, groups, Ranking(count, min(quota, count), tuple(kin))))
+        if not settings.bits and pools[-1].capacity >= 2**31:
             raise InputError(
-                "One device's part of a patch could exceed 2^31 items, the limit. Save a smaller "
-                "fraction or fewer bits, rank per device, or shard the state over more devices."
+                "One device's part of a patch could exceed 2^31 words, the limit. Save a smaller "
+                "fraction, rank per device, or shard the state over more devices."
             )
     return tuple(pools)
 
@@ -185,18 +200,6 @@ def _is_traceable(leaf: Leaf) -> bool:
     if leaf.kind == "python" or leaf.is_per_host or 0 in leaf.shape:
         return False
     return leaf.kind == "jax" or jax.dtypes.canonicalize_dtype(leaf.dtype) == leaf.dtype
-
-
-def _find_squares(
-    i: int, members: tuple[int, ...], leaves: tuple[Leaf, ...], ties: TieInfo
-) -> int | None:
-    j = ties.squares.get(i)
-    if j is None or j not in members or j in ties.squares or leaves[i].shape != leaves[j].shape:
-        return None
-    a, b = leaves[i].dtype, leaves[j].dtype
-    if not (_is_float(leaves[i]) and _is_float(leaves[j]) and can_quantise(a) and can_quantise(b)):
-        return None
-    return members.index(j) if (a.itemsize == 8) == (b.itemsize == 8) else None
 
 
 def check_state(block_map: BlockMap, state: PyTree) -> list[Any]:

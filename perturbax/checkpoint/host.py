@@ -5,50 +5,27 @@ end, so it needs one program on the host's CPU for each block width and type, wh
 """
 
 import collections
-import dataclasses
 import functools
+import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import numpy as np
 
-from perturbax.checkpoint import _choose
-from perturbax.checkpoint._distance import project, squared_distance
-from perturbax.checkpoint._kernels import Chunk
-from perturbax.checkpoint._lanes import kind
+from perturbax.checkpoint import _choose, quantise
+from perturbax.checkpoint._distance import project, signs, squared_distance
+from perturbax.checkpoint._numbers import Numbers
 from perturbax.checkpoint.batches import Task, Values, on_host, run_in_batches
-from perturbax.checkpoint.block_map import BlockMap, Distance, Group, Settings, share
-from perturbax.checkpoint.codec import Codec
+from perturbax.checkpoint.block_map import BlockMap, Distance, Settings
+from perturbax.checkpoint.runs import RowChanges
+from perturbax.checkpoint.sites import Site, sites_of
 from perturbax.layout.blocks import Cells
-from perturbax.layout.boxes import Box
+from perturbax.layout.boxes import Box, allocate
 
 Read = Callable[[int, Box], np.ndarray]  # The values of a box of the leaf with this index.
+_Place = tuple[int, int]  # A pool and one of its cells, or of its outers.
 _ONE_CELL = Cells(None, (), (), ())
-
-
-class CellPatch(NamedTuple):
-    """One cell's part of a patch."""
-
-    chosen: np.ndarray | None  # A flag for each of the pool's blocks; None if all always are.
-    rows: Sequence[np.ndarray]  # Those of the chosen blocks, in order.
-
-
-@dataclasses.dataclass
-class _Part:
-    """One cell of one group."""
-
-    group: Group
-    boxes: list[Box]  # Of each member.
-    place: tuple[int, int]  # Its pool and cell.
-    span: slice  # Its blocks among the pool's.
-    references: list[np.ndarray] = dataclasses.field(default_factory=list)
-
-    def blocks(self, read: Read, count: int | None = None) -> list[np.ndarray]:
-        """The first `count` members, each with a block in each row."""
-        blocks = self.group.blocks
-        triples = zip(self.group.leaves[:count], blocks.members, self.boxes, strict=False)
-        return [member.cut(read(i, box), blocks.count) for i, member, box in triples]
 
 
 class HostPolicy:
@@ -61,194 +38,171 @@ class HostPolicy:
         self, settings: Settings, block_map: BlockMap, cells: Sequence[Sequence[int]]
     ) -> None:
         self._settings, self._map = settings, block_map
-        self._cursors = [np.zeros(1, np.int32) for _ in block_map.pools]
-        self._cells = [(p, cell) for p, some in enumerate(cells) for cell in some]
-        self._parts = [
-            _Part(group, _boxes(group.codec, cell), (p, cell), slice(first, first + count))
-            for p, cell in self._cells
-            for group, first in block_map.pools[p].walk()
-            for count in [group.blocks.count]
-        ]
-
-    def boxes(self) -> Iterator[tuple[int, Box]]:
-        """What `start` and `update` will read."""
-        for part in self._parts:
-            yield from zip(part.group.leaves, part.boxes, strict=True)
+        self._places = [(p, cell) for p, some in enumerate(cells) for cell in some]
+        pools = [[(x.leaves, x.blocks) for x in pool.groups] for pool in block_map.pools]
+        groups = [x for p, c in self._places for x in sites_of(pools[p], p, c, settings.bits)]
+        self._sites, self._leaders = [x for xs in groups for x in xs], [xs[0] for xs in groups]
+        self._references: dict[tuple[int, int], np.ndarray] = {}  # By the site's key.
+        self._cursors: dict[_Place, Any] = {}
 
     def start(self, read: Read) -> None:
         """Begin a chain at this state."""
-        self._cursors = [np.zeros(1, np.int32) for _ in self._cursors]
-        if self._settings.order == "projection":
-            for part, found in zip(self._parts, self._project(read), strict=True):
-                part.references = [found]
-        elif self._settings.bits or self._settings.order == "copy":
-            for part in self._parts:
-                blocks = part.blocks(read, None if self._settings.bits else 1)
-                part.references = part.references or list(map(np.empty_like, blocks))
-                collections.deque(map(np.copyto, part.references, blocks), maxlen=0)
+        settings, self._cursors = self._settings, {}
+        if settings.order == "projection":
+            self._references = self._project(read)
+        elif settings.bits or settings.is_ranked:
+            for site in self._sites if settings.bits else self._leaders:
+                rows = site.cut(read(site.leaf, site.box))
+                if site.key not in self._references:
+                    self._references[site.key] = allocate(rows.shape, rows.dtype)
+                self._references[site.key][:] = rows
 
-    def update(self, read: Read) -> dict[tuple[int, int], CellPatch]:
-        """The patch towards this state, by pool and cell."""
-        projections = self._project(read) if self._settings.order == "projection" else []
-        chosen = self._choose(read, projections)
-        picks = [
-            None if chosen is None else chosen[p.place][p.span].nonzero()[0] for p in self._parts
-        ]
-        rows = (self._quantise if self._settings.bits else self._copy)(read, picks)
-        for part, ids, found in zip(self._parts, picks, projections, strict=False):
-            part.references[0][ids] = found[ids]
-        patch = {place: CellPatch(chosen[place] if chosen else None, []) for place in self._cells}
-        for part, some in zip(self._parts, rows, strict=True):
-            patch[part.place].rows.append(some)  # type: ignore
-        return patch
+    def update(self, read: Read) -> Iterator[tuple[Site, RowChanges]]:
+        """The patch towards this state, site by site, in any order."""
+        projections = self._project(read) if self._settings.order == "projection" else {}
+        chosen, coded = self._select(read, projections), []
+        for site in self._sites:
+            if site.rows.is_coded:
+                coded.append(site)
+                continue
+            ids = _row_ids(site, chosen[site.pool, site.cell])
+            rows = site.cut(read(site.leaf, site.box))[ids]
+            if site.key in self._references:
+                self._references[site.key][ids] = (
+                    projections[site.key][ids] if projections else rows
+                )
+            yield site, RowChanges(ids, rows)
+        yield from self._quantise(read, coded, chosen)
 
-    def _quantise(self, read: Read, picks: Sequence[np.ndarray | None]) -> list[np.ndarray]:
-        rows = [
-            np.empty(
-                (p.group.blocks.count if ids is None else len(ids), p.group.codec.row_size), "u1"
-            )
-            for p, ids in zip(self._parts, picks, strict=True)
-        ]
+    def _quantise(
+        self, read: Read, sites: list[Site], chosen: dict[_Place, np.ndarray]
+    ) -> Iterator[tuple[Site, RowChanges]]:
+        def task(site: Site) -> Task:
+            new, old = site.cut(read(site.leaf, site.box)), self._references[site.key]
+            ids = _row_ids(site, chosen[site.pool, site.cell]) if chosen else _moved(site, new, old)
+            count, ends = len(new if ids is None else ids), Numbers.of(new.dtype).int
+            outputs = [np.empty((count, new.shape[1]), np.uint8)]
+            outputs += [np.empty(count, dtype) for dtype in (np.uint16, ends, ends, bool)]
+            saved = Values(old, ids)
+            return Task([Values(new, ids), saved], [*map(Values, outputs), saved])
 
-        def task(n: int, part: _Part) -> Task:
-            saved = [Values(x, picks[n]) for x in part.references]
-            new = [Values(x, picks[n]) for x in part.blocks(read)]
-            return Task(new + saved, [Values(rows[n]), *saved])
+        for site, done in _run(sites, lambda _: _coder(self._settings.bits), task):
+            (new, ids), (*coded, missed, old) = done.inputs[0], (x.array for x in done.outputs)
+            ids = np.arange(len(new)) if ids is None else ids
+            old[ids[missed]] = rows = new[ids[missed]]
+            yield site, RowChanges(ids[missed], rows, ids, quantise.Coded(*coded))
 
-        self._run(lambda part: _coder(_kind(part.group.codec)), task, members=None)
-        return rows
-
-    def _copy(self, read: Read, picks: Sequence[np.ndarray | None]) -> list[np.ndarray]:
-        """A row of exact blocks is each member's bytes, padded to whole words."""
-        rows = []
-        for part, ids in zip(self._parts, picks, strict=True):
-            assert ids is not None
-            out, offset = np.zeros((len(ids), 4 * part.group.codec.row_size), np.uint8), 0
-            for m, blocks in enumerate(part.blocks(read) if len(ids) else ()):
-                values, size = blocks[ids], blocks[0].nbytes
-                out[:, offset : offset + size] = values.view(np.uint8)
-                offset += size + -size % 4
-                if m == 0 and self._settings.order == "copy":
-                    part.references[0][ids] = values
-            rows.append(out)
-        return rows
-
-    def _project(self, read: Read) -> list[np.ndarray]:
+    def _project(self, read: Read) -> dict[tuple[int, int], np.ndarray]:
         seed = self._settings.seed
-        found: list[np.ndarray] = [np.empty(0)] * len(self._parts)
 
-        def task(n: int, part: _Part) -> Task:
-            (blocks,) = part.blocks(read, 1)
+        def task(site: Site) -> Task:
+            blocks = site.blocks(read(site.leaf, site.box))
             row = _projected(blocks.shape[1], blocks.dtype, seed)
-            found[n] = np.empty((len(blocks), row.shape[1]), row.dtype)
-            return Task([Values(blocks)], [Values(found[n])])
+            return Task(
+                [Values(blocks)], [Values(np.empty((len(blocks), row.shape[1]), row.dtype))]
+            )
 
-        self._run(lambda _: _projector(seed), task, members=1)
+        found = _run(self._leaders, lambda _: _projector(seed), task)
+        return {site.key: done.outputs[0].array for site, done in found}
+
+    def _survey(
+        self, read: Read, projections: dict[tuple[int, int], np.ndarray]
+    ) -> dict[_Place, np.ndarray]:
+        """The fields of a `Survey` as rows, by pool and cell."""
+        pools, distance = self._map.pools, self._settings.distance
+        found = {x: np.zeros((3, pools[x[0]].ranking.count), np.float32) for x in self._places}
+
+        def score(site: Site) -> Task:
+            old = self._references[site.key]
+            old = quantise.unfold(old, site.member.width) if site.is_folded else old
+            new = projections[site.key] if projections else site.blocks(read(site.leaf, site.box))
+            out = found[site.pool, site.cell][0, site.span]
+            return Task([Values(new), Values(old)], [Values(out)])
+
+        def look(site: Site) -> Task:
+            outputs = map(Values, found[site.pool, site.cell][1:, site.span])
+            return Task([Values(site.blocks(read(site.leaf, site.box)))], list(outputs))
+
+        def scorer(site: Site) -> Callable[..., Any]:
+            return _scorer(distance, self._map.leaves[site.leaf].path if distance else "")
+
+        signed = [x for x in self._leaders if pools[x.pool].ranking.needs_signs(x.span.start)]
+        collections.deque(_run(self._leaders * self._settings.is_ranked, scorer, score), maxlen=0)
+        collections.deque(_run(signed, lambda _: _signs, look), maxlen=0)
         return found
 
-    def _score(
-        self, read: Read, projections: list[np.ndarray]
-    ) -> dict[tuple[int, int], np.ndarray]:
-        """Each block's distance from its reference, by pool and cell."""
-        pools, distance = self._map.pools, self._settings.distance
-        scores = {place: np.empty(pools[place[0]].count, np.float32) for place in self._cells}
-
-        def task(n: int, part: _Part) -> Task:
-            new = projections[n] if projections else part.blocks(read, 1)[0]
-            out = Values(scores[part.place][part.span])
-            return Task([Values(new), Values(part.references[0])], [out])
-
-        def program(part: _Part) -> Callable[..., Any]:
-            return _scorer(
-                distance, self._map.leaves[part.group.leaves[0]].path if distance else ""
-            )
-
-        self._run(program, task, members=1)
-        return scores
-
-    def _choose(
-        self, read: Read, projections: list[np.ndarray]
-    ) -> dict[tuple[int, int], np.ndarray] | None:
-        """The blocks of each pool and cell that go into the patch; None if all do."""
+    def _select(
+        self, read: Read, projections: dict[tuple[int, int], np.ndarray]
+    ) -> dict[_Place, np.ndarray]:
+        """The blocks of each pool and cell that go into the patch; nothing, if all do."""
         settings, pools = self._settings, self._map.pools
-        if settings.order == "all" or not self._cells:
-            return None
-        # Cells that hold parts of the same blocks make one choice, by the sum of their scores.
-        ranking = {
+        if settings.order == "all" or not self._places:
+            return {}
+        # Cells that hold parts of the same blocks make one choice, by the sum of their surveys.
+        outers = {
             (p, cell): (p, cell * pools[p].cells.num_outer // pools[p].cells.count)
-            for p, cell in self._cells
+            for p, cell in self._places
         }
-        if settings.order in ("round_robin", "random"):
-            masks = self._take_turns(dict.fromkeys(ranking.values()))
-        else:
-            totals: dict[tuple[int, int], Any] = collections.defaultdict(int)
-            for place, scores in self._score(read, projections).items():
-                totals[ranking[place]] += scores
-            masks = self._take_highest(totals)
-        return {place: masks[key] for place, key in ranking.items()}
-
-    def _take_turns(self, rankings: Iterable[tuple[int, int]]) -> dict[tuple[int, int], np.ndarray]:
-        masks, cursors = {}, self._cursors.copy()
+        totals: dict[_Place, Any] = collections.defaultdict(int)
+        for place, fields in self._survey(read, projections).items():
+            totals[outers[place]] += fields
+        surveys = [_choose.Survey(*fields) for fields in totals.values()]
+        rankings, masks = tuple(pools[p].ranking for p, _ in totals), []
         with on_host():
-            for p, outer in rankings:
-                sizes = _ONE_CELL, self._map.pools[p].count, self._map.pools[p].quota
-                if self._settings.order == "round_robin":
-                    found = _choose.in_turn(*sizes, cursors[p])
-                else:
-                    found = _choose.at_random(*sizes, self._settings.seed, cursors[p], outer)
-                masks[p, outer], self._cursors[p] = map(np.asarray, found)
-        return masks
-
-    def _take_highest(
-        self, scores: dict[tuple[int, int], Any]
-    ) -> dict[tuple[int, int], np.ndarray]:
-        with on_host():
-            if self._settings.scope == "device":
-                return {
-                    key: np.asarray(_choose.highest(_ONE_CELL, self._map.pools[key[0]].quota, x))
-                    for key, x in scores.items()
-                }
-            every = np.concatenate(list(scores.values()))
-            mask = _choose.highest(_ONE_CELL, share(self._settings.fraction, len(every)), every)
-        ends = np.cumsum([len(x) for x in scores.values()])
-        return dict(zip(scores, np.split(np.asarray(mask), ends[:-1]), strict=True))
-
-    def _run(
-        self,
-        program: Callable[[_Part], Callable[..., Any]],
-        task: Callable[[int, _Part], Task],
-        members: int | None,
-    ) -> None:
-        """Run each part's task. Parts whose program and first `members` agree share batches."""
-        lanes = collections.defaultdict(list)
-        for n, part in enumerate(self._parts):
-            rows = _kind(part.group.codec).blocks.members[:members]
-            lanes[program(part), rows].append((n, part))
-        for (run, rows), parts in lanes.items():
-            count = sum(part.group.blocks.count for _, part in parts)
-            tasks = (task(*pair) for pair in parts)
-            run_in_batches(run, tasks, count, sum(member.width for member in rows))
+            if settings.is_ranked:
+                overall = settings.fraction if settings.scope == "global" else None
+                masks = _choose.rank((_ONE_CELL,) * len(totals), rankings, overall, surveys)
+            else:
+                for place, ranking, survey in zip(totals, rankings, surveys, strict=True):
+                    cursor = self._cursors.get(place, np.zeros(1, np.int32))
+                    arguments = _ONE_CELL, ranking, settings.draws_by, survey, cursor, place[1]
+                    mask, self._cursors[place] = map(np.asarray, _choose.next_turn(*arguments))
+                    masks.append(mask)
+        by_outer = dict(zip(totals, map(np.asarray, masks), strict=True))
+        return {place: by_outer[outer] for place, outer in outers.items()}
 
 
-def _boxes(codec: Codec, cell: int) -> list[Box]:
-    return [member.box(codec.blocks.cells, cell) for member in codec.blocks.members]
+def _run(
+    sites: Iterable[Site],
+    program: Callable[[Site], Callable[..., Any]],
+    task: Callable[[Site], Task],
+) -> Iterator[tuple[Site, Task]]:
+    """Do each site's task. Sites whose program, width and type agree share batches."""
+    alike = collections.defaultdict(list)
+    for site in sites:
+        alike[program(site), site.member.width, site.member.dtype].append(site)
+    for (run, *_), some in alike.items():
+        first = task(some[0])
+        tasks, shape = itertools.chain([first], map(task, some[1:])), first.inputs[0].array.shape
+        per_block = shape[0] // (some[0].span.stop - some[0].span.start)
+        count = per_block * sum(site.span.stop - site.span.start for site in some)
+        yield from zip(some, run_in_batches(run, tasks, count, shape[1]), strict=True)
 
 
-@functools.lru_cache(maxsize=4096)
-def _kind(codec: Codec) -> Codec:
-    return kind(Codec(dataclasses.replace(codec.blocks, cells=_ONE_CELL), codec.bits))
+def _row_ids(site: Site, chosen: np.ndarray) -> np.ndarray:
+    """The rows of a site's chosen blocks."""
+    mask = chosen[site.span]
+    return mask.repeat(site.rows.count // len(mask)).nonzero()[0]
 
 
-@functools.lru_cache(maxsize=256)
-def _coder(codec: Codec) -> Callable[..., Any]:
-    """`(*blocks, *references) -> (rows, *references)`"""
-    count = len(codec.blocks.members)
+def _moved(site: Site, new: np.ndarray, old: np.ndarray) -> np.ndarray | None:
+    """The rows that differ; or None, which is all, if a sample says that most do."""
+    new, old = (x.view(f"u{x.itemsize}") for x in (new, old))
+    if (new[::61] != old[::61]).any(axis=1).mean() > 0.5:
+        return None
+    return np.concatenate([(new[r] != old[r]).any(axis=1) for r in site.rows.runs]).nonzero()[0]
 
-    def code(*arrays: jax.Array) -> tuple[jax.Array, ...]:
-        rows, references = Chunk(codec, "all", 0, 1, 1).code(arrays[:count], arrays[count:])
-        return rows, *references
+
+@functools.cache
+def _coder(bits: int) -> Callable[..., Any]:
+    def code(new: jax.Array, old: jax.Array) -> tuple[jax.Array, ...]:
+        coded, missed = quantise.encode(new, old, bits)
+        return *coded, missed, quantise.decode(coded, old)
 
     return jax.jit(code)
+
+
+_signs = jax.jit(signs)
 
 
 @functools.lru_cache(maxsize=256)

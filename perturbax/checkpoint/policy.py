@@ -1,21 +1,19 @@
-"""A policy: the loop over chunks that turns a state into a patch."""
+"""A policy: the walk over a state's groups that turns it into a patch."""
 
 import dataclasses
-from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 from jax.core import Tracer
 
-from perturbax.checkpoint import _choose, _kernels
-from perturbax.checkpoint._patch import Patch, fetch
-from perturbax.checkpoint.block_map import BlockMap, Pool, Settings, check_state, map_blocks, share
-from perturbax.checkpoint.codec import unit
+from perturbax.checkpoint import _choose, _coding, _copying
+from perturbax.checkpoint._patch import Packed, Patch, fetch
+from perturbax.checkpoint._shards import zeros
+from perturbax.checkpoint.block_map import BlockMap, Pool, Settings, check_state, map_blocks
 from perturbax.layout.leaves import PyTree, copy, move
 
-_Reference = tuple[jax.Array, ...]
-_Work = tuple[_kernels.Chunk, Sequence[jax.Array], np.ndarray]  # A chunk, its leaves, its place.
+_References = dict[int, jax.Array]
 
 
 @jax.tree_util.register_dataclass
@@ -24,13 +22,13 @@ class PolicyState:
     """What a policy remembers between patches. Its fields are private."""
 
     block_map: BlockMap = dataclasses.field(metadata={"static": True}, repr=False)
-    references: tuple[tuple[_Reference, ...], ...]  # For each pool, for each chunk.
+    references: _References  # By the leaf's index: its saved blocks, or their projections.
     cursors: tuple[jax.Array, ...]  # For each pool: the turn of round robin, the draw of random.
 
 
 @dataclasses.dataclass(frozen=True)
 class Policy:
-    """A pure `init` and `update` pair, made by `priority`, `round_robin`, `random` or `delta`."""
+    """A pure `init` and `update` pair, made by `delta`, `lossless`, `priority` or a baseline."""
 
     _settings: Settings
 
@@ -40,16 +38,13 @@ class Policy:
         `shardings`, a prefix of the state's tree, is needed only under `jit` on a mesh with auto
         axes, where the state's own cannot be seen.
         """
-        block_map = map_blocks(self._settings, state, shardings)
-        values = jax.tree.leaves(state)
-        references = tuple(
-            tuple(
-                self._park(_kernels.rememberer(chunk)(arrays, at[0]))
-                for chunk, arrays, at in self._chunks(block_map, pool, values)
-            )
-            for pool in block_map.pools
-        )
-        cursors = tuple(_kernels.zeros(pool.cells, 1, np.int32, True) for pool in block_map.pools)
+        settings, values = self._settings, jax.tree.leaves(state)
+        block_map, references = map_blocks(settings, state, shardings), {}
+        for group in (group for pool in block_map.pools for group in pool.groups):
+            for m, i in enumerate(settings.remembered(group)):
+                run = _copying.rememberer(group.blocks.only(m), group.chunk, settings.projects_by)
+                references[i] = self._park(run(fetch(block_map, [i], values)))
+        cursors = tuple(zeros(pool.cells, 1, np.int32, True) for pool in block_map.pools)
         return PolicyState(block_map, references, cursors)
 
     def update(
@@ -59,131 +54,115 @@ class Policy:
 
         With `donate`, an eager call reuses the memory of `carry`, which must not be used again.
         """
-        block_map = carry.block_map
+        carry, patch = self._update_blocks(carry, state, donate)
+        values = jax.tree.leaves(state)
+        return carry, dataclasses.replace(
+            patch, whole=tuple(copy(values[i]) for i in carry.block_map.whole)
+        )
+
+    def _update_blocks(
+        self, carry: PolicyState, state: PyTree, donate: bool
+    ) -> tuple[PolicyState, Patch]:
+        block_map, references = carry.block_map, dict(carry.references)
         values = check_state(block_map, state)
-        choices, cursors = self._choose(carry, values)
-        done = [
-            self._pack(block_map, pool, values, chosen, olds, donate)
-            for pool, chosen, olds in zip(block_map.pools, choices, carry.references, strict=True)
-        ]
-        references, packs, uses = (tuple(each[n] for each in done) for n in range(3))
-        whole = tuple(copy(values[i]) for i in block_map.whole)
-        patch = Patch(block_map, tuple(choices), packs, uses, whole)
+        choices, cursors = self._select(carry, values)
+        packed, changes = [], {}
+        for pool, chosen in zip(block_map.pools, choices, strict=True):
+            if block_map.bits:
+                changes |= self._code(block_map, pool, values, chosen, references, donate)
+            else:
+                packed.append(self._pack(block_map, pool, values, chosen, references, donate))
+        patch = Patch(block_map, tuple(packed), changes, ())
         return PolicyState(block_map, references, tuple(cursors)), patch
+
+    def _code(
+        self,
+        block_map: BlockMap,
+        pool: Pool,
+        values: list[Any],
+        chosen: jax.Array | None,
+        references: _References,
+        donate: bool,
+    ) -> dict[int, _coding.Change]:
+        """The change of each of a pool's leaves. It renews their `references`."""
+        changes = {}
+        for group, first in pool.walk():
+            for m, i in enumerate(group.leaves):
+                run = _coding.coder(group.blocks.only(m), block_map.bits, donate)
+                old = self._unpark(references[i])
+                new, changes[i] = run(fetch(block_map, [i], values), old, chosen, np.int32(first))
+                self._renew(references, i, new, donate)
+        return changes
 
     def _pack(
         self,
         block_map: BlockMap,
         pool: Pool,
         values: list[Any],
-        chosen: jax.Array | None,
-        olds: Sequence[_Reference],
+        chosen: jax.Array,
+        references: _References,
         donate: bool,
-    ) -> tuple[Any, ...]:
-        """A pool's next references, its packed rows, and how much of those is used."""
-        packed = _kernels.zeros(pool.cells, pool.capacity(), unit(block_map.bits), False)
-        used = _kernels.zeros(pool.cells, 1, np.int32, False)
+    ) -> Packed:
+        """The chosen blocks of a pool. It renews their `references`."""
+        rows = zeros(pool.cells, pool.capacity, np.uint32, False)
+        used = zeros(pool.cells, 1, np.int32, False)
+        for group, first in pool.walk():
+            run = _copying.packer(group.blocks, group.batch, self._settings.projects_by, donate)
+            remembered = self._settings.remembered(group)
+            olds = tuple(self._unpark(references[i]) for i in remembered)
+            arrays = fetch(block_map, group.leaves, values)
+            news, rows, used = run(arrays, olds, rows, used, chosen, np.int32(first))
+            for i, new in zip(remembered, news, strict=True):
+                self._renew(references, i, new, donate)
+        return Packed(chosen, rows, used)
 
-        def code(old: _Reference, chunk: _kernels.Chunk, arrays: Any, at: Any) -> _Reference:
-            nonlocal packed, used
-            run = _kernels.packer(chunk, donate)
-            new, packed, used = run(arrays, old, packed, used, chosen, at)
-            return new
-
-        news = self._renew(olds, self._chunks(block_map, pool, values), code, donate)
-        return news, packed, used
-
-    def _renew(
-        self,
-        olds: Sequence[_Reference],
-        chunks: Iterator[_Work],
-        code: Callable[..., _Reference],
-        donate: bool,
-    ) -> tuple[_Reference, ...]:
-        """Each chunk's next reference. If they are offloaded, one at a time is on the device."""
-        news = []
-        for old, work in zip(olds, chunks, strict=True):
-            news.append(self._park(code(self._unpark(old), *work)))
-            if donate and self._settings.offload:
-                jax.tree.map(_delete, old)
-        return tuple(news)
-
-    def _choose(self, carry: PolicyState, values: list[Any]) -> tuple[Any, Any]:
+    def _select(self, carry: PolicyState, values: list[Any]) -> tuple[Any, Any]:
         settings, pools = self._settings, carry.block_map.pools
         if settings.order == "all" or not pools:
             return [None] * len(pools), carry.cursors
-        if settings.order in ("round_robin", "random"):
-            picks = [
-                _choose.in_turn(pool.cells, pool.count, pool.quota, cursor)
-                if settings.order == "round_robin"
-                else _choose.at_random(pool.cells, pool.count, pool.quota, settings.seed, cursor)
-                for pool, cursor in zip(pools, carry.cursors, strict=True)
-            ]
-            return [chosen for chosen, _ in picks], [cursor for _, cursor in picks]
-        scores = [
-            self._score(carry.block_map, pool, references, values)
-            for pool, references in zip(pools, carry.references, strict=True)
+        surveys = [self._survey(carry, pool, values) for pool in pools]
+        cells, rankings = tuple(x.cells for x in pools), tuple(x.ranking for x in pools)
+        if settings.is_ranked:
+            k = settings.fraction if settings.scope == "global" else None
+            return _choose.rank(cells, rankings, k, surveys), carry.cursors
+        picks = [
+            _choose.next_turn(*pair, settings.draws_by, *rest, 0)
+            for pair, *rest in zip(
+                zip(cells, rankings, strict=True), surveys, carry.cursors, strict=True
+            )
         ]
-        if settings.scope == "global":
-            k = share(settings.fraction, sum(pool.count * pool.cells.num_outer for pool in pools))
-            cells = tuple(pool.cells for pool in pools)
-            return _choose.highest_overall(cells, k, scores), carry.cursors
-        pairs = zip(pools, scores, strict=True)
-        return [_choose.highest(pool.cells, pool.quota, x) for pool, x in pairs], carry.cursors
+        return [chosen for chosen, _ in picks], [cursor for _, cursor in picks]
 
-    def _score(
-        self, block_map: BlockMap, pool: Pool, references: tuple[_Reference, ...], values: list[Any]
-    ) -> jax.Array:
-        distance = self._settings.distance
-        scores = _kernels.zeros(pool.cells, pool.count, np.float32, True)
-        chunks = self._chunks(block_map, pool, values)
-        groups = (group for group in pool.groups for _ in group.chunks())
-        for group, (chunk, arrays, at), old in zip(groups, chunks, references, strict=True):
-            path = block_map.leaves[group.leaves[0]].path if distance else ""
-            run = _kernels.scorer(chunk, distance, path)
-            scores = run(arrays[:1], self._unpark(old[:1])[0], scores, at)
-            if self._settings.offload:  # As in `_park`.
-                jax.block_until_ready(scores)
-        return scores
-
-    def _chunks(self, block_map: BlockMap, pool: Pool, values: list[Any]) -> Iterator[_Work]:
-        """Each chunk, its group's leaves, and its first block's number in the group and pool."""
-        order, seed = self._settings.order, self._settings.seed
-        if pool.lanes:
-            yield from _lane_chunks(block_map, pool, values)
-            return
+    def _survey(self, carry: PolicyState, pool: Pool, values: list[Any]) -> _choose.Survey:
+        settings, block_map, ranking = self._settings, carry.block_map, pool.ranking
+        survey = _choose.Survey(
+            *(zeros(pool.cells, ranking.count, np.float32, True) for _ in "xyz")
+        )
         for group, first in pool.walk():
-            arrays = fetch(block_map, group, values)
-            for start, count in group.chunks():
-                chunk = _kernels.Chunk(group.codec, order, seed, count, min(group.batch, count))
-                yield chunk, arrays, np.array([start, first + start], np.int32)
+            i, signed = group.leaves[0], ranking.needs_signs(first)
+            if not (settings.is_ranked or signed):
+                continue
+            how = settings.distance, block_map.leaves[i].path if settings.distance else "", signed
+            run = _copying.surveyor(group.blocks.only(0), group.chunk, settings.projects_by, *how)
+            old = self._unpark(carry.references[i]) if settings.is_ranked else None
+            survey = run(fetch(block_map, [i], values), old, survey, np.int32(first))
+            if settings.offload:  # As in `_park`.
+                jax.block_until_ready(survey)
+        return survey
 
-    def _park(self, reference: _Reference) -> _Reference:
+    def _renew(self, references: _References, i: int, new: jax.Array, donate: bool) -> None:
+        old, references[i] = references[i], self._park(new)
+        if donate and self._settings.offload and not isinstance(old, Tracer):
+            old.delete()
+
+    def _park(self, reference: jax.Array) -> jax.Array:
         if not self._settings.offload:
             return reference
-        # Without the wait, eager calls would run ahead and bring every chunk to the device.
-        return jax.block_until_ready(tuple(move(x, to_host=True) for x in reference))
+        # Without the wait, eager calls would run ahead and bring every leaf to the device.
+        return jax.block_until_ready(move(reference, to_host=True))
 
-    def _unpark(self, reference: _Reference) -> _Reference:
-        if not self._settings.offload:
-            return reference
-        return tuple(move(x, to_host=False) for x in reference)
-
-
-def _lane_chunks(block_map: BlockMap, pool: Pool, values: list[Any]) -> Iterator[_Work]:
-    """Each chunk of a pool's lanes, copied into arrays that the next one reuses, and its length."""
-    groups = iter(pool.groups)
-    for lane in pool.lanes:
-        chunk = _kernels.Chunk(lane.codec, "all", 0, lane.size, lane.size)
-        rows, own, arrays = _kernels.blank(lane.codec), [next(groups) for _ in lane.counts], []
-        for spans in lane.chunks():
-            for n, start, offset, length in spans:
-                arrays = arrays if start else fetch(block_map, own[n], values)
-                fill = _kernels.filler(
-                    own[n].codec, lane.size, length in (lane.size, lane.counts[n])
-                )
-                rows = fill(arrays, rows, np.array([start, offset], np.int32))
-            yield chunk, rows, np.array([0, sum(span.length for span in spans)], np.int32)
+    def _unpark(self, reference: jax.Array) -> jax.Array:
+        return move(reference, to_host=False) if self._settings.offload else reference
 
 
 def settings_of(policy: Policy) -> Settings:
@@ -191,6 +170,8 @@ def settings_of(policy: Policy) -> Settings:
     return policy._settings
 
 
-def _delete(x: jax.Array) -> None:
-    if not isinstance(x, Tracer):
-        x.delete()
+def update_blocks(
+    policy: Policy, carry: PolicyState, state: PyTree, *, donate: bool
+) -> tuple[PolicyState, Patch]:
+    """`policy.update`, without copying the whole leaves, for a caller that has them already."""
+    return policy._update_blocks(carry, state, donate)

@@ -3,15 +3,16 @@
 import collections
 import functools
 import operator
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from perturbax.checkpoint.replay import Part, replay_jobs
+from perturbax.checkpoint.sites import Site
 from perturbax.durable import _places
-from perturbax.durable._packing import Rows, Unpacker
-from perturbax.durable._read_full import read_boxes, read_shards
+from perturbax.durable._packing import Contents, Shard
+from perturbax.durable._read_full import read_boxes
+from perturbax.durable._replay import Format1, Format2, Loaded, Replayer
 from perturbax.durable._stored import Entry, Stored
 from perturbax.durable.stores import Store, in_parallel
 from perturbax.errors import DamageError
@@ -21,7 +22,6 @@ from perturbax.layout.boxes import Box, Pieces, assemble
 _NUM_THREADS = 4
 # Patches are read and replayed in batches of this share of the values that they apply to.
 _BATCH_SHARE, _LEAST_BATCH = 0.22, 2**23
-_Cells = dict[tuple[int, int], list[Rows]]  # By pool and cell, for each group.
 
 
 class Route(NamedTuple):
@@ -33,14 +33,6 @@ class Route(NamedTuple):
     def of(cls, store: Store, chain: Sequence[Record]) -> "Route":
         is_spare = _places.is_spare(store, chain[0].name)
         return cls(tuple(Entry(r.name, r.version, r.coding, is_spare) for r in chain))
-
-
-class _Work(NamedTuple):
-    """One cell of one group. A block is replayed with all that is tied to it."""
-
-    pool: int
-    cell: int
-    group: int
 
 
 class ChainReader:
@@ -64,117 +56,114 @@ class ChainReader:
         """For each leaf, verified pieces that cover its `wanted` boxes."""
         if not self._patches:
             return read_boxes(self._full, self.index, wanted)
-        unpacker, work = self._unpacker(self._patches[0]), self._find_work(wanted)
-        blocks = self._read_blocks(work)
-        pieces = self._replay(work, blocks, wanted)
-        for each, arrays in zip(work, blocks, strict=True):
-            members = unpacker.codecs[each.pool][each.group].blocks.members
-            for (i, box), member, x in zip(self._boxes(each), members, arrays, strict=True):
-                pieces[i][box] = member.join(x)
+        replayer, schema = self._replayer(self._patches[0]), self.index.schema
+        stored, groups = replayer.contents.blocks, self._find_sites(wanted)
+        sites = [site for sites in groups for site in sites]
+        whole = [(i, n) for i in stored.whole for n in schema.leaves[i].touching(wanted[i])]
+        boxes = {x: schema.leaves[x[0]].box(x[1]) for x in whole if replayer.builds_on_all(x[0])}
+        arrays, joins = self._read_base(boxes | {site.key: site.box for site in sites}), {}
+        for site in sites:
+            arrays[site.key], joins[site.key] = replayer.cut(site, arrays[site.key])
+        writers = {(i, n): int(schema.holders_of(i).rows[n, 0]) for i, n in whole}
+        writers |= {x.key: int(stored.pools[x.pool].holders.rows[x.cell, 0]) for x in sites}
+        arrays |= self._replay(groups, arrays, writers)
+        pieces: list[Pieces] = [{} for _ in schema.leaves]
+        for i, n in whole:
+            pieces[i][schema.leaves[i].box(n)] = arrays[i, n]
+        for site in sites:
+            pieces[site.leaf][site.box] = joins[site.key](arrays.pop(site.key))
         return pieces
 
-    def _find_work(self, wanted: Wanted) -> list[_Work]:
-        unpacker, work = self._unpacker(self._patches[0]), []
-        for p, (pool, codecs) in enumerate(
-            zip(unpacker.blocks.pools, unpacker.codecs, strict=True)
-        ):
-            for g, (group, codec) in enumerate(zip(pool.groups, codecs, strict=True)):
-                cells = {
-                    cell
-                    for i, member in zip(group.leaves, codec.blocks.members, strict=True)
-                    for box in wanted[i]
-                    for cell in member.cells_meeting(codec.blocks.cells, box)
-                }
-                work += [_Work(p, cell, g) for cell in sorted(cells)]
-        return work
+    def _find_sites(self, wanted: Wanted) -> list[list[Site]]:
+        """For each cell of each group, the sites that must be replayed."""
+        replayer, found = self._replayer(self._patches[0]), []
+        for p, groups in enumerate(replayer.contents.groups):
+            for g, (leaves, blocks) in enumerate(groups):
+                members = collections.defaultdict(set)
+                for i, member in zip(leaves, blocks.members, strict=True):
+                    for box in wanted[i]:
+                        for cell in member.cells_meeting(blocks.cells, box):
+                            members[cell].add(i)
+                for cell, own in sorted(members.items()):
+                    sites = replayer.contents.sites(p, cell)[g]
+                    found.append(replayer.needed(sites, [x for x in sites if x.leaf in own]))
+        return found
 
-    def _boxes(self, work: _Work) -> Iterator[tuple[int, Box]]:
-        """Each member's leaf, and the box of it that the cell has."""
-        unpacker = self._unpacker(self._patches[0])
-        blocks = unpacker.codecs[work.pool][work.group].blocks
-        leaves = unpacker.blocks.pools[work.pool].groups[work.group].leaves
-        return zip(leaves, (m.box(blocks.cells, work.cell) for m in blocks.members), strict=True)
-
-    def _read_blocks(self, work: list[_Work]) -> list[list[np.ndarray]]:
-        """For each item of `work`, its members' blocks at the full checkpoint."""
-        leaves, codecs = self.index.schema.leaves, self._unpacker(self._patches[0]).codecs
+    def _read_base(self, boxes: dict[Shard, Box]) -> dict[Shard, np.ndarray]:
+        """These boxes at the full checkpoint, each in memory of its own."""
+        leaves = self.index.schema.leaves
         needed: list[list[Box]] = [[] for _ in leaves]
-        for each in work:
-            for i, box in self._boxes(each):
-                needed[i].append(box)
-        shards = [leaf.touching(boxes) for leaf, boxes in zip(leaves, needed, strict=True)]
-        base, uses = (
-            read_shards(self._full, self.index, shards),
-            list(map(collections.Counter, needed)),
-        )
-        left, found = list(map(len, needed)), []
-        for each in work:
-            blocks, arrays = codecs[each.pool][each.group].blocks, []
-            for (i, box), member in zip(self._boxes(each), blocks.members, strict=True):
-                x = assemble(box, base[i], leaves[i].numbers)
-                # Replay works in place, so cells that have the same box must not share memory.
-                arrays.append(member.cut(x.copy() if uses[i][box] > 1 else x, blocks.count))
-                left[i] -= 1
-                if not left[i]:
-                    base[i].clear()
-            found.append(arrays)
+        for (i, _), box in boxes.items():
+            needed[i].append(box)
+        base, left = read_boxes(self._full, self.index, needed), list(map(len, needed))
+        uses, found = list(map(collections.Counter, needed)), {}
+        for (i, n), box in boxes.items():
+            x = assemble(box, base[i], leaves[i].numbers)
+            found[i, n] = x.copy() if uses[i][box] > 1 else x
+            left[i] -= 1
+            if not left[i]:
+                base[i].clear()
         return found
 
     def _replay(
-        self, work: list[_Work], blocks: list[list[np.ndarray]], wanted: Wanted
-    ) -> list[Pieces]:
-        """Bring `blocks` up to date, and return the pieces of leaves that patches hold whole."""
-        schema, stored = self.index.schema, self._unpacker(self._patches[0]).blocks
-        ranks = {int(stored.pools[each.pool].holders.rows[each.cell, 0]) for each in work}
-        whole = {(i, n) for i in stored.whole for n in schema.leaves[i].touching(wanted[i])}
-        last_ranks = ranks | {int(schema.holders_of(i).rows[n, 0]) for i, n in whole}
-        pieces: list[Pieces] = [{} for _ in schema.leaves]
+        self, groups: list[list[Site]], arrays: dict[Shard, np.ndarray], writers: dict[Shard, int]
+    ) -> dict[Shard, np.ndarray]:
+        """Bring `arrays` up to date, and return the other shards that `writers` lists."""
+        ranks, last = {writers[key] for key in arrays}, {}
 
-        def load(item: tuple[Stored, int]) -> tuple[_Cells, int]:
-            (patch, rank), unpacker = item, self._unpacker(item[0])
-            data = patch.read_patch(rank, unpacker.most_bytes(rank))
-            try:
-                cells, shards = unpacker.unpack(data, rank)
-            except DamageError as error:
-                raise patch.fault(patch.patch_path(rank), f"makes no sense ({error})") from None
-            for i, n in shards.keys() & whole if patch is self._patches[-1] else ():
-                pieces[i][schema.leaves[i].box(n)] = shards[i, n].copy()
-            return cells, len(data)
+        def load(item: tuple[Stored, int]) -> tuple[dict[Shard, Any], int]:
+            (patch, rank), replayer = item, self._replayer(item[0])
+            data = patch.read_patch(rank, replayer.most_bytes(rank))
+            shards, pieces = _blaming(patch, rank, lambda: replayer.unpack(data, rank))
+            if patch is self._patches[-1]:
+                last.update({key: x.copy() for key, x in shards.items() if key in writers})
+            return pieces, len(data)
 
-        limit = max(_BATCH_SHARE * sum(x.nbytes for xs in blocks for x in xs), _LEAST_BATCH)
+        def guard(patch: Stored, key: Shard, call: Callable[[], Any]) -> Any:
+            return _blaming(patch, writers[key], call)
+
+        limit = max(_BATCH_SHARE * sum(x.nbytes for x in arrays.values()), _LEAST_BATCH)
         waiting, count = list(self._patches), 1
         while waiting:
-            batch = _take_alike(waiting, count)
+            batch = {
+                x: Loaded({}, functools.partial(guard, x)) for x in _take_alike(waiting, count)
+            }
             items = [
-                (p, r) for p in batch for r in (last_ranks if p is self._patches[-1] else ranks)
+                (patch, rank)
+                for patch in batch
+                for rank in (set(writers.values()) if patch is self._patches[-1] else ranks)
             ]
-            cells: dict[Stored, _Cells] = {patch: {} for patch in batch}
             size = 1
             for (patch, _), (some, length) in zip(items, in_parallel(load, items, 16), strict=True):
-                cells[patch] |= some
+                batch[patch].pieces.update(some)
                 size += length
-            codecs = self._unpacker(batch[0]).codecs
-            parts = [
-                Part(codecs[p][g], arrays, rows)
-                for (p, cell, g), arrays in zip(work, blocks, strict=True)
-                for rows in [[cells[patch][p, cell][g] for patch in batch]]
-            ]
-            in_parallel(operator.call, replay_jobs(parts), _NUM_THREADS)
-            count = max(int(limit * len(batch) / size), 1)
-            parts = cells = some = None  # type: ignore
-        return pieces
+            jobs = self._replayer(next(iter(batch))).jobs(groups, arrays, list(batch.values()))
+            in_parallel(operator.call, jobs, _NUM_THREADS)
+            # Patches differ in size, so a batch grows by steps.
+            count = min(max(int(limit * len(batch) / size), 1), 8 * len(batch))
+            batch = some = None  # type: ignore
+        return last
 
-    def _unpacker(self, patch: Stored) -> Unpacker:
-        coding = patch.entry.coding if patch.entry.version > 1 else self._full.format1_full.coding
-        if coding not in self._unpackers:
+    def _replayer(self, patch: Stored) -> Replayer:
+        is_old = patch.entry.version == 1
+        coding = self._full.format1_full.coding if is_old else patch.entry.coding
+        if coding not in self._replayers:
             if coding is None or self.index.blocks is None:
                 raise patch.fault(patch.patch_path(0), "follows a checkpoint that has no policy")
-            self._unpackers[coding] = Unpacker(self.index.schema, self.index.blocks, coding)
-        return self._unpackers[coding]
+            contents = Contents(self.index.schema, self.index.blocks, coding)
+            self._replayers[coding] = (Format1 if is_old else Format2)(contents)
+        return self._replayers[coding]
 
     @functools.cached_property
-    def _unpackers(self) -> dict[object, Unpacker]:
+    def _replayers(self) -> dict[object, Replayer]:
         return {}
+
+
+def _blaming(patch: Stored, rank: int, call: Callable[[], Any]) -> Any:
+    try:
+        return call()
+    except DamageError as error:
+        raise patch.fault(patch.patch_path(rank), f"makes no sense ({error})") from None
 
 
 def _take_alike(patches: list[Stored], most: int) -> list[Stored]:

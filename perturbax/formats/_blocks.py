@@ -8,7 +8,6 @@ import jax.numpy as jnp
 from msgspec import Meta, Struct
 
 from perturbax.checkpoint.block_map import Group
-from perturbax.checkpoint.codec import Codec
 from perturbax.formats._fields import Axes, Count, Positive, Sizes, TypeName, require
 from perturbax.formats._schema import Holders, Schema, StoredLeaf
 from perturbax.layout.blocks import Blocks, Cells, Member
@@ -18,36 +17,37 @@ class Coding(Struct, frozen=True):
     """How a patch's rows are coded. Each patch says so itself, so those of a chain may differ."""
 
     bits: Literal[1, 2, 4, 8] | None  # None: the blocks' own bytes.
-    everything: bool  # Whether it has every block, and so no mask.
+    everything: bool  # Whether the policy takes every block. In format 1, it then has no mask.
     lossless: bool = False  # Whether it has every block that changed, exactly.
 
     def __post_init__(self) -> None:
         require(bool(self.bits) or not self.everything, "its coding is of no policy")
 
 
-class StoredGroup(Struct, frozen=True):
+class StoredGroup(Struct, frozen=True, omit_defaults=True):
     """A leader and its followers, as `layout.blocks.Blocks` describes them."""
 
     leaves: Annotated[tuple[Count, ...], Meta(min_length=1)]
     count: Positive
-    squares: tuple[Count | None, ...]
     members: tuple[tuple[Sizes, TypeName, tuple[Axes, ...], Positive], ...]
+    squares: tuple[Count | None, ...] = ()  # In format 1: for Adam's first moment, its second.
 
     @classmethod
     def of(cls, group: Group) -> Self:
         blocks = group.blocks
         members = tuple((m.shape, m.dtype.name, m.spec, m.width) for m in blocks.members)
-        return cls(group.leaves, blocks.count, blocks.squares, members)
+        return cls(group.leaves, blocks.count, members)
 
-    def codec(self, cells: Cells, bits: int | None) -> Codec:
+    def blocks(self, cells: Cells) -> Blocks:
         members = tuple(Member(shape, jnp.dtype(t), spec, n) for shape, t, spec, n in self.members)
-        return Codec(Blocks(cells, members, self.count, self.squares), bits)
+        return Blocks(cells, members, self.count)
 
     def check(self, sizes: dict[str, int], leaves: Sequence[StoredLeaf]) -> None:
         used = [sorted(axis for axes in spec for axis in axes) for _, _, spec, _ in self.members]
         require(sorted(sizes) in used, "its blocks fit no cells")
+        squares = self.squares or (None,) * len(self.leaves)
         for i, (shape, dtype, spec, width), j in zip(
-            self.leaves, self.members, self.squares, strict=True
+            self.leaves, self.members, squares, strict=True
         ):
             sides = zip(shape, spec, strict=True)
             whole = tuple(n * math.prod(sizes[axis] for axis in axes) for n, axes in sides)
@@ -78,7 +78,9 @@ class StoredBlockMap(Struct, frozen=True):
     """A `BlockMap` without its devices: enough to replay its patches anywhere."""
 
     pools: tuple[StoredPool, ...]
-    whole: tuple[Count, ...]  # Leaves whose shards go into every patch, from their first replica.
+    whole: tuple[
+        Count, ...
+    ]  # Leaves that every patch has exactly, from each shard's first replica.
 
     def check(self, schema: Schema) -> None:
         listed = [i for pool in self.pools for group in pool.groups for i in group.leaves]

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Literal
 
 import jax
@@ -96,12 +96,15 @@ class Blocks:
     cells: Cells
     members: tuple[Member, ...]  # The leader first.
     count: int  # Blocks in a cell.
-    squares: tuple[int | None, ...]  # For Adam's first moment, which member is its second.
 
     @property
     def width(self) -> int:
         """Values in a block of every member."""
         return sum(member.width for member in self.members)
+
+    def only(self, member: int) -> "Blocks":
+        """Those of one member."""
+        return Blocks(self.cells, (self.members[member],), self.count)
 
     def place(self, arrays: Sequence[jax.Array]) -> tuple[jax.Array, ...]:
         """Shard the members alike, so that each block is whole in its cells. Call it under jit."""
@@ -116,8 +119,11 @@ class Blocks:
         )
 
 
-def cut_blocks(leaves: Sequence[Leaf], kind: BlockKind, squares: tuple[int | None, ...]) -> Blocks:
-    """Cut a leader and its followers, along the shards of whichever is split most finely."""
+def cut_blocks(leaves: Sequence[Leaf], kind: BlockKind, others: Iterable[Leaf] = ()) -> Blocks:
+    """Cut a leader and its followers, along the shards of whichever is split most finely.
+
+    If one of the `others`, which have the leader's shape, splits those shards further, along its.
+    """
     leader = leaves[0]
     if kind not in ("tile", "row", "leaf"):
         raise InputError(
@@ -130,10 +136,8 @@ def cut_blocks(leaves: Sequence[Leaf], kind: BlockKind, squares: tuple[int | Non
                 f"state{leaf.path} of shape {leaf.shape} cannot be tied to state{leader.path} of "
                 f"shape {leader.shape} by {kind}. Untie them, or choose other `blocks`."
             )
-    finest = max(
-        (leaf for leaf in leaves if leaf.shape == leader.shape),
-        key=lambda leaf: (leaf.mesh is not None, _num_shards(leaf)),
-    )
+    finest = max((leaf for leaf in leaves if leaf.shape == leader.shape), key=_fineness)
+    finest = max((finest, *(leaf for leaf in others if _nests(leaf, finest))), key=_fineness)
     mesh, spec = finest.mesh, finest.spec
     names = mesh.axis_names if mesh is not None else ()
     outer = tuple(name for name in names if any(name in axes for axes in spec[:shared]))
@@ -153,7 +157,7 @@ def cut_blocks(leaves: Sequence[Leaf], kind: BlockKind, squares: tuple[int | Non
         shape = tuple(n // cells.split(axes) for n, axes in zip(leaf.data.shape, own, strict=True))
         width = tile * math.prod(shape) // size if kind == "tile" else math.prod(shape) // count
         members.append(Member(shape, np.dtype(leaf.data.dtype), own, width))
-    return Blocks(cells, tuple(members), count, squares)
+    return Blocks(cells, tuple(members), count)
 
 
 @functools.lru_cache(maxsize=2**14)
@@ -181,6 +185,11 @@ def _cells_meeting(
     return numbers.reshape(*map(cells.split, spec), -1)[*spans].ravel().tolist()
 
 
-def _num_shards(leaf: Leaf) -> int:
+def _fineness(leaf: Leaf) -> tuple[bool, int]:
     mesh = leaf.mesh
-    return 1 if mesh is None else math.prod(mesh.shape[a] for axes in leaf.spec for a in axes)
+    return bool(mesh), math.prod(mesh.shape[a] for axes in leaf.spec for a in axes) if mesh else 1
+
+
+def _nests(fine: Leaf, coarse: Leaf) -> bool:
+    pairs = zip(fine.spec, coarse.spec, strict=True)
+    return fine.mesh == coarse.mesh and all(a[: len(b)] == b for a, b in pairs)

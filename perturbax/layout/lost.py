@@ -11,7 +11,7 @@ from jax.core import Tracer
 from perturbax.errors import InputError
 from perturbax.layout.boxes import box_shape, holders
 from perturbax.layout.leaves import Leaf, PyTree, describe, key_data, like_keys, move
-from perturbax.layout.ties import find_ties
+from perturbax.layout.ties import lost_together
 
 
 def lost_devices(state: PyTree, devices: Iterable[Any]) -> PyTree:
@@ -40,10 +40,12 @@ def _lost(state: PyTree, is_lost: Callable[[Any], bool]) -> PyTree:
     leaves = describe(state)
     masks = [_shard_mask(leaf, is_lost) for leaf in leaves]
     # An old first moment with a new second one, or the reverse, makes Adam's next step explode.
-    for i, j in find_ties(state, leaves).squares.items():
-        if leaves[i].shape == leaves[j].shape:
-            grid = tuple(map(int, np.lcm(masks[i].shape, masks[j].shape))) if masks[i].ndim else ()
-            masks[i] = masks[j] = _spread(masks[i], grid) | _spread(masks[j], grid)
+    for some in lost_together(state, leaves):
+        own = [masks[i] for i in some]
+        grid = tuple(map(int, np.lcm.reduce([mask.shape for mask in own])))
+        union = np.any([np.broadcast_to(_spread(mask, grid), grid) for mask in own], axis=0)
+        for i in some:
+            masks[i] = union
     return jax.tree.unflatten(jax.tree.structure(state), masks)
 
 

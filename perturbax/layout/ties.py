@@ -1,4 +1,8 @@
-"""Find the optimizer leaves that mirror each parameter."""
+"""Find the leaves that must be of one age: a parameter and the optimizer leaves that mirror it.
+
+Types and names are only hints, which spare work. Leaves of one shape that they do not fully explain
+form a *family*, since any of them may be one of Adam's moments and any other its partner.
+"""
 
 import collections
 import dataclasses
@@ -6,8 +10,11 @@ import math
 import os
 import re
 from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
+from jax.core import Tracer
 
 from perturbax.errors import InputError
 from perturbax.layout.leaves import Leaf, PyTree
@@ -20,7 +27,15 @@ _OPTIMIZER = re.compile(
 )
 _TOP_LEVEL_OPTIMIZER = {"m", "v"}  # Deeper down, these are more often the names of layers.
 _MODEL = {"params", "model"}
-_SECOND_MOMENT = {"mu": "nu", "m": "v"}
+
+
+class Family(NamedTuple):
+    """Leaders of one shape, among whose groups there may be partners."""
+
+    leaders: tuple[int, ...]
+    # Whether the state has an optimizer of this shape whose leaves could not be matched. If not,
+    # they matter to each other only where one is not negative, as a divisor is.
+    is_certain: bool
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,8 +43,15 @@ class TieInfo:
     """Relations between leaves, by their index in the flattened state."""
 
     leaders: dict[int, int]  # Follower to leader.
-    summaries: frozenset[int]  # Factored statistics of a parameter, which no block can carry.
-    squares: dict[int, int]  # Adam's first moment to its second.
+    # Factored statistics of a parameter, which no block can carry, and their partners.
+    summaries: frozenset[int]
+    families: tuple[Family, ...]
+
+    @property
+    def kin(self) -> dict[int, int]:
+        """`leaders` with each family as one group, for callers that cannot look at values."""
+        first = {i: family.leaders[0] for family in self.families for i in family.leaders}
+        return first | {i: first.get(leader, leader) for i, leader in self.leaders.items()}
 
 
 def find_ties(state: PyTree, leaves: Sequence[Leaf], ties: Ties | None = None) -> TieInfo:
@@ -41,28 +63,79 @@ def find_ties(state: PyTree, leaves: Sequence[Leaf], ties: Ties | None = None) -
     keys = [tuple(jax.tree_util.keystr((k,), simple=True) for k in path) for path in paths]
     nodes = jax.tree.leaves_with_path(state, is_leaf=_is_optax_state)
     roots = {path for path, node in nodes if _is_optax_state(node)}
-    followers = {
-        i
-        for i, path in enumerate(paths)
-        if _named_like_optimizer(keys[i]) or any(path[:n] in roots for n in range(len(path)))
-    }
+    typed = {i for i, path in enumerate(paths) if any(path[:n] in roots for n in range(len(path)))}
+    followers = typed | {i for i in range(len(paths)) if _named_like_optimizer(keys[i])}
     by_ending = collections.defaultdict(list)
     for i in sorted(set(range(len(leaves))) - followers):
         for n in range(len(keys[i]) + 1):
             by_ending[keys[i][n:]].append(i)
 
-    leaders, summaries = {}, set()
+    leaders, summaries, guessed, summarised = {}, set(), set(), set()
     for i in sorted(i for i in followers if leaves[i].shape):
         endings = (keys[i][n:] for n in range(len(keys[i]) + 1))
         ending = next((ending for ending in endings if ending in by_ending), ())
         candidates = by_ending.get(ending, [])
         if alike := [j for j in candidates if leaves[j].shape == leaves[i].shape]:
             leaders[i] = max(alike, key=lambda j: _closeness(leaves[i], leaves[j]))
-        elif ending and any(_is_summary(leaves[i], leaves[j]) for j in candidates):
+            # An index at the end of a hand-written path may count the moments, not the layers.
+            if not ending or (i not in typed and all(map(str.isdigit, ending))):
+                guessed.add(i)
+        elif ending and (some := {j for j in candidates if _is_summary(leaves[i], leaves[j])}):
             summaries.add(i)
+            summarised |= some if math.prod(leaves[i].shape) > 1 else set()
+        else:
+            guessed.add(i)
+    summaries |= {i for i, leader in leaders.items() if leader in summarised}
+    leaders = {i: leader for i, leader in leaders.items() if i not in summaries}
+    given: set[int] = set()
     if ties is not None:
-        leaders = _override(leaders, leaves, ties)
-    return TieInfo(leaders, frozenset(summaries - {*leaders, *leaders.values()}), _pair(keys))
+        leaders, given = _override(leaders, leaves, ties)
+    summaries -= {*leaders, *leaders.values()}
+    families = _find_families(leaves, leaders, summaries | given, guessed, typed)
+    return TieInfo(leaders, frozenset(summaries), families)
+
+
+def lost_together(state: PyTree, leaves: Sequence[Leaf]) -> list[list[int]]:
+    """Sets of leaves of one shape that may be each other's partners in an optimizer."""
+    ties, values = find_ties(state, leaves), jax.tree.leaves(state)
+    sets = collections.defaultdict(list)
+    for follower, leader in ties.leaders.items():
+        sets[leader].append(follower)
+    for family in ties.families:
+        lone = [i for i in family.leaders if i not in sets]
+        if family.is_certain or not all(_has_negative(values[i]) for i in lone):
+            sets[lone[0] if lone else family.leaders[0]] = lone + [
+                i for leader in family.leaders for i in sets.pop(leader, ())
+            ]
+    return [some for some in sets.values() if len(some) > 1]
+
+
+def _has_negative(x: Any) -> bool:
+    """False, too, if that cannot be seen."""
+    return not isinstance(x, jax.ShapeDtypeStruct | Tracer) and bool((x < 0).any())
+
+
+def _find_families(
+    leaves: Sequence[Leaf],
+    leaders: dict[int, int],
+    left_out: set[int],
+    guessed: set[int],
+    typed: set[int],
+) -> tuple[Family, ...]:
+    by_shape = collections.defaultdict(list)
+    for i, leaf in enumerate(leaves):
+        if leaf.shape and i not in left_out and jnp.issubdtype(leaf.dtype, jnp.floating):
+            by_shape[leaf.shape].append(i)
+    families, leading = [], set(leaders.values())
+    for alike in by_shape.values():
+        heads = tuple(i for i in alike if i not in leaders)
+        has_lone = any(i not in leading for i in heads)
+        # Optax keeps all moments in its own types. A hand-written partner may be anywhere.
+        has_named = any(i in leaders and i not in typed for i in alike)
+        is_certain = not guessed.isdisjoint(alike) or (has_lone and has_named)
+        if len(heads) > 1 and (is_certain or has_lone):
+            families.append(Family(heads, is_certain))
+    return tuple(families)
 
 
 def _is_optax_state(node: object) -> bool:
@@ -91,18 +164,10 @@ def _is_summary(follower: Leaf, leader: Leaf) -> bool:
     )
 
 
-def _pair(keys: Sequence[_Keys]) -> dict[int, int]:
-    index = {path: i for i, path in enumerate(keys)}
-    return {
-        i: index[other]
-        for i, path in enumerate(keys)
-        for n, key in enumerate(path)
-        if key in _SECOND_MOMENT
-        if (other := (*path[:n], _SECOND_MOMENT[key], *path[n + 1 :])) in index
-    }
-
-
-def _override(found: dict[int, int], leaves: Sequence[Leaf], ties: Ties) -> dict[int, int]:
+def _override(
+    found: dict[int, int], leaves: Sequence[Leaf], ties: Ties
+) -> tuple[dict[int, int], set[int]]:
+    """The leaders as `ties` has them, and the leaves of which it speaks."""
     index = {leaf.path: i for i, leaf in enumerate(leaves)}
     wanted = ties if isinstance(ties, Mapping) else {path: ties(path) for path in index}
     leaders = dict(found)
@@ -126,4 +191,4 @@ def _override(found: dict[int, int], leaves: Sequence[Leaf], ties: Ties) -> dict
                 f"`ties` goes round in a circle from state{leaves[follower].path}. "
                 "Give one leaf of the circle no leader."
             )
-    return leaders
+    return leaders, {index[path] for path in wanted}

@@ -48,7 +48,7 @@ class DurableLevel:
 
     def shards(self, due: Due, layout: StateLayout) -> Shards:
         if self._policy and (due.full or due.patch):
-            yield from self._patcher.shards()
+            yield from self._patcher.shards(starting=due.full)
         if due.patch:
             yield from layout.held(self._compared(layout, due))
         # With these, any capture can become a full checkpoint when the job is being ended.

@@ -51,7 +51,7 @@ class SnapshotLevel:
 
     def place(self, layout: StateLayout, state: PyTree) -> Placement:
         if self._placed is None or self._placed[0] is not layout:
-            leaders = find_ties(state, layout.leaves).leaders if self._members.num_hosts > 1 else {}
+            leaders = find_ties(state, layout.leaves).kin if self._members.num_hosts > 1 else {}
             sizes = self._members.hosts, self.tolerate, self._group_size
             self._placed = layout, Placement(make_rule(layout.schema, leaders, *sizes))
         return self._placed[1]

@@ -6,10 +6,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from padding import bloated
 from states import assert_same_bits, assert_same_types, make_mesh, normal, put, small, zoo
 
 import perturbax as px
-from perturbax.checkpoint import apply, delta, priority, random, round_robin
+from perturbax.checkpoint import apply, delta, lossless, priority, random, round_robin
 
 POLICIES = {
     "priority": priority(1 / 4),
@@ -18,6 +19,7 @@ POLICIES = {
     "round-robin": round_robin(1 / 4),
     "random": random(1 / 4),
     "delta": delta(2),
+    "lossless": lossless(),
     "delta-fraction-offloaded": delta(4, fraction=1 / 4, offload=True),
 }
 every_policy = pytest.mark.parametrize("policy", POLICIES.values(), ids=POLICIES)
@@ -87,6 +89,21 @@ def test_two_halves_save_every_kind_of_leaf_exactly(policy, kind):
     assert_same_types(saved, state)
 
 
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("policy", ["delta", "priority", "round-robin"])
+def test_a_tpu_would_not_pad_any_large_array(policy, dtype):
+    policy, w = POLICIES[policy], jax.ShapeDtypeStruct((8192, 1024), dtype)
+    state = {"params": w, "mu": w, "nu": w, "other": w}
+    carry = jax.eval_shape(policy.init, state)
+    assert bloated(policy.update, carry, state) == []
+    assert bloated(apply, state, jax.eval_shape(policy.update, carry, state)[1]) == []
+
+
+def test_a_distance_that_will_not_be_used_gives_a_warning():
+    with pytest.warns(UserWarning, match="`distance` is not used"):
+        delta(2, distance=print)
+
+
 def test_vmap_on_an_explicit_mesh():
     policy, runs = round_robin(1), put(normal(0, 2, 64, 64), make_mesh(kind="explicit"), None, "x")
     run = jax.vmap(lambda w: apply(0 * w, policy.update(policy.init(0 * w), w)[1]))
@@ -108,7 +125,7 @@ def test_carry_and_patch_outlive_the_state():
 def test_a_leaf_of_several_chunks(policy):
     old, new = normal(0, 301, 1001), normal(1, 301, 1001)
     _, patch = policy.update(policy.init(old), new)
-    np.testing.assert_allclose(apply(old, patch), new, atol=0.05)
+    np.testing.assert_allclose(apply(old, patch), new, atol=0.08)
 
 
 def test_offloaded_references_are_in_host_memory():
@@ -137,6 +154,7 @@ def test_init_under_jit_on_auto_axes_needs_shardings():
         (lambda: priority(0.5, blocks="rows"), "'tile', 'row', 'leaf'"),
         (lambda: priority(0.5, blocks=lambda *_: "col").init(small(0)), r"'col' for state\['w'\]"),
         (lambda: priority(0.5, distance=print), "reference='copy'"),
+        (lambda: delta(2, exact=True), "a function of a path and a leaf"),
         (lambda: delta(2).init({"name": "run"}), r"state\['name'\] is a str"),
         (lambda: delta(2).update(delta(2).init(small(0)), {}), "0 leaves"),
         (

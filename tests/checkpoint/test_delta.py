@@ -46,10 +46,40 @@ def test_the_error_is_near_the_optimum_and_does_not_build_up(bits, least):
 
 
 @every_width
-def test_a_patch_has_the_documented_size(bits):
-    state = jnp.asarray(normal(0, 16, 256))
-    _, patch = delta(bits).update(delta(bits).init(state), state)
-    assert patch.used[0].item() == state.size * (bits + 1 / 4) / 8
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_no_value_comes_back_much_larger_and_no_divisor_much_smaller(bits, dtype):
+    """On values of all sizes, which have nothing to do with those before."""
+    rng = np.random.default_rng(bits)
+
+    def draw():
+        spread = np.float32([0.01, 1, 3, 5] * 4)[:, None]
+        x = np.exp(spread * rng.standard_normal((16, 256))) * (rng.random((16, 256)) < 0.9)
+        x[8:] *= rng.choice([-1, 1], (8, 256))
+        return x.astype(jnp.dtype(dtype))
+
+    states = [draw() for _ in range(6)]
+    for saved, true in zip(follow(bits, states), states[1:], strict=True):
+        saved, true = saved.astype(float), true.astype(float)
+        assert not saved[true == 0].any()
+        ratios = np.divide(saved, true, out=np.ones_like(true), where=true != 0)
+        assert ratios[:8].min() > 0.79 and ratios[:8].max() < 1.26
+        assert ratios[8:].min() >= 0 and ratios[8:].max() < 1.34
+
+
+@every_width
+@pytest.mark.parametrize("values", [(0, 1), (-1, 1), (0, -np.inf), (0, -1e9), (0.5, 2), (-1, 0, 1)])
+def test_a_mask_that_flips_is_exact(bits, values):
+    old, new = np.random.default_rng(0).choice(np.float32(values), (2, 16, 256))
+    assert_same_bits(follow(bits, [old, new])[0], new)
+
+
+@every_width
+@pytest.mark.parametrize("odd", [-np.inf, np.inf, np.nan])
+def test_what_turns_finite_or_stops_being_so_is_exact(bits, odd):
+    new = np.concatenate([normal(0, 8, 256), np.abs(normal(1, 8, 256))])
+    old = np.where(normal(2, 16, 256) > 0, np.float32(odd), new)
+    assert_same_bits(follow(bits, [old, new])[0], new)
+    assert_same_bits(follow(bits, [new, old])[0], old)
 
 
 @every_width
@@ -115,14 +145,15 @@ def test_replay_is_exact_arithmetic_in_every_float_type(dtype):
     with jax.enable_x64(dtype == "float64"):
         dtype = jnp.dtype(dtype)
         x = normal(0, 4, 256)
-        old, new = (jnp.asarray((a * (x + np.sign(x))).astype(dtype)) for a in (1, -0.7))
+        old, new = (jnp.asarray((a * (x + np.sign(x))).astype(dtype)) for a in (1, 0.7))
         _, patch = delta(8).update(delta(8).init(old), new)
         saved = np.asarray(apply(old, patch))
     wide, whole = (np.float64, np.int64) if dtype.itemsize == 8 else (np.float32, np.int32)
-    size = np.dtype(wide).itemsize
-    rows = np.asarray(patch.packed[0])[: patch.used[0].item()].reshape(4, -1)
-    fields = rows[:, size : 2 * size].copy().view(whole)
-    assert np.all(fields & 3 == 1)  # Dense, and not by ratio.
-    scale = ((fields >> 17 & 0x7FFF) << 8 * size - 16).view(wide)
-    expected = np.asarray(old).astype(wide) + (2 * rows[:, 2 * size :].astype(wide) - 255) * scale
+    codes, step, *_ = map(np.asarray, patch.changes[0].coded)
+    step = (step.astype(whole) << 8 * np.dtype(wide).itemsize - 16).view(wide)[:, None]
+    levels = (codes - 8).view(np.int8)
+    expected = np.asarray(old).astype(wide) + levels * step
+    is_named = np.abs(levels) > 125
+    assert is_named.mean() < 0.01
+    expected[is_named] = np.asarray(new)[is_named]
     assert_same_bits(saved, expected.astype(dtype))

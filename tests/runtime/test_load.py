@@ -17,6 +17,7 @@ from orbax.checkpoint import v1
 from states import assert_same_bits, assert_same_types, make_mesh, normal, put, small, zoo
 
 import perturbax as px
+from perturbax.durable import inspect_directory
 from perturbax.durable.stores import Folder
 from perturbax.launch.processes import forked
 from perturbax.launch.supervisor import Supervisor
@@ -278,3 +279,17 @@ def test_the_runs_of_earlier_releases(version):
     with np.load(run.parent / "replayed.npz") as replayed:
         assert px.load(run, exact=False)[0]["nu"].tobytes() == replayed["delta.nu"].tobytes()
     assert [(x.step, x.exact) for x in px.history(run)] == [(1, True), (2, False), (3, False)]
+
+
+def test_patches_that_keep_every_bit_count_as_exact(tmp_path):
+    options = {"full_every": 10, "policy": px.checkpoint.lossless(), "patch_every": 1}
+    with px.Manager(tmp_path, **options) as manager:
+        for step in 1, 2, 3:
+            manager.save(step, trained(step), metrics={"loss": 1 / step})
+    state, report = px.load(tmp_path, params(0))
+    assert_same_bits(state, params(3))
+    assert (report.source, report.exact) == ("patches", True)
+    found = [(save.exact, save.metrics) for save in px.history(tmp_path)]
+    assert found == [(True, {"loss": 1 / step}) for step in (1, 2, 3)]
+    info = inspect_directory(tmp_path)
+    assert (info.exact_step, info.approximate_step) == (3, None)

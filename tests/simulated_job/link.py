@@ -28,7 +28,7 @@ class Snapshots:
     def __init__(self, state, settings, step, lost):
         self.step, self.lost, self._layout = step, lost, state.layout(0)
         self._schema, hosts = self._layout.schema, Table.of(np.arange(state.num_hosts))
-        leaders = find_ties(state.tree, self._layout.leaves).leaders
+        leaders = find_ties(state.tree, self._layout.leaves).kin
         rule = make_rule(self._schema, leaders, hosts, settings.tolerate, settings.group_size)
         self.placement = Placement(rule)
         self.counters = tuple(
