@@ -12,7 +12,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-SIZED = "kernels", "memory", "speed", "codes", "overhead", "lossless"
+SIZED = "kernels", "memory", "speed", "codes", "overhead", "lossless", "load"
 TRAINING = "headline", "recoveries", "rework"
 NAMES = *SIZED, "capture", "scale", "simulated", "planner", "safety", *TRAINING
 

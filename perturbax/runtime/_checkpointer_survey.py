@@ -27,7 +27,7 @@ class Survey(NamedTuple):
 
 def request_for(job: Job, step: int | None) -> RestoreRequest:
     """Unlike `restore`, it does not prefer an exact step to a slightly newer one."""
-    return RestoreRequest(step, False, job.settings.policy is not None, 0)
+    return RestoreRequest(step, job.settings.is_lossless, job.settings.policy is not None, 0)
 
 
 def survey(job: Job, *, probe: bool) -> Survey:

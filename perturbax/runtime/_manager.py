@@ -139,7 +139,9 @@ class Manager:
         job, saver, lookout = self._join()
         has_policy, patch_every = job.settings.policy is not None, job.settings.patch_every
         allowed = bool(allow_cast), bool(allow_missing), bool(allow_unused)
-        request = RestoreRequest(step, exact, has_policy, patch_every, *allowed)
+        request = RestoreRequest(
+            step, exact or job.settings.is_lossless, has_policy, patch_every, *allowed
+        )
         arrays = Translator(job.peers.size).translate(template)
         first = functools.cache(init or (lambda: template))
         with lookout.quiet():

@@ -60,6 +60,11 @@ class ManagerSettings:
         if platforms and "cpu" not in platforms.split(","):
             self._refuse_without_cpu()
 
+    @property
+    def is_lossless(self) -> bool:
+        """Whether the policy is one for users who accept no approximate state."""
+        return self.policy is not None and settings_of(self.policy).order == "lossless"
+
     def check_back_ends(self) -> None:
         """Call it once JAX may start them."""
         if self.policy and host_device() is None:
