@@ -3,7 +3,8 @@
     python benchmarks/kernels.py [--megabytes 256]
 
 It runs on one device. A kernel's traffic is the least that it must read and write, and a copy's is
-twice its size. Times are medians of 7 calls, taking turns, and include dispatching every chunk.
+twice its size. Times are medians of 7 calls, taking turns, and include dispatching every leaf.
+The copy writes into memory that it is given, and so does every kernel "in place".
 """
 
 import argparse
@@ -27,7 +28,7 @@ from perturbax.layout.leaves import describe
 from perturbax.runtime._capture import Capturer, StateLayout
 from perturbax.runtime._finite import NanSearch
 
-DELTA = 2.25 / 32  # A patch of delta(2), in states.
+DELTA = 2.25 / 32  # The least that a patch of delta(2) can take, in states.
 
 
 def updating(policy, state, other):
@@ -43,13 +44,15 @@ def updating(policy, state, other):
 
 
 def on_the_host(policy, state, other):
-    """The same, as a Manager does it by default."""
+    """The same, as a Manager does it by default, up to the compressed bytes."""
     settings = settings_of(policy)
     host = HostPolicy(settings, map_blocks(settings, state), [[0]])
     captures = itertools.cycle([list(map(np.asarray, jax.tree.leaves(x))) for x in (state, other)])
     reader = lambda values: lambda i, _: values[i]  # noqa: E731
     host.start(reader(next(captures)))
-    return lambda: host.update(reader(next(captures)))
+    return lambda: [
+        len(list(site.rows.pack(changes))) for site, changes in host.update(reader(next(captures)))
+    ]
 
 
 def cases(megabytes):
@@ -66,6 +69,12 @@ def cases(megabytes):
     yield "delta(2): a patch", 3 + DELTA, updating(delta(2), state, other)
     _, patch = delta(2).update(delta(2).init(state), other)
     yield "delta(2): `apply`", 2 + DELTA, lambda: apply(state, patch)
+    saved = jax.tree.map(jnp.copy, state)
+    yield (
+        "delta(2): `apply` under `jit`, in place",
+        2 + DELTA,
+        code_cases.in_place(apply, saved, patch),
+    )
     yield "priority(1/8): a patch", 1 + 2 / 8, updating(priority(1 / 8), state, other)
     by_copy = priority(1 / 8, reference="copy")
     yield "priority(1/8), by copy: a patch", 2 + 3 / 8, updating(by_copy, state, other)

@@ -14,7 +14,7 @@ import jax
 import orbax.checkpoint as ocp
 
 import perturbax as px
-from perturbax.checkpoint import _choose, _kernels, delta, priority
+from perturbax.checkpoint import _choose, _coding, _copying, delta, priority
 from perturbax.runtime import _saver
 
 POLICIES = {
@@ -75,10 +75,11 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--megabytes", type=int, default=256)
     megabytes, mesh = parser.parse_args().megabytes, common.start()
-    for name in "filler", "rememberer", "scorer", "packer":
-        make = getattr(_kernels, name)
-        setattr(_kernels, name, lambda *args, make=make: watched(make(*args)))
-    _choose.highest, call = watched(_choose.highest), jax.stages.Compiled.__call__
+    makers = [(_copying, name) for name in ("rememberer", "surveyor", "packer")]
+    for module, name in [*makers, (_coding, "coder")]:
+        make = getattr(module, name)
+        setattr(module, name, lambda *args, make=make: watched(make(*args)))
+    _choose._highest, call = watched(_choose._highest), jax.stages.Compiled.__call__
     jax.stages.Compiled.__call__ = lambda program, *args: watched(program, call)(*args)
     _saver._MOST_SEARCHED_ON_HOST = 0  # So that the first save searches on the devices too.
     for num_leaves in 64, 1:
