@@ -1,7 +1,6 @@
 """The Manager: what is due, one capture for it, and the choice of what to recover from."""
 
 from perturbax.durable import Save
-from perturbax.runtime._checkpointer import Checkpointer
 from perturbax.runtime._export import export
 from perturbax.runtime._load import history, list_leaves, load
 from perturbax.runtime._manager import Manager
@@ -9,6 +8,7 @@ from perturbax.runtime._observers import Progress, observe_saves
 from perturbax.runtime._per_host import PerHost
 from perturbax.runtime._preemption import note_jax_handler
 from perturbax.runtime._report import Report
+from perturbax.runtime.adapter import Checkpointer
 
 __all__ = [
     "Checkpointer",

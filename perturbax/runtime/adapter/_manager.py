@@ -3,11 +3,8 @@ save is written, and deletes on request."""
 
 import copy
 import logging
-import threading
-import time
 import warnings
-from collections.abc import Callable, Sequence
-from concurrent.futures import Future
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -18,9 +15,6 @@ from perturbax.durable.deletion import delete_plain, delete_step
 from perturbax.errors import DamageWarning
 from perturbax.layout.leaves import PyTree
 from perturbax.runtime._advice import Advice
-from perturbax.runtime._background import Background
-from perturbax.runtime._checkpointer_ledger import Ledger, Saved
-from perturbax.runtime._checkpointer_survey import request_for, survey
 from perturbax.runtime._decision import Decision
 from perturbax.runtime._job import Job
 from perturbax.runtime._judge import Judge
@@ -29,42 +23,11 @@ from perturbax.runtime._manager import Manager
 from perturbax.runtime._preemption import Notices
 from perturbax.runtime._recovery import reading
 from perturbax.runtime._schedule import Due
+from perturbax.runtime.adapter._ledger import Ledger, Saved
+from perturbax.runtime.adapter._response import Response, after
+from perturbax.runtime.adapter._survey import request_for, survey
 
 _log = logging.getLogger("perturbax")
-
-
-class Response:
-    """Orbax's `AsyncResponse`. It is complete once every level has written its part."""
-
-    def __init__(self, parts: Sequence[Future[None]] = (), value: bool = True) -> None:
-        self._parts, self._value = parts, value
-
-    def result(self, timeout: float | None = None) -> bool:
-        """Wait for the write, and raise its error, or `TimeoutError` after `timeout` seconds."""
-        start = time.monotonic()
-        for part in self._parts:
-            part.result(None if timeout is None else timeout - (time.monotonic() - start))
-        return self._value
-
-    def on_complete(self, callback: Callable[[bool], None]) -> None:
-        """Call `callback` with the result, unless the write fails."""
-
-        def call() -> None:
-            if not any(part.exception() for part in self._parts):
-                callback(self._value)
-
-        if self.is_done:
-            call()
-        else:  # Not on a level's thread, for which the callback might wait.
-            threading.Thread(target=call, name="perturbax-callback").start()
-
-    @property
-    def is_done(self) -> bool:
-        return all(part.done() for part in self._parts)
-
-    @property
-    def has_failed(self) -> bool:
-        return any(part.done() and part.exception() for part in self._parts)
 
 
 class _Deaf(Notices):
@@ -155,7 +118,7 @@ class AdaptedManager(Manager):
                 _log.warning("Could not clean up %s: %s", self.store.root, error)
 
         durable, *others = (level.background for level in job.levels)
-        return Response([_after(durable, step, tidy), *(_after(x, step) for x in others)])
+        return Response([after(durable, step, tidy), *(after(x, step) for x in others)])
 
     def find(self, step: int, *, is_tip: bool) -> Decision:
         """Where a step of ours is best read from. With snapshots, all ranks must ask alike."""
@@ -227,21 +190,3 @@ class AdaptedManager(Manager):
             super()._close(is_failing=is_failing)
         finally:
             self._signals.close()
-
-
-def _after(background: Background, step: int, then: Callable[[], None] = lambda: None) -> Future:
-    """Ends as the jobs that `background` has now do. If they succeed, it first calls `then`."""
-    outcome: Future[None] = Future()
-
-    def mark() -> None:
-        try:
-            if background.error is None:
-                then()
-        finally:
-            if background.error:
-                outcome.set_exception(background.error)
-            else:
-                outcome.set_result(None)
-
-    background.submit("mark", step, mark)
-    return outcome

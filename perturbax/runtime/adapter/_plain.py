@@ -14,7 +14,7 @@ from orbax.checkpoint import v1
 from perturbax.cluster import Peers
 from perturbax.durable import History, Origin, Plain, Store
 from perturbax.errors import DamageError
-from perturbax.runtime._checkpointer_ledger import Saved, at
+from perturbax.runtime.adapter._ledger import Saved, at
 
 _ROOT = "metadata/_ROOT_METADATA"
 _LABEL, _METRICS = "_CHECKPOINT_METADATA", "metrics/metrics"

@@ -9,11 +9,11 @@ from msgspec.structs import replace
 from perturbax.durable import Catalog, Fault, History, Listing
 from perturbax.durable.probing import find_fault
 from perturbax.formats import Stamp
-from perturbax.runtime._checkpointer_ledger import Ledger, Saved, at
-from perturbax.runtime._checkpointer_plain import Directory, describe_plain
 from perturbax.runtime._decision import Decision, RestoreRequest
 from perturbax.runtime._job import Job
 from perturbax.runtime._judge import Judge
+from perturbax.runtime.adapter._ledger import Ledger, Saved, at
+from perturbax.runtime.adapter._plain import Directory, describe_plain
 from perturbax.snapshots import Stocktaker
 
 _MOST_LOOKS = 100  # Each but the last has found one more damaged save.

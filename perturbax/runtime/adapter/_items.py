@@ -18,9 +18,9 @@ from msgspec import Struct
 
 from perturbax.errors import DamageError, InputError
 from perturbax.layout.leaves import PyTree
-from perturbax.runtime import _checkpointer_handlers as handlers
-from perturbax.runtime import _checkpointer_trees as trees
-from perturbax.runtime._checkpointer_orbax import MismatchError
+from perturbax.runtime.adapter import _handlers as handlers
+from perturbax.runtime.adapter import _trees as trees
+from perturbax.runtime.adapter._context import MismatchError
 
 STATE = "state"
 _KEY = "px.Checkpointer"

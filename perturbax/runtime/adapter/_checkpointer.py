@@ -17,18 +17,18 @@ from perturbax.durable import open_store
 from perturbax.durable.deletion import delete_unfinished_plain
 from perturbax.errors import InputError, StorageError
 from perturbax.layout.leaves import PyTree
-from perturbax.runtime._checkpointer_items import STATE, Contents, as_json, check_names
-from perturbax.runtime._checkpointer_ledger import Rules, Saved
-from perturbax.runtime._checkpointer_manager import Response
-from perturbax.runtime._checkpointer_orbax import (
+from perturbax.runtime.adapter._context import (
     MismatchError,
     active_context,
     check_context,
     inside,
 )
-from perturbax.runtime._checkpointer_plain import read_root_metadata, write_root_metadata
-from perturbax.runtime._checkpointer_run import Run
-from perturbax.runtime._checkpointer_trees import is_tree
+from perturbax.runtime.adapter._items import STATE, Contents, as_json, check_names
+from perturbax.runtime.adapter._ledger import Rules, Saved
+from perturbax.runtime.adapter._plain import read_root_metadata, write_root_metadata
+from perturbax.runtime.adapter._response import Response
+from perturbax.runtime.adapter._run import Run
+from perturbax.runtime.adapter._trees import is_tree
 
 Step = Any  # A number, or Orbax's `CheckpointMetadata`. Where it may be None, that is the latest.
 

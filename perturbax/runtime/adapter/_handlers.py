@@ -19,8 +19,8 @@ from orbax.checkpoint import v1
 
 from perturbax.errors import DamageError, InputError
 from perturbax.formats import stays_inside
-from perturbax.runtime._checkpointer_orbax import MismatchError, inside
-from perturbax.runtime._checkpointer_trees import is_tree
+from perturbax.runtime.adapter._context import MismatchError, inside
+from perturbax.runtime.adapter._trees import is_tree
 
 
 class Files(Struct):

@@ -20,7 +20,7 @@ from msgspec import Struct
 from perturbax.errors import InputError
 from perturbax.layout.leaves import PyTree
 from perturbax.layout.words import is_key
-from perturbax.runtime._checkpointer_orbax import MismatchError
+from perturbax.runtime.adapter._context import MismatchError
 
 _log = logging.getLogger("perturbax")
 _SCALARS = {kind.__name__: kind for kind in (bool, int, float, complex)}

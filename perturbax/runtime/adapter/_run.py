@@ -6,12 +6,13 @@ from typing import Any, Literal, NamedTuple
 
 from msgspec.structs import replace
 
-from perturbax.runtime._checkpointer_items import split
-from perturbax.runtime._checkpointer_ledger import KeepListed, Ledger, Rules, Saved, now
-from perturbax.runtime._checkpointer_manager import AdaptedManager, Response
-from perturbax.runtime._checkpointer_orbax import inside
-from perturbax.runtime._checkpointer_plain import write_plain
-from perturbax.runtime._checkpointer_trees import Describer
+from perturbax.runtime.adapter._context import inside
+from perturbax.runtime.adapter._items import split
+from perturbax.runtime.adapter._ledger import KeepListed, Ledger, Rules, Saved, now
+from perturbax.runtime.adapter._manager import AdaptedManager
+from perturbax.runtime.adapter._plain import write_plain
+from perturbax.runtime.adapter._response import Response
+from perturbax.runtime.adapter._trees import Describer
 
 
 class Plan(NamedTuple):
