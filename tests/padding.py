@@ -24,22 +24,22 @@ def padded_size(shape):
 def bloated(function, *args, share=1 / 8, allow=()):
     """The types of the large intermediates of `function(*args)` that padding more than doubles.
 
-    An array is large if, padded, it takes `share` of the bytes of the largest argument. The shapes
-    of arguments and results are the caller's choice and are let through, whole or as one device's
-    shard, and so are those in `allow`.
+    An array is large if, padded, it takes `share` of the bytes of the largest argument. The last
+    two axes of arguments and results are the caller's choice and are let through, whole or as one
+    device's shard, and so are those of the shapes in `allow`.
     """
     traced = jax.jit(function).trace(*args)
     text = traced.lower(lowering_platforms=("tpu",)).as_text()
     arrays = [x for x in jax.tree.leaves(args) if hasattr(x, "dtype")]
     large = share * max(math.prod(_shard_shape(x)) * x.dtype.itemsize for x in arrays)
     ends = [*arrays, *jax.tree.leaves(traced.out_info)]
-    given = {*allow, *(x.shape for x in ends), *map(_shard_shape, ends)}
+    given = {shape[-2:] for shape in (*allow, *(x.shape for x in ends), *map(_shard_shape, ends))}
     found = set()
     for sizes, bits in set(_TENSOR.findall(text)):
         shape = tuple(map(int, sizes.split("x")[:-1]))
         size = padded_size(shape)
         if size > 2 * math.prod(shape) and size * max(int(bits) // 8, 1) >= large:
-            found |= set() if shape in given else {f"{bits} bits {list(shape)}"}
+            found |= set() if shape[-2:] in given else {f"{bits} bits {list(shape)}"}
     return sorted(found)
 
 

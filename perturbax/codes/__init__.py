@@ -2,12 +2,10 @@
 
 The source reads in four steps, and a module imports only those named before it.
 
-1. Matrices. `_matrices` builds a code's weights, `_losses` reads a list of losses, and `_solvers`
-   inverts the weights for them, which gives a `Plan`.
-2. Codes. `_forms` and `_symbols` turn a leaf into numbers that can be summed, and back.
-   `_numpy_kernels`, `_xla_kernels` and `_value_kernels` do the sums. `_leaves` codes one leaf and
-   `_trees` a pytree, `_update` applies a change, and `_audit` finds corruption. `_code` offers all
-   of that as `Code`.
+1. Matrices. `_matrices` builds a code's weights, and `_plans` inverts them for a list of losses.
+2. Codes. `_rows` hides the difference between NumPy and JAX. `_forms` and `_symbols` turn a leaf
+   into numbers that can be summed, and `_sums` does the sums. `_leaves` codes one leaf, `_trees`
+   checks a pytree, and `_audit` finds corruption. `_code` offers all of that as `Code`.
 3. Schemes. `stripes` lays a code out over hosts, `_packing` cuts a host's leaves into segments, and
    `_hosts` codes a list of shards in NumPy.
 4. Meshes. `_mesh_layout` packs a sharded state, `_collectives` sums it between hosts, and `_mesh`
@@ -18,8 +16,8 @@ The source reads in four steps, and a module imports only those named before it.
 
 from perturbax.codes._audit import RepairInfo, Status
 from perturbax.codes._code import Code, cauchy, exact, gaussian, vandermonde
-from perturbax.codes._losses import TooManyLossesError
 from perturbax.codes._mesh import MeshCoder
+from perturbax.codes._plans import Plan, TooManyLossesError
 from perturbax.codes._schemes import (
     Scheme,
     checksum,
@@ -30,7 +28,6 @@ from perturbax.codes._schemes import (
     ring,
     weighted_checksum,
 )
-from perturbax.codes._solvers import Plan
 
 __all__ = [
     "Code",

@@ -8,10 +8,11 @@ from typing import Any
 import jax
 import numpy as np
 
-from perturbax.codes import _audit, _trees, _update
-from perturbax.codes._losses import TooManyLossesError, as_indices
+from perturbax.codes import _audit, _leaves, _plans, _trees
+from perturbax.codes._forms import as_array, describe, is_traced, place_like
+from perturbax.codes._leaves import run
 from perturbax.codes._matrices import MAX_PIECES, Matrices
-from perturbax.codes._solvers import Plan, digits_lost, direct_matrix, make_plan, split_losses
+from perturbax.codes._plans import Plan, TooManyLossesError, make_plan
 from perturbax.counts import whole_number
 from perturbax.errors import InputError
 
@@ -59,7 +60,9 @@ class Code:
 
         Every array in the result has a leading axis of `num_checksums`.
         """
-        return _trees.encode(self._matrices, shards)
+        _, leaves, structure = _trees.stacked_leaves(self._matrices, shards)
+        sums = [_trees.as_entry(run(_leaves.encode, self._matrices, x), x.dtype) for x in leaves]
+        return structure.unflatten(sums)
 
     def decode(self, shards: PyTree, checksums: PyTree, lost: Iterable[int] | Plan) -> PyTree:
         """`shards` with the lost ones rebuilt. Lost pieces may hold anything.
@@ -71,10 +74,16 @@ class Code:
             TooManyLossesError: If more than `num_checksums` pieces are lost.
         """
         plan = lost if isinstance(lost, Plan) else self.plan(lost)
-        if plan.code != self:
+        if plan.code != self._matrices:
             raise InputError(f"The plan is for {plan.code}. Make one with the `plan` of {self}.")
         leaves, structure = _trees.match(self._matrices, shards, checksums)
-        return structure.unflatten(_trees.decode(self._matrices, leaves, plan))
+        rebuilt = []
+        for name, rows, stored in leaves:
+            _trees.require_digits(name, rows.dtype, plan)
+            if rows.size and plan.targets.size:
+                rows = place_like(run(_leaves.decode, self._matrices, rows, stored, plan), rows)
+            rebuilt.append(rows)
+        return structure.unflatten(rebuilt)
 
     def plan(self, lost: Iterable[int]) -> Plan:
         """A loss pattern as an opaque pytree, which `decode` accepts in place of `lost`.
@@ -82,7 +91,7 @@ class Code:
         A jitted function that takes it as an argument compiles once for all patterns of a size.
         """
         lost = self._indices(lost)
-        return _cached_plan(self, lost, len(lost))
+        return make_plan(self._matrices, lost, len(lost))
 
     def decoding_matrix(self, lost: Iterable[int]) -> tuple[np.ndarray, tuple[int, ...]]:
         """The weights that rebuild the lost data shards, and the surviving pieces they read.
@@ -90,15 +99,12 @@ class Code:
         `weights @ (the parts of those pieces)` gives the parts of the lost data shards, both in
         increasing order of index. For the exact code the product is in `uint32`, modulo 2^32.
         """
-        lost = self._indices(lost)
-        plan = self.plan(lost)
-        solver = plan.values or plan.words
-        weights, sources = direct_matrix(self.matrix, self.num_data, lost, solver)
-        return weights * solver.gain, sources
+        weights, sources = _plans.direct_matrix(self.matrix, plan := self.plan(lost))
+        return weights * _plans.solver_for(self.matrix, plan).gain, sources
 
     def condition_number(self, lost: Iterable[int]) -> float:
         """The 2-norm condition number of the system that decoding solves; 1 for the exact code."""
-        missing, kept = split_losses(self._matrices, self._indices(lost))
+        missing, kept = _plans.split_losses(self._matrices, self._indices(lost))
         if self.exact or not missing:
             return 1.0
         return float(np.linalg.cond(self.matrix[np.ix_(kept, missing)]))
@@ -110,15 +116,47 @@ class Code:
         shard has in the same place. Unlike the condition number, this counts the rounding of the
         surviving shards too, which matters even when only one is lost.
         """
-        return digits_lost(self._matrices, self._indices(lost))
+        return _plans.digits_lost(self._matrices, self._indices(lost))
 
     def difference(self, old: PyTree, new: PyTree) -> PyTree:
         """The change between two values of one shard (no leading axis), for `update`."""
-        return _update.difference(self._matrices, old, new)
+        if jax.tree.structure(old) != jax.tree.structure(new):
+            raise InputError(
+                f"The old shard is a {jax.tree.structure(old)} and the new one a "
+                f"{jax.tree.structure(new)}. Encode again when the structure changes."
+            )
+
+        def subtract(path: Any, old: Any, new: Any) -> Any:
+            name = f"shard{jax.tree_util.keystr(path)}"
+            old, new = as_array(name, old), as_array(name, new)
+            if describe(old) != describe(new):
+                raise InputError(
+                    f"{name} was {describe(old)} and is now {describe(new)}. "
+                    "Encode again when a shape or a dtype changes."
+                )
+            return _trees.as_entry(run(_leaves.difference, self._matrices, new, old), new.dtype)
+
+        return jax.tree.map_with_path(subtract, old, new)
 
     def update(self, checksums: PyTree, index: int | jax.Array, change: PyTree) -> PyTree:
         """The checksums after shard `index` has changed. No shard is read."""
-        return _update.update(self._matrices, checksums, index, change)
+        if not is_traced(index):
+            index, last = whole_number("index", np.asarray(index).tolist(), 0), self.num_data - 1
+            if index > last:
+                raise InputError(f"index is {index}, but {self} has shards 0 to {last}.")
+        if jax.tree.structure(checksums) != jax.tree.structure(change):
+            raise InputError("The change fits other checksums. Use this code's `difference`.")
+
+        def add(path: Any, stored: Any, change: Any) -> Any:
+            if (stored.dtype, stored.shape) != (change.dtype, (self.num_checksums, *change.shape)):
+                raise InputError(
+                    f"checksums{jax.tree_util.keystr(path)} is {describe(stored)}, which does not "
+                    f"fit a change of {describe(change)}. Pass one shard, with no leading axis, to "
+                    "`difference`."
+                )
+            return run(_leaves.add, self._matrices, stored, change, index)
+
+        return jax.tree.map_with_path(add, checksums, change)
 
     def check(self, shards: PyTree, checksums: PyTree, lost: Iterable[int] = ()) -> jax.Array:
         """Whether the surviving pieces agree, as a boolean array.
@@ -129,7 +167,7 @@ class Code:
         lost = self._indices(lost)
         _audit.require_spare(self._matrices, lost, 1, "Detecting corruption")
         leaves, _ = _trees.match(self._matrices, shards, checksums)
-        return _audit.agree(self._matrices, leaves, self.plan(lost))
+        return _audit.agree(leaves, self.plan(lost))
 
     def repair(
         self, shards: PyTree, checksums: PyTree, lost: Iterable[int] = ()
@@ -143,13 +181,11 @@ class Code:
             The shards, and `info`. Read `info.status`, a `Status`, before using them. `info.piece`
             is the piece that was repaired, or -1.
         """
-        matrices, lost = self._matrices, self._indices(lost)
-        _audit.require_spare(matrices, lost, 2, "Locating a corrupt shard")
-        leaves, structure = _trees.match(matrices, shards, checksums)
-        trusting = _cached_plan(self, lost, len(lost) + 1)
-        without = {i: self.plan((*lost, i)) for i in range(matrices.num_pieces) if i not in lost}
-        plan, info = _audit.locate(matrices, leaves, trusting, without)
-        return structure.unflatten(_trees.decode(matrices, leaves, plan)), info
+        lost = self._indices(lost)
+        _audit.require_spare(self._matrices, lost, 2, "Locating a corrupt shard")
+        leaves, _ = _trees.match(self._matrices, shards, checksums)
+        plan, info = _audit.locate(self._matrices, leaves, lost)
+        return self.decode(shards, checksums, plan), info
 
     @functools.cached_property
     def _matrices(self) -> Matrices:
@@ -158,7 +194,7 @@ class Code:
 
     def _indices(self, lost: Iterable[int]) -> tuple[int, ...]:
         count = self._matrices.num_pieces
-        lost = as_indices(lost, count, f"the pieces of {self} are numbered 0 to {count - 1}")
+        lost = _plans.as_indices(lost, count, f"the pieces of {self} are numbered 0 to {count - 1}")
         if len(lost) > self.num_checksums:
             raise TooManyLossesError(
                 f"{len(lost)} pieces are lost, {list(lost)}, but {self} can rebuild at most "
@@ -204,11 +240,6 @@ def cauchy(num_data: int, num_checksums: int) -> Code:
     Checksum `j` gives shard `i` a weight in proportion to `1 / (i + j + 1)`.
     """
     return _build("cauchy", num_data, num_checksums, 0)
-
-
-@functools.lru_cache(maxsize=512)
-def _cached_plan(code: Code, lost: tuple[int, ...], size: int) -> Plan:
-    return make_plan(code._matrices, lost, size, code)
 
 
 def _build(kind: str, num_data: int, num_checksums: int, seed: int) -> Code:

@@ -12,7 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from perturbax.codes._solvers import direct_matrix
+from perturbax.codes._plans import direct_matrix, solver_for
+from perturbax.codes._rows import Rows, in_chunks
 from perturbax.codes.stripes import Piece, Stripe, Stripes
 
 
@@ -25,9 +26,8 @@ class Route(NamedTuple):
     rank: Any  # [hosts]: its place among its group's receivers, or -1.
 
 
-def encoding_route(stripes: Stripes, words: bool) -> Route:
-    """The route from the data to the checksums, for the words or else for the values."""
-    matrix = stripes.code._matrices.binary if words else stripes.code.matrix
+def encoding_route(stripes: Stripes, matrix: np.ndarray) -> Route:
+    """The route from the data to the checksums, under one of the code's two matrices."""
     holders = {piece.host for stripe in stripes.all for piece in stripe.checksums}
     route = _empty_route(stripes, matrix, holders, 0, stripes.num_slots)
     for stripe in stripes.all:
@@ -35,55 +35,43 @@ def encoding_route(stripes: Stripes, words: bool) -> Route:
     return route
 
 
-def decoding_route(stripes: Stripes, words: bool, lost: frozenset[int]) -> Route:
+def decoding_route(stripes: Stripes, matrix: np.ndarray, lost: frozenset[int]) -> Route:
     """The route from the survivors to the lost data. Its shapes depend only on `len(lost)`."""
-    code = stripes.code
-    matrix = code._matrices.binary if words else code.matrix
     receivers = {host for host in lost if host < stripes.num_hosts}
-    width = min(len(lost), code.num_checksums)
+    width = min(len(lost), stripes.code.num_checksums)
     route = _empty_route(stripes, matrix, receivers, width, stripes.num_segments)
     for stripe, plan in stripes.damaged(lost):
-        solver = plan.words if words or plan.values is None else plan.values
         targets = [piece for piece in stripe.data if piece.host in lost]
-        weights, sources = direct_matrix(matrix, code.num_data, stripe.losses(lost), solver)
-        _connect(route, stripes, stripe, targets, weights, sources)
+        _connect(route, stripes, stripe, targets, *direct_matrix(matrix, plan))
         for piece in targets:
-            route.gain[piece.host, piece.slot] = solver.gain
+            route.gain[piece.host, piece.slot] = solver_for(matrix, plan).gain
     return route
 
 
 def exchange(
-    stripes: Stripes,
-    pieces: Sequence[jax.Array],
-    route: Route,
-    axis: tuple[str, ...],
-    chunk_bytes: int,
-    decoding: bool,
+    stripes: Stripes, route: Route, axis: Any, chunk_bytes: int, data: jax.Array, stored: Any = None
 ) -> jax.Array:
-    """Follow `route`: the checksums of a host that holds any, or the data after decoding.
-
-    Args:
-        pieces: This device's data segments, and when decoding its checksums: `[slots, n]` each.
-    """
-    dtype, host = pieces[0].dtype, lax.axis_index(axis)
+    """Follow `route` from this device's data to its checksums; or, given those, to decoded data."""
+    dtype, host, decoding = data.dtype, lax.axis_index(axis), stored is not None
     source, weights, gain, rank = (jnp.asarray(table)[host] for table in route)
     weights, gain = weights.astype(dtype), gain.astype(dtype)
     num_receivers, num_slots, num_parts, _ = weights.shape
-    width = pieces[0].shape[1] // num_parts
-    size = chunk_bytes // (num_receivers * num_slots * num_parts * dtype.itemsize)
-    num_chunks = -(-width // max(size, 1))
-    size = -(-width // num_chunks)
     groups = [list(group) for group in stripes.groups] if len(stripes.groups) > 1 else None
     to_everyone = not decoding and {len(group) for group in stripes.groups} == {num_receivers}
-    parts = [piece.reshape(len(piece), num_parts, width) for piece in pieces]
+    width = data.size // (stripes.num_segments * num_parts)
 
-    def add_chunk(chunk: jax.Array, result: jax.Array) -> jax.Array:
-        start = chunk * size  # The last chunk is moved back to fit, and redoes a few columns.
-        inputs = [result, *parts[1:]] if decoding else parts
-        own = jnp.concatenate([lax.dynamic_slice_in_dim(p, start, size, axis=2) for p in inputs])
-        terms = jnp.zeros((num_receivers, num_slots, num_parts, size), dtype)
+    def parts(array: jax.Array) -> Rows:
+        return Rows.of(array, array.size // width, by_column=True)
+
+    inputs = parts(stored if decoding else data)
+
+    def add_chunk(start: Any, size: int, result: Rows) -> Rows:
+        own = jnp.hstack([rows.columns(start, size) for rows in [result] * decoding + [inputs]])
+        # The axes before these two may be short, which a TPU would pad if they came last.
+        own = own.reshape(-1, num_parts, *((1, size) if size % 128 else (size // 128, 128)))
+        terms = 0
         for part in range(num_parts):
-            weight = weights[..., part, None]
+            weight = weights[..., part, None, None]
             # What has no weight may be garbage, and NaN times zero is NaN.
             terms += jnp.where(weight == 0, 0, weight * own[:, part][source][:, :, None])
         if to_everyone:
@@ -91,11 +79,12 @@ def exchange(
         else:
             sums = lax.psum(terms, axis, axis_index_groups=groups)[rank]
         if decoding:
-            sums = jnp.where(rank < 0, own[:num_slots], sums * gain[:, None, None])
-        return lax.dynamic_update_slice_in_dim(result, sums, start, axis=2)
+            sums = jnp.where(rank < 0, own[:num_slots], sums * gain[:, None, None, None])
+        return result.with_columns(start, sums)
 
-    result = parts[0] if decoding else jnp.zeros((num_slots, num_parts, width), dtype)
-    return lax.fori_loop(0, num_chunks, add_chunk, result).reshape(num_slots, num_parts * width)
+    limit = max(chunk_bytes // (num_receivers * num_slots * num_parts * dtype.itemsize), 1)
+    result = parts(data if decoding else jnp.zeros(num_slots * num_parts * width, dtype))
+    return in_chunks(width, limit, add_chunk, result).array.ravel()
 
 
 def copy(stripes: Stripes, piece: Any, axis: tuple[str, ...], decoding: bool) -> Any:
@@ -132,7 +121,7 @@ def _connect(
     column = {number: i for i, number in enumerate(sources)}
     for piece in stripe.data + stripe.checksums:
         if piece.number in column:
-            after_data = stripes.rotated and piece.number >= stripes.code.num_data
+            after_data = piece.number >= stripes.code.num_data
             for row, target in enumerate(targets):
                 at = piece.host, route.rank[target.host], target.slot
                 route.source[at] = piece.slot + after_data * stripes.num_segments

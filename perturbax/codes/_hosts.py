@@ -11,14 +11,17 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from perturbax.codes import _sums
 from perturbax.codes._forms import Form, describe, form_of, from_host, is_traced, to_host
-from perturbax.codes._leaves import decode_values, decode_words, encode_words
-from perturbax.codes._packing import pack, share_counts, take_share, unpack
-from perturbax.codes._symbols import Symbols, lift, lower, matmul, value_dtype
+from perturbax.codes._packing import lift_share, pack, share_counts, unpack
+from perturbax.codes._rows import Rows
+from perturbax.codes._symbols import Symbols, lower
 from perturbax.codes._trees import require_digits
 from perturbax.codes.stripes import Stripe, Stripes
 from perturbax.errors import InputError
-from perturbax.layout import to_words
+from perturbax.layout import num_words, to_words
+
+_BLANK = object()  # In place of a lost shard.
 
 
 class _Contents(NamedTuple):
@@ -27,7 +30,7 @@ class _Contents(NamedTuple):
     stripes: Stripes
     structure: Any
     names: tuple[str, ...]
-    replicated: tuple[bool, ...]
+    replicas: tuple[int, ...]  # For each leaf, the number of hosts if it is replicated, or else 0.
     forms: tuple[tuple[Form, ...], ...]  # By host, then by leaf.
 
 
@@ -43,12 +46,11 @@ class Held:
 
 def encode(stripes: Stripes, shards: Sequence[Any], replicated: Any) -> list[Held]:
     """What each compute host and then each holder keeps. The arguments are `Scheme.encode`'s."""
-    contents, matrices = _survey(stripes, shards, replicated), stripes.code._matrices
+    contents = _survey(stripes, shards, replicated)
     packed = [_pack(contents, host, shard) for host, shard in enumerate(shards)]
     held = [Held([], host, contents) for host in range(stripes.num_hosts + stripes.num_holders)]
     for stripe in stripes.all:
-        words, *values = _stack(stripe, packed, matrices.num_data)
-        sums = [encode_words(matrices, words), *(matmul(matrices.weights, rows) for rows in values)]
+        sums = [_sums.encode(matrix, rows) for matrix, rows in _stack(stripes, stripe, packed)]
         for j, piece in enumerate(stripe.checksums):
             held[piece.host].slots.append([rows[j] for rows in sums])
     return held
@@ -61,28 +63,25 @@ def decode(
 
     The caller has checked that no stripe has lost more pieces than its code can rebuild.
     """
-    contents, matrices = _common_contents(stripes, held, lost), stripes.code._matrices
-    packed = [
-        _blank(contents, host) if host in lost else _pack(contents, host, shard)
-        for host, shard in enumerate(shards)
-    ]
+    contents = _common_contents(stripes, held, lost)
+    packed = [_pack(contents, h, _BLANK if h in lost else x) for h, x in enumerate(shards)]
     for stripe, plan in stripes.damaged(lost):
-        for name, form, shared in zip(
-            contents.names, contents.forms[0], contents.replicated, strict=True
-        ):
-            if not shared:
-                require_digits(matrices, f"shards[i]{name}", form.dtype, plan)
+        for i, form in enumerate(contents.forms[0]):
+            if not contents.replicas[i]:
+                require_digits(f"shards[i]{contents.names[i]}", form.dtype, plan)
         sums = [None if p.host in lost else held[p.host].slots[p.slot] for p in stripe.checksums]
         spare = next(entry for entry in sums if entry is not None)  # Stands in for the lost ones.
-        for a, rows in enumerate(_stack(stripe, packed, matrices.num_data)):
-            stored = np.stack([(entry or spare)[a] for entry in sums])
+        for a, (matrix, rows) in enumerate(_stack(stripes, stripe, packed)):
             with np.errstate(over="ignore"):
-                rows = (decode_values if a else decode_words)(matrices, rows, stored, plan)
+                _sums.decode(matrix, rows, np.stack([(entry or spare)[a] for entry in sums]), plan)
             for piece in stripe.data:
                 if piece.host in lost:
-                    segment = packed[piece.host][a][piece.slot]
-                    segment[:] = rows[piece.number, : len(segment)]
-    symbols = [unpack(arrays, _counts(contents, host)) for host, arrays in enumerate(packed)]
+                    packed[piece.host][a].write(piece.slot, 0, rows.array[piece.number])
+    symbols = []
+    for forms, arrays in zip(contents.forms, packed, strict=True):
+        pairs = zip(forms, contents.replicas, strict=True)
+        counts = [share_counts(form, stripes.code.exact, replicas) for form, replicas in pairs]
+        symbols.append(unpack([rows.array.ravel() for rows in arrays], counts))
     return [_unpack(contents, h, symbols) if h in lost else shard for h, shard in enumerate(shards)]
 
 
@@ -91,7 +90,7 @@ def _survey(stripes: Stripes, shards: Sequence[Any], replicated: Any) -> _Conten
     pairs, structure = jax.tree.flatten_with_path(shards[0])
     names = tuple(jax.tree_util.keystr(path) for path, _ in pairs)
     try:
-        shared = tuple(map(bool, jax.tree.leaves(jax.tree.broadcast(replicated, shards[0]))))
+        shared = list(map(bool, jax.tree.leaves(jax.tree.broadcast(replicated, shards[0]))))
     except ValueError as error:
         raise InputError(f"`replicated` must be a prefix of a shard's tree: {error}") from None
     forms = tuple(_forms(structure, names, host, shard) for host, shard in enumerate(shards))
@@ -105,7 +104,7 @@ def _survey(stripes: Stripes, shards: Sequence[Any], replicated: Any) -> _Conten
             else:
                 continue
             raise InputError(f"shards[{host}]{names[i]} {problem}.")
-    return _Contents(stripes, structure, names, shared, forms)
+    return _Contents(stripes, structure, names, tuple(len(shards) * x for x in shared), forms)
 
 
 def _forms(structure: Any, names: tuple[str, ...], host: int, shard: Any) -> tuple[Form, ...]:
@@ -130,51 +129,32 @@ def _common_contents(stripes: Stripes, held: Sequence[Any], lost: frozenset[int]
     return alive[0][1].contents
 
 
-def _pack(contents: _Contents, host: int, shard: Any) -> list[np.ndarray]:
-    """One host's shard as arrays with a row per segment, checked against its description."""
-    stripes, symbols = contents.stripes, []
-    forms = _forms(contents.structure, contents.names, host, shard)
+def _pack(contents: _Contents, host: int, shard: Any) -> list[Rows]:
+    """One host's shard as rows of segments, checked against its description."""
+    stripes, forms, symbols = contents.stripes, contents.forms[host], []
+    if shard is _BLANK:
+        zeros = [np.zeros(num_words(form.shape, form.dtype), np.uint32) for form in forms]
+        shard = contents.structure.unflatten(map(from_host, zeros, forms))
+    found = _forms(contents.structure, contents.names, host, shard)
     for i, leaf in enumerate(jax.tree.leaves(shard)):
-        if (found := describe(forms[i])) != (encoded := describe(contents.forms[host][i])):
+        if describe(found[i]) != describe(forms[i]):
             raise InputError(
-                f"shards[{host}]{contents.names[i]} is {found}, but was {encoded} when it was "
-                "encoded. Pass the shards that the checksums were made from."
+                f"shards[{host}]{contents.names[i]} is {describe(found[i])}, but was "
+                f"{describe(forms[i])} when it was encoded. Pass the shards that were encoded."
             )
-        lifted = lift(to_host(leaf)[None], stripes.code.exact or contents.replicated[i])
-        if contents.replicated[i]:
-            lifted = Symbols(take_share(lifted.words, host, stripes.num_hosts))
-        symbols.append(lifted)
-    return pack(stripes, symbols)
+        symbols.append(lift_share(to_host(leaf), stripes.code.exact, contents.replicas[i], host))
+    return [Rows.of(x, stripes.num_segments) for x in pack(stripes, symbols)]
 
 
-def _counts(contents: _Contents, host: int) -> list[tuple[int, int | None]]:
-    stripes = contents.stripes
-    return [
-        share_counts(form.shape, form.dtype, stripes.code.exact, stripes.num_hosts if shared else 0)
-        for form, shared in zip(contents.forms[host], contents.replicated, strict=True)
-    ]
-
-
-def _blank(contents: _Contents, host: int) -> list[np.ndarray]:
-    """Zeros in the shapes that `_pack` gives."""
-    symbols = [
-        Symbols(
-            np.zeros((1, words), np.uint32),
-            None if values is None else np.zeros((1, values), value_dtype(form.dtype, False)),
-        )
-        for form, (words, values) in zip(contents.forms[host], _counts(contents, host), strict=True)
-    ]
-    return pack(contents.stripes, symbols)
-
-
-def _stack(stripe: Stripe, packed: list[list[np.ndarray]], num_data: int) -> list[np.ndarray]:
-    """The stripe's segments of each packed array, padded with zeros to the longest."""
-    stacks = []
-    for segments in zip(*([a[p.slot] for a in packed[p.host]] for p in stripe.data), strict=True):
-        rows = np.zeros((num_data, max(map(len, segments))), segments[0].dtype)
+def _stack(stripes: Stripes, stripe: Stripe, packed: list[list[Rows]]) -> list[tuple[Any, Rows]]:
+    """For each packed array, its matrix and the stripe's segments, padded to the longest."""
+    matrices, stacks = stripes.code._matrices, []
+    for a in range(len(packed[0])):
+        segments = [packed[piece.host][a].array[piece.slot] for piece in stripe.data]
+        rows = np.zeros((matrices.num_data, max(map(len, segments))), segments[0].dtype)
         for row, segment in zip(rows, segments, strict=False):
             row[: len(segment)] = segment
-        stacks.append(rows)
+        stacks.append((matrices.weights if a else matrices.binary, Rows.of(rows, len(rows))))
     return stacks
 
 
@@ -183,11 +163,8 @@ def _unpack(contents: _Contents, host: int, symbols: list[list[Symbols]]) -> Any
     leaves = []
     for i, form in enumerate(contents.forms[host]):
         own = symbols[host][i]
-        if contents.replicated[i]:
-            words = np.hstack([shares[i].words for shares in symbols])[0]
-        elif own.values is None:
-            words = own.words[0]
-        else:
-            words = to_words(lower(own, form.shape, form.dtype))
+        if contents.replicas[i]:
+            own = Symbols(np.hstack([shares[i].words for shares in symbols]))
+        words = own.words if own.values is None else to_words(lower(own, form.shape, form.dtype))
         leaves.append(from_host(words, form))
     return contents.structure.unflatten(leaves)

@@ -1,9 +1,4 @@
-"""Encoding and decoding of one leaf, which has a row per data shard.
-
-This module chooses among the three sets of kernels. Words go to `_numpy_kernels` or `_xla_kernels`,
-whichever keeps the leaf where it is. Floating-point values are weighted by a plain matmul here,
-except in large real JAX arrays, which go to `_value_kernels`.
-"""
+"""Encoding, decoding and updating one leaf, which has a row per data shard."""
 
 import functools
 from collections.abc import Callable
@@ -11,14 +6,26 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import PartitionSpec
+from jax import lax
 
-from perturbax.codes import _numpy_kernels, _value_kernels, _xla_kernels
+from perturbax.codes import _sums
 from perturbax.codes._forms import is_traced, keep_weak_type, to_device_memory
 from perturbax.codes._matrices import Matrices
-from perturbax.codes._solvers import Plan
-from perturbax.codes._symbols import Symbols, lift, lower, matmul, namespace
+from perturbax.codes._plans import Plan
+from perturbax.codes._rows import Rows, namespace, repeat
+from perturbax.codes._symbols import (
+    Symbols,
+    floor_words,
+    from_real,
+    lift,
+    lower,
+    pad_to,
+    symbol_counts,
+    to_real,
+    value_dtype,
+)
 from perturbax.errors import InputError
+from perturbax.layout.words import from_bits, from_words, num_words, to_bits, to_words
 
 
 def run(function: Callable[..., Any], matrices: Matrices, leaf: Any, *rest: Any) -> Any:
@@ -31,105 +38,111 @@ def run(function: Callable[..., Any], matrices: Matrices, leaf: Any, *rest: Any)
             return function(matrices, leaf, *jax.tree.map(np.asarray, rest))
     if isinstance(leaf, np.ndarray) and jax.dtypes.canonicalize_dtype(leaf.dtype) != leaf.dtype:
         raise InputError(f"`jit` would narrow a NumPy {leaf.dtype} leaf. Call this outside `jit`.")
-    return _jitted(function)(matrices, jax.tree.map(to_device_memory, leaf), *rest)
+    return _jitted(function, matrices, to_device_memory(leaf), *rest)
 
 
-def encode_leaf(matrices: Matrices, leaf: Any) -> Symbols:
+def encode(matrices: Matrices, leaf: Any) -> Symbols:
     """The checksums of one leaf, as arrays with a row per checksum."""
-    if _is_large_and_real(matrices, leaf):
-        return _value_kernels.encode(matrices, leaf.reshape(len(leaf), -1))
-    words, values = _lift_lazily(matrices, leaf)
-    sums = None if values is None else matmul(matrices.weights, values)
-    return Symbols(encode_words(matrices, words), sums)
+    words, values = lift_rows(matrices, leaf)
+    sums = values and _sums.encode(matrices.weights, values)
+    return Symbols(_sums.encode(matrices.binary, words), sums)
 
 
-def decode_leaf(matrices: Matrices, leaf: Any, stored: Symbols, plan: Plan) -> Any:
+def decode(matrices: Matrices, leaf: Any, stored: Symbols, plan: Plan) -> Any:
     """One leaf, with the plan's targets rebuilt and the other rows untouched."""
-    if _is_large_and_real(matrices, leaf):
-        rows = leaf.reshape(len(leaf), -1)
-        new = _value_kernels.decode(matrices, rows, stored, plan)
-        return keep_weak_type(new.reshape(leaf.shape), leaf)
-    words, values = _lift_lazily(matrices, leaf)
-    words = decode_words(matrices, words, stored.words, plan)
-    if _is_words(matrices, leaf):
-        new = words.reshape(leaf.shape)
-    elif values is None:
-        new = lower(Symbols(words), leaf.shape[1:], leaf.dtype)
-    else:
-        values = decode_values(matrices, values, stored.values, plan)
-        alive = plan.alive[: len(leaf)].reshape(-1, *[1] * (leaf.ndim - 1))
-        new = lower(Symbols(words, values), leaf.shape[1:], leaf.dtype)
-        new = namespace(leaf).where(alive, leaf, new)
-    return keep_weak_type(new, leaf)
+    xp, count = namespace(leaf), len(leaf)
+    words, values = lift_rows(matrices, leaf.copy() if xp is np else leaf, plan.alive[:count])
+    words = _sums.decode(matrices.binary, words, stored.words, plan)
+    if values is None:
+        return keep_weak_type(_from_words(words.array, leaf), leaf)
+    real, size = values.array.dtype, values.length
+    floors = words.columns(0, num_words((), real))
+    marked = xp.count_nonzero(words.array) > xp.count_nonzero(floors)
+    floors = from_words(floors, (count,), real)
+    values = _sums.decode(matrices.weights, values, stored.values, plan, floors)
+
+    def put_marks(i: Any, values: Rows) -> Rows:
+        row = plan.targets[i]
+        symbols = Symbols(words.read(row, 0, words.length), values.read(row, 0, size))
+        return values.write(row, 0, lower(symbols, (size,), real))
+
+    new = repeat(((plan.targets < count) & marked).sum(), put_marks, values).array
+    new = new if real == leaf.dtype else from_real(new.reshape(count, size), leaf.dtype)
+    return keep_weak_type(new.reshape(leaf.shape), leaf)
 
 
-def encode_words(matrices: Matrices, words: Any) -> Any:
-    """The checksums of `uint32[num_data, n]`: a row each, with `n` padded to whole parts."""
-    return _kernels(words).encode(matrices.binary, words)
+def difference(matrices: Matrices, new: Any, old: Any) -> Symbols:
+    """The symbols of one shard minus another's. Values are halved, so that none can overflow."""
+    before, after = lift(old, matrices.exact), lift(new, matrices.exact)
+    words = pad_to(after.words - before.words, matrices.num_parts)
+    return Symbols(words, None if after.values is None else after.values / 2 - before.values / 2)
 
 
-def decode_words(matrices: Matrices, words: Any, stored: Any, plan: Plan) -> Any:
-    """`words` with the plan's targets rebuilt from `stored`, the result of `encode_words`."""
-    return _kernels(words).decode(matrices.binary, words, stored, plan)
+def add(matrices: Matrices, stored: Any, change: Any, index: Any) -> Any:
+    """One array of checksums plus one array of a `difference`, weighted as shard `index` is."""
+    matrix = matrices.binary if stored.dtype == np.uint32 else 2 * matrices.weights
+    blocks = namespace(stored).asarray(matrix).reshape(len(matrix), matrices.num_data, -1)
+    return stored + _sums.encode(blocks[:, index], Rows.of(change, 1))
 
 
-def decode_values(matrices: Matrices, values: Any, stored: Any, plan: Plan) -> Any:
-    """`values` with the plan's targets rebuilt from `stored`, their weighted sums."""
-    values, _, found = estimate_values(matrices, values, stored, plan)
-    if not isinstance(values, np.ndarray):
-        return values.at[plan.targets].set(found, mode="drop")
-    real = plan.targets < matrices.num_data
-    values[plan.targets[real]] = found[real]
-    return values
+def lift_rows(matrices: Matrices, leaf: Any, alive: Any = True) -> Symbols:
+    """What `lift` gives for each shard, as `Rows` for `_sums`, which finishes the work as it reads.
+
+    Marks are worked out only if a shard that is `alive` needs any.
+    """
+    xp, count, size = namespace(leaf), len(leaf), leaf.size // len(leaf)
+    if value_dtype(leaf.dtype, matrices.exact) is None:
+        return Symbols(Rows.of(_to_words(leaf), count))
+    leaf = to_real(leaf.reshape(count, size)) if leaf.dtype.kind == "c" else leaf
+    values, (least, most) = Rows.of(leaf, count), _extremes(leaf)
+    length = symbol_counts((values.length,), leaf.dtype, exact=False).words
+
+    def put_floor(i: Any, words: Rows) -> Rows:
+        return words.write(i, 0, floor_words(least[i, None]))
+
+    def put_all(i: Any, words: Rows) -> Rows:
+        return words.write(i, 0, lift(values.read(i, 0, values.length), exact=False).words)
+
+    words = repeat(count, put_floor, values.zeros(count, length, np.uint32))
+    marked = (~(xp.isfinite(least) & xp.isfinite(most)) & alive).any()
+    return Symbols(repeat(xp.where(marked, count, 0), put_all, words), values)
 
 
-def estimate_values(
-    matrices: Matrices, values: Any, stored: Any, plan: Plan
-) -> tuple[Any, Any, Any]:
-    """The survivors with zeros for the lost, their syndromes, and a row for each target."""
-    assert plan.values is not None
-    xp, alive = namespace(values), plan.alive[:, None]
-    values = xp.where(alive[: matrices.num_data], values, 0)  # Multiplying would let a NaN through.
-    syndromes = xp.where(alive[matrices.num_data :], stored - matmul(matrices.weights, values), 0)
-    found = matmul(plan.values.solve, syndromes) * plan.values.gain.astype(values.dtype)
-    return values, syndromes, found
+def _to_words(leaf: Any) -> Any:
+    """The words of each shard in turn, or the leaf itself if `_sums` can read it as it is."""
+    if str(leaf.dtype) in ("float32", "int32", "uint32"):
+        return leaf
+    xp, bits = namespace(leaf), to_bits(leaf)
+    if len(bits) // len(leaf) % (per_word := 4 // bits.dtype.itemsize):  # Each starts a new word.
+        bits = xp.hstack([pad_to(shard, per_word) for shard in xp.split(bits, len(leaf))])
+    return to_words(bits)
 
 
-@functools.cache
-def _jitted(function: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(function)
-    def gathered(matrices: Matrices, *arrays: Any) -> Any:
-        return function(matrices, *jax.tree.map(_gather, arrays))
-
-    return jax.jit(gathered, static_argnums=0)
-
-
-def _gather(array: jax.Array) -> jax.Array:
-    """Replicate an array that is sharded over explicit axes, where slicing it would raise."""
-    sharding = jax.typeof(array).sharding
-    if not any(sharding.spec):
-        return array
-    return jax.sharding.reshard(array, sharding.update(spec=PartitionSpec()))
+def _from_words(words: Any, like: Any) -> Any:
+    """Undo `_to_words`."""
+    if words.dtype == like.dtype:
+        return words.reshape(like.shape)
+    if (size := like.size // len(like) * like.dtype.itemsize) % 4:
+        unit = 1 if isinstance(words, np.ndarray) else like.dtype.itemsize
+        bits = from_words(words.ravel(), (words.size * 4 // unit,), f"uint{8 * unit}")
+        words = Rows.of(bits, len(like)).columns(0, size // unit)
+    return from_bits(words.ravel(), like.shape, like.dtype)
 
 
-def _kernels(words: Any) -> Any:
-    return _numpy_kernels if isinstance(words, np.ndarray) else _xla_kernels
+def _extremes(leaf: Any) -> Any:
+    """The least and the greatest value of each shard, in one pass for JAX. A NaN is both."""
+    axes, top = tuple(range(1, leaf.ndim)), leaf.dtype.type(np.inf)
+    if isinstance(leaf, np.ndarray):
+        return leaf.min(axes, initial=top), leaf.max(axes, initial=-top)
+    return lax.reduce(
+        (leaf, leaf), (top, -top), lambda a, b: (lax.min(a[0], b[0]), lax.max(a[1], b[1])), axes
+    )
 
 
-def _is_words(matrices: Matrices, leaf: Any) -> bool:
-    """Whether the XLA kernels can read this leaf as it is."""
-    dtypes = ("uint32", "int32", "float32") if matrices.exact else ("uint32", "int32")
-    return str(leaf.dtype) in dtypes and not isinstance(leaf, np.ndarray)
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _jitted(function: Callable[..., Any], matrices: Matrices, *arrays: Any) -> Any:
+    def gather(array: jax.Array) -> jax.Array:  # Slicing along an explicit axis would raise.
+        sharding = jax.typeof(array).sharding
+        return jax.reshard(array, sharding.update(spec=jax.P())) if any(sharding.spec) else array
 
-
-def _is_large_and_real(matrices: Matrices, leaf: Any) -> bool:
-    """Whether the tuned kernels for weighted leaves apply."""
-    large = not isinstance(leaf, np.ndarray) and leaf.size >= len(leaf) * _value_kernels.MIN_SIZE
-    return large and not matrices.exact and str(leaf.dtype) in ("float32", "float64")
-
-
-def _lift_lazily(matrices: Matrices, leaf: Any) -> Symbols:
-    """`lift`, without the copy that a bit cast costs where the kernels need none."""
-    if _is_words(matrices, leaf):
-        return Symbols(leaf.reshape(len(leaf), leaf.size // len(leaf)))
-    return lift(leaf, matrices.exact)
+    return function(matrices, *jax.tree.map(gather, arrays))

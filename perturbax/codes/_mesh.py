@@ -52,18 +52,17 @@ class MeshCoder:
         inner = tuple(name for name in layout.mesh.axis_names if name not in self._axis)
         hosts = _host_devices(layout.mesh, self._axis, inner, stripes.num_hosts)
         spare = _holder_devices(hosts, holders, stripes.num_holders)
-        # Buffers are `[hosts, devices of a host, slots, n]`: each device has one `[slots, n]`.
+        # Checksums are `[hosts, devices of a host, slots, n]`: each device has one `[slots, n]`.
         self._compute = self._everyone = NamedSharding(layout.mesh, P(self._axis, inner or None))
         if stripes.num_holders:
             self._holders, self._everyone = _by_host(spare), _by_host(np.vstack([hosts, spare]))
         self._wide_axis = ("hosts",) if stripes.num_holders else self._axis
-        compute, everyone, specs = self._compute.spec, self._everyone.spec, layout.specs
-        self._pack = _per_device(self._pack_shard, layout.mesh, (specs,), compute)
-        self._unpack = _per_device(self._unpack_shard, layout.mesh, (compute, specs, P()), specs)
-        self._sum = _per_device(self._sum_shard, self._everyone.mesh, (everyone,), everyone)
-        self._solve = _per_device(
-            self._solve_shard, self._everyone.mesh, (everyone, P(), P()), everyone
-        )
+        own, specs = _flat(self._compute).spec, layout.specs
+        self._pack = _per_device(layout.pack, layout.mesh, (specs,), own)
+        self._unpack = _per_device(self._unpack_shard, layout.mesh, (own, specs, P()), specs)
+        mesh, data, sums = self._everyone.mesh, _flat(self._everyone).spec, self._everyone.spec
+        self._sum = _per_device(self._sum_shard, mesh, (data,), sums)
+        self._solve = _per_device(self._solve_shard, mesh, (data, sums, P(), P()), data)
 
     def encode(self, state: PyTree) -> Buffers:
         """The checksums: arrays whose first axis is sharded over the hosts that keep them.
@@ -74,8 +73,7 @@ class MeshCoder:
         data = self._pack(self._enter(state))
         if not self._stripes.num_holders:
             return self._sum(data)
-        sums = self._sum({key: _move([array], self._everyone) for key, array in data.items()})
-        return {key: _move([array], self._holders) for key, array in sums.items()}
+        return _move(self._sum(_move(data, self._everyone)), self._holders)
 
     def decode(self, state: PyTree, checksums: Buffers, lost: Iterable[int]) -> PyTree:
         """`state` with the shards of the lost hosts rebuilt. Those hosts may hold anything.
@@ -85,22 +83,20 @@ class MeshCoder:
         """
         lost, stripes = self._survivable(lost), self._stripes
         arrays = self._enter(state)
-        matrices = stripes.code._matrices
         for _, plan in stripes.damaged(lost):
-            for i in self._layout.weighted(arrays):
-                require_digits(matrices, self._layout.names[i], arrays[i].dtype, plan)
+            for i, array in enumerate(arrays):
+                if not self._layout.replicas(i):
+                    require_digits(self._layout.names[i], array.dtype, plan)
         data = self._pack(arrays)
         self._require_fit(data, checksums)
         if not data or all(host >= stripes.num_hosts for host in lost):
             return state
         gone = np.isin(np.arange(stripes.num_hosts + stripes.num_holders), list(lost))
         routes = {} if self._copies else self._routes(data, _collectives.decoding_route, lost)
-        pieces = {key: [data[key], checksums[key]] for key in data}
         if stripes.num_holders:
-            pieces = {key: [_move(pair, self._everyone)] for key, pair in pieces.items()}
-        data = self._solve(pieces, routes, gone)
-        if stripes.num_holders:
-            data = {key: _move([array], self._compute) for key, array in data.items()}
+            data, checksums = _move((data, checksums), self._everyone)
+        data = self._solve(data, checksums, routes, gone)
+        data = _move(data, self._compute) if stripes.num_holders else data
         return self._layout.leave(self._unpack(data, arrays, gone), state)
 
     @property
@@ -118,12 +114,10 @@ class MeshCoder:
         return self._layout.enter(state)
 
     def _require_fit(self, data: Buffers, checksums: Any) -> None:
-        stripes = self._stripes
-        rows = stripes.num_holders or stripes.num_hosts
-        needed = {
-            key: f"{key}{[rows, array.shape[1], stripes.num_slots, array.shape[3]]}"
-            for key, array in data.items()
-        }
+        stripes, devices = self._stripes, self._layout.mesh.size
+        lead = stripes.num_holders or stripes.num_hosts, devices // stripes.num_hosts
+        sizes = {key: x.size // devices // stripes.num_segments for key, x in data.items()}
+        needed = {key: f"{key}{[*lead, stripes.num_slots, n]}" for key, n in sizes.items()}
         found = jax.tree.map(describe, checksums)
         if found != needed:
             raise InputError(
@@ -132,31 +126,30 @@ class MeshCoder:
             )
 
     def _routes(self, keys: Iterable[str], make: Callable[..., Any], *rest: Any) -> dict[str, Any]:
-        return {key: make(self._stripes, key == "uint32", *rest) for key in keys}
-
-    def _pack_shard(self, shards: list[jax.Array]) -> Buffers:
-        return {key: buffer[None, None] for key, buffer in self._layout.pack(shards).items()}
+        code = self._stripes.code._matrices
+        matrices = {key: code.binary if key == "uint32" else code.weights for key in keys}
+        return {key: make(self._stripes, matrix, *rest) for key, matrix in matrices.items()}
 
     def _unpack_shard(self, data: Buffers, shards: list[jax.Array], gone: jax.Array) -> list[Any]:
-        buffers = {key: buffer[0, 0] for key, buffer in data.items()}
-        return self._layout.unpack(buffers, shards, gone[lax.axis_index(self._axis)])
+        return self._layout.unpack(data, shards, gone[lax.axis_index(self._axis)])
 
     def _sum_shard(self, data: Buffers) -> Buffers:
         if self._copies:
-            return _collectives.copy(self._stripes, data, self._wide_axis, decoding=False)
-        routes = self._routes(data, _collectives.encoding_route)
-        return {key: self._exchange([data[key]], routes[key], decoding=False) for key in data}
+            sums = _collectives.copy(self._stripes, data, self._wide_axis, decoding=False)
+        else:
+            routes = self._routes(data, _collectives.encoding_route)
+            sums = {key: self._exchange(routes[key], data[key]) for key in data}
+        return {key: x.reshape(1, 1, self._stripes.num_slots, -1) for key, x in sums.items()}
 
-    def _solve_shard(self, pieces: dict[str, list], routes: dict[str, Any], gone: Any) -> Buffers:
-        if self._copies:
-            own, lost = pieces["uint32"], gone[lax.axis_index(self._wide_axis)]
-            copy = _collectives.copy(self._stripes, own[-1], self._wide_axis, decoding=True)
-            return {"uint32": jnp.where(lost, copy, own[0])}
-        return {key: self._exchange(pieces[key], routes[key], decoding=True) for key in pieces}
+    def _solve_shard(self, data: Buffers, sums: Buffers, routes: Any, gone: Any) -> Buffers:
+        if not self._copies:
+            return {key: self._exchange(routes[key], data[key], sums[key]) for key in data}
+        copy = _collectives.copy(self._stripes, sums["uint32"], self._wide_axis, decoding=True)
+        lost = gone[lax.axis_index(self._wide_axis)]
+        return {"uint32": jnp.where(lost, copy.ravel(), data["uint32"])}
 
-    def _exchange(self, pieces: list[jax.Array], route: Any, decoding: bool) -> jax.Array:
-        own, settings = [piece[0, 0] for piece in pieces], (self._wide_axis, self._chunk_bytes)
-        return _collectives.exchange(self._stripes, own, route, *settings, decoding)[None, None]
+    def _exchange(self, route: Any, *own: jax.Array) -> jax.Array:
+        return _collectives.exchange(self._stripes, route, self._wide_axis, self._chunk_bytes, *own)
 
 
 def _per_device(function: Callable[..., Any], mesh: Any, in_specs: Any, out_specs: Any) -> Any:
@@ -204,14 +197,21 @@ def _by_host(devices: np.ndarray) -> NamedSharding:
     return NamedSharding(Mesh(devices, ("hosts", "devices")), P("hosts", "devices"))
 
 
-def _move(arrays: list[jax.Array], sharding: NamedSharding) -> jax.Array:
-    """The same buffers as one array on other hosts, with zeros where there is none. No copy."""
-    (_, per_host, *shape), dtype = arrays[0].shape, arrays[0].dtype
-    found = {shard.device: shard.data for array in arrays for shard in array.addressable_shards}
-    zeros = np.zeros((1, 1, *shape), dtype)
-    shards = [
-        found[device] if device in found else jax.device_put(zeros, device)
-        for device in sharding.addressable_devices
-    ]
-    whole = sharding.num_devices // per_host, per_host, *shape
-    return jax.make_array_from_single_device_arrays(whole, sharding, shards, dtype=dtype)
+def _flat(sharding: NamedSharding) -> NamedSharding:
+    """The sharding of a vector that has a stretch for each device, host by host."""
+    return sharding.update(spec=P(tuple(jax.tree.leaves(tuple(sharding.spec)))))
+
+
+def _move(buffers: Any, sharding: NamedSharding) -> Any:
+    """The same buffers as arrays on other hosts, with zeros where there is none. No copy."""
+
+    def move(array: jax.Array) -> jax.Array:
+        own = {shard.device: shard.data for shard in array.addressable_shards}
+        zeros = np.zeros(array.sharding.shard_shape(array.shape), array.dtype)
+        devices = sharding.addressable_devices
+        shards = [own[d] if d in own else jax.device_put(zeros, d) for d in devices]
+        shape = len(array) * sharding.num_devices // array.sharding.num_devices, *array.shape[1:]
+        where = sharding if array.ndim > 1 else _flat(sharding)
+        return jax.make_array_from_single_device_arrays(shape, where, shards, dtype=array.dtype)
+
+    return jax.tree.map(move, buffers)

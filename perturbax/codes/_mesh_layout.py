@@ -4,7 +4,6 @@ Collectives are cheaper on a few large arrays than on many leaves. So each devic
 of all the leaves into one buffer of words, and one of values for each floating-point type.
 """
 
-import collections
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -16,8 +15,9 @@ from jax import lax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from perturbax.codes import _forms
-from perturbax.codes._packing import pack, share_counts, take_share, unpack
-from perturbax.codes._symbols import Symbols, lift, lower, value_dtype
+from perturbax.codes._packing import lift_share, pack, share_counts, unpack
+from perturbax.codes._rows import Rows
+from perturbax.codes._symbols import Symbols, lower
 from perturbax.codes.stripes import Stripes
 from perturbax.errors import InputError
 from perturbax.layout import to_words
@@ -84,54 +84,39 @@ class MeshLayout:
             leaves.append(_forms.place_like(new, old))
         return self.structure.unflatten(leaves)
 
-    def weighted(self, arrays: Sequence[Any]) -> list[int]:
-        """The positions of the leaves that go through floating-point weights."""
-        exact = self.stripes.code.exact
-        dtypes = [value_dtype(array.dtype, exact) for array in arrays]
-        return [i for i, dtype in enumerate(dtypes) if dtype is not None and not self._replicas(i)]
-
     def pack(self, shards: Sequence[jax.Array]) -> Buffers:
-        """Under `shard_map`: this device's buffers, each `[num_segments, n]`."""
-        by_dtype = collections.defaultdict(list)
-        for array in self._segments(shards):
-            if array.size:
-                by_dtype[str(array.dtype)].append(array)
-        return {dtype: jnp.hstack(arrays) for dtype, arrays in by_dtype.items()}
+        """Under `shard_map`: this device's buffers, each a vector of equal segments."""
+        symbols, count = [], self.stripes.num_segments
+        for i, shard in enumerate(shards):
+            index = lax.axis_index(self._replica_axes(i)) if self.replicas(i) else 0
+            symbols.append(lift_share(shard, self.stripes.code.exact, self.replicas(i), index))
+        words, *values = pack(self.stripes, symbols)
+        buffers = {"uint32": words} if words.size else {}
+        for dtype in sorted({str(x.dtype) for x in values if x.size}):
+            own, start = [x for x in values if x.dtype == dtype], 0
+            rows = Rows.of(jnp.zeros(sum(map(len, own)), dtype), count, by_column=True)
+            for x in own:
+                rows, start = rows.with_columns(start, x), start + len(x) // count
+            buffers[dtype] = rows.array.ravel()
+        return buffers
 
     def unpack(self, buffers: Buffers, shards: Sequence[jax.Array], lost: jax.Array) -> list[Any]:
         """Under `shard_map`: undo `pack`, keeping the weighted leaves of a host that survived."""
-        arrays, starts = [], dict.fromkeys(buffers, 0)
-        for like in jax.eval_shape(self._segments, shards):
-            if not like.size:
-                arrays.append(jnp.zeros(like.shape, like.dtype))
-                continue
-            start = starts[dtype := str(like.dtype)]
-            arrays.append(buffers[dtype][:, start : start + like.shape[1]])
-            starts[dtype] += like.shape[1]
-        exact = self.stripes.code.exact
-        counts = [
-            share_counts(shard.shape, shard.dtype, exact, self._replicas(i))
-            for i, shard in enumerate(shards)
-        ]
-        leaves = []
-        for i, (shard, symbols) in enumerate(zip(shards, unpack(arrays, counts), strict=True)):
-            if self._replicas(i) and shard.size:
-                axes = self._replica_axes(i)
-                symbols = Symbols(lax.all_gather(symbols.words, axes, axis=1, tiled=True))
-            new = lower(symbols, shard.shape, shard.dtype)[0] if shard.size else shard
+        exact, count, leaves = self.stripes.code.exact, self.stripes.num_segments, []
+        counts = [share_counts(x, exact, self.replicas(i)) for i, x in enumerate(shards)]
+        words = unpack([buffers["uint32"]], [Symbols(each.words) for each in counts])
+        starts = dict.fromkeys(buffers, 0)
+        for i, (shard, symbols) in enumerate(zip(shards, words, strict=True)):
+            if self.replicas(i) and shard.size:
+                symbols = Symbols(lax.all_gather(symbols.words, self._replica_axes(i), tiled=True))
+            elif counts[i].values:
+                key, size = str(jnp.finfo(shard.dtype).dtype), -(-counts[i].values // count)
+                values = Rows.of(buffers[key], count, by_column=True).columns(starts[key], size)
+                symbols, starts[key] = Symbols(symbols.words, values), starts[key] + size
+            new = lower(symbols, shard.shape, shard.dtype) if shard.size else shard
             new = new if symbols.values is None else jnp.where(lost, new, shard)
             leaves.append(_forms.keep_weak_type(new, shard))
         return leaves
-
-    def _segments(self, shards: Sequence[jax.Array]) -> list[jax.Array]:
-        symbols = []
-        for i, shard in enumerate(shards):
-            if replicas := self._replicas(i):
-                index = lax.axis_index(self._replica_axes(i))
-                symbols.append(Symbols(take_share(to_words(shard)[None], index, replicas)))
-            else:
-                symbols.append(lift(shard[None], self.stripes.code.exact))
-        return pack(self.stripes, symbols)
 
     def _travels_as_words(self, i: int, leaf: Any) -> bool:
         return not self.on_mesh[i] and not _forms.is_traced(leaf)
@@ -140,7 +125,7 @@ class MeshLayout:
         used = jax.tree.leaves(tuple(self.specs[i]))
         return tuple(name for name in self.mesh.axis_names if name not in used)
 
-    def _replicas(self, i: int) -> int:
+    def replicas(self, i: int) -> int:
         """How many devices share each shard of a leaf, or 0 if none do."""
         count = math.prod(self.mesh.shape[name] for name in self._replica_axes(i))
         return count if count > 1 else 0

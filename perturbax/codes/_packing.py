@@ -1,4 +1,4 @@
-"""One host's leaves as a few arrays of equal segments, ready to be summed with other hosts'.
+"""One host's leaves as a few vectors of equal segments, ready to be summed with other hosts'.
 
 Each segment goes into a stripe of its own (see `stripes`). `_hosts` and `_mesh_layout` both pack
 with these functions, the first in NumPy and the second in JAX.
@@ -9,51 +9,45 @@ from typing import Any
 
 import numpy as np
 
-from perturbax.codes._symbols import Symbols, namespace, pad_to, symbol_counts, value_dtype
+from perturbax.codes._rows import Rows, namespace
+from perturbax.codes._symbols import Symbols, lift, pad_to, symbol_counts
 from perturbax.codes.stripes import Stripes
-from perturbax.layout import num_words
+
+
+def lift_share(shard: Any, exact: bool, replicas: int, index: Any) -> Symbols:
+    """The symbols of a shard, or of the share of it that replica `index` encodes, if it has any.
+
+    Shares are carried exactly under any code, because replicas must agree to the bit.
+    """
+    if not replicas:
+        return lift(shard, exact)
+    shares = Rows.of(pad_to(lift(shard, exact=True).words, replicas), replicas)
+    return Symbols(shares.read(index, 0, shares.length))
+
+
+def share_counts(shard: Any, exact: bool, replicas: int) -> Symbols:
+    """The lengths of what `lift_share` gives for anything of this shape and dtype."""
+    counts = symbol_counts(shard.shape, shard.dtype, exact or replicas > 0)
+    return Symbols(-(-counts.words // replicas)) if replicas else counts
 
 
 def pack(stripes: Stripes, leaves: Sequence[Symbols]) -> list[Any]:
-    """Arrays with a row per segment: all the words first, then the values of each weighted leaf.
+    """Vectors of equal segments: all the words first, then the values of each weighted leaf.
 
     Values are cut leaf by leaf, so that a leaf is only ever summed with itself. Added to a leaf
     of larger values, it would be lost in the rounding.
     """
-    num_segments, num_parts = stripes.num_segments, stripes.code._matrices.num_parts
-    words = [leaf.words for leaf in leaves]
-    padding = -sum(row.size for row in words) % (num_segments * num_parts)
-    words.append(np.zeros((1, padding), np.uint32))
-    arrays = [namespace(words[0]).hstack(words)]
-    arrays += [pad_to(leaf.values, num_segments) for leaf in leaves if leaf.values is not None]
-    return [array.reshape(num_segments, array.size // num_segments) for array in arrays]
+    count, words = stripes.num_segments, [leaf.words for leaf in leaves]
+    padding = -sum(map(len, words)) % (count * stripes.code._matrices.num_parts)
+    words.append(np.zeros(padding, np.uint32))
+    values = [pad_to(leaf.values, count) for leaf in leaves if leaf.values is not None]
+    return [namespace(words[0]).hstack(words), *values]
 
 
-def unpack(arrays: Sequence[Any], counts: Sequence[tuple[int, int | None]]) -> list[Symbols]:
-    """Undo `pack`, given each leaf's number of words, and of values if it is weighted."""
-    words, *values = (array.reshape(1, array.size) for array in arrays)
-    leaves, start = [], 0
-    for word_count, value_count in counts:
-        own = None if value_count is None else values.pop(0)[:, :value_count]
-        leaves.append(Symbols(words[:, start : start + word_count], own))
-        start += word_count
+def unpack(vectors: Sequence[Any], counts: Sequence[Symbols]) -> list[Symbols]:
+    """Undo `pack`, given each leaf's `share_counts`. Values keep their padding."""
+    (words, *values), leaves, start = vectors, [], 0
+    for count in counts:
+        own = None if count.values is None else values.pop(0)
+        leaves.append(Symbols(words[start : (start := start + count.words)], own))
     return leaves
-
-
-def take_share(words: Any, index: Any, num_replicas: int) -> Any:
-    """The part of a replicated leaf that one replica encodes, so that it is encoded only once."""
-    padded = pad_to(words, num_replicas)
-    return padded.reshape(num_replicas, padded.size // num_replicas)[index, None]
-
-
-def share_counts(
-    shape: tuple[int, ...], dtype: Any, exact: bool, num_replicas: int
-) -> tuple[int, int | None]:
-    """What `unpack` needs for a leaf; `num_replicas` is 0 unless it is encoded in shares.
-
-    Shares are carried exactly under any code, because replicas must agree to the bit.
-    """
-    if num_replicas:
-        return -(-num_words(shape, dtype) // num_replicas), None
-    words, values = symbol_counts(shape, dtype, exact)
-    return words, None if value_dtype(dtype, exact) is None else values

@@ -13,8 +13,8 @@ import numpy as np
 
 from perturbax.codes import _hosts
 from perturbax.codes._code import Code, exact, vandermonde
-from perturbax.codes._losses import TooManyLossesError, as_indices
 from perturbax.codes._mesh import MeshCoder
+from perturbax.codes._plans import TooManyLossesError, as_indices
 from perturbax.codes.stripes import Stripes, group_members
 from perturbax.counts import whole_number
 from perturbax.errors import InputError

@@ -1,4 +1,4 @@
-"""Whole pytrees of stacked shards: checked against their checksums, then coded leaf by leaf.
+"""Whole pytrees of stacked shards, and how they are checked against their checksums.
 
 Every leaf has a leading axis with a row per data shard. The checksums are a tree of the same
 structure that holds, in the place of each leaf, an array or a `Symbols` (see `as_entry`).
@@ -8,10 +8,9 @@ from typing import Any, NamedTuple
 
 import jax
 
-from perturbax.codes._forms import as_array, describe, place_like
-from perturbax.codes._leaves import decode_leaf, encode_leaf, run
+from perturbax.codes._forms import as_array, describe
 from perturbax.codes._matrices import Matrices
-from perturbax.codes._solvers import Plan
+from perturbax.codes._plans import Plan
 from perturbax.codes._symbols import Symbols, symbol_counts, value_dtype
 from perturbax.errors import InputError
 
@@ -32,31 +31,13 @@ class CodedLeaf(NamedTuple):
     stored: Symbols  # Arrays with a row per checksum.
 
 
-def encode(matrices: Matrices, shards: Any) -> Any:
-    """The tree of checksums for `shards`."""
-    _, leaves, structure = _stacked_leaves(matrices, shards)
-    sums = [as_entry(run(encode_leaf, matrices, leaf), leaf.dtype) for leaf in leaves]
-    return structure.unflatten(sums)
-
-
-def decode(matrices: Matrices, leaves: list[CodedLeaf], plan: Plan) -> list[Any]:
-    """The rows of each leaf with the plan's targets rebuilt, sharded as they came."""
-    rebuilt = []
-    for name, rows, stored in leaves:
-        require_digits(matrices, name, rows.dtype, plan)
-        if rows.size and plan.targets.size:
-            rows = place_like(run(decode_leaf, matrices, rows, stored, plan), rows)
-        rebuilt.append(rows)
-    return rebuilt
-
-
 def match(matrices: Matrices, shards: Any, checksums: Any) -> tuple[list[CodedLeaf], Any]:
     """Pair each leaf of `shards` with its checksums, and also give the structure of `shards`.
 
     Raises:
         InputError: If the checksums differ in structure, shape or dtype from what `encode` gives.
     """
-    names, leaves, structure = _stacked_leaves(matrices, shards)
+    names, leaves, structure = stacked_leaves(matrices, shards)
     try:
         entries = structure.flatten_up_to(checksums)
     except ValueError as error:
@@ -89,16 +70,16 @@ def as_entry(symbols: Symbols, dtype: Any) -> Any:
     return symbols.words if symbols.values is None else symbols
 
 
-def require_digits(matrices: Matrices, name: str, dtype: Any, plan: Plan) -> None:
+def require_digits(name: str, dtype: Any, plan: Plan) -> None:
     """Raise if rounding in this plan's decode could swamp every digit of a leaf of `dtype`."""
-    if str(real := value_dtype(dtype, matrices.exact)) in plan.swamped:
+    if str(real := value_dtype(dtype, plan.code.exact)) in plan.swamped:
         raise InputError(
-            f"{name} cannot be rebuilt: {matrices} is so badly conditioned for these losses that "
+            f"{name} cannot be rebuilt: {plan.code} is so badly conditioned for these losses that "
             f"no digit of a {real} is safe. Use `codes.exact`, or more checksums."
         )
 
 
-def _stacked_leaves(matrices: Matrices, shards: Any) -> tuple[list[str], list[Any], Any]:
+def stacked_leaves(matrices: Matrices, shards: Any) -> tuple[list[str], list[Any], Any]:
     """The names, leaves and structure of `shards`, each leaf checked to have a row per shard."""
     pairs, structure = jax.tree.flatten_with_path(shards)
     names = [f"shards{jax.tree_util.keystr(path)}" for path, _ in pairs]

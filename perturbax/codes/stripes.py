@@ -16,7 +16,7 @@ from collections.abc import Collection
 from typing import NamedTuple
 
 from perturbax.codes._code import Code
-from perturbax.codes._solvers import Plan
+from perturbax.codes._plans import Plan
 from perturbax.counts import whole_number
 from perturbax.errors import InputError
 

@@ -29,21 +29,20 @@ def to_words(x: Any) -> Any:
     gathers a sharded array, so call this on one shard, under `shard_map`.
     """
     if isinstance(x, np.ndarray | np.generic):
-        data = np.ascontiguousarray(x).reshape(-1).view(np.uint8)
+        data = to_bits(x)
         return (np.pad(data, (0, -data.size % 4)) if data.size % 4 else data).view(np.uint32)
     return _regroup(to_bits(x), 32)
 
 
 def from_words(words: Any, shape: tuple[int, ...], dtype: Any) -> Any:
     """Undo `to_words`. Words past the array's end are ignored."""
-    words = words[: num_words(shape, dtype)]
-    if isinstance(words, np.ndarray) and not is_key(dtype):
-        return words.view(dtype)[: math.prod(shape)].reshape(shape)
-    return from_bits(words, shape, dtype)
+    return from_bits(words[: num_words(shape, dtype)], shape, dtype)
 
 
-def to_bits(x: jax.Array) -> jax.Array:
-    """The bits of `x` as a vector of unsigned integers, as wide as its values but 32 at most."""
+def to_bits(x: Any) -> Any:
+    """`x` as a vector of unsigned integers: bytes in NumPy, else its own width, up to 32 bits."""
+    if isinstance(x, np.ndarray | np.generic):
+        return np.ascontiguousarray(x).reshape(-1).view(np.uint8)
     x = (jax.random.key_data(x) if is_key(x.dtype) else x).reshape(-1)
     if jnp.issubdtype(x.dtype, jnp.complexfloating):
         bits = _interleave([_unsigned(lax.real(x)), _unsigned(lax.imag(x))])
@@ -52,11 +51,13 @@ def to_bits(x: jax.Array) -> jax.Array:
     return _regroup(bits, min(8 * bits.dtype.itemsize, 32))
 
 
-def from_bits(bits: Any, shape: tuple[int, ...], dtype: Any) -> jax.Array:
+def from_bits(bits: Any, shape: tuple[int, ...], dtype: Any) -> Any:
     """Undo `to_bits`, from a vector of unsigned integers of any width."""
     if is_key(dtype):
         return jax.random.wrap_key_data(bits.reshape(*shape, _itemsize(dtype) // 4), dtype=dtype)
     size, dtype = math.prod(shape), jnp.dtype(dtype)
+    if isinstance(bits, np.ndarray):
+        return bits.view(dtype)[:size].reshape(shape)
     if jnp.issubdtype(dtype, jnp.complexfloating):
         pairs = _deal(from_bits(bits, (2 * size,), jnp.finfo(dtype).dtype), 2)
         return lax.complex(*pairs).reshape(shape)

@@ -5,14 +5,21 @@ They depend only on what is wrong or missing, so one encoding pass serves every 
 """
 
 import dataclasses
+import functools
 import math
-from collections.abc import Hashable, Sequence
+import operator
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from perturbax.codes._matrices import Matrices, invert_words
+from perturbax.errors import InputError
+
+
+class TooManyLossesError(InputError):
+    """More was lost than a code or a scheme can rebuild."""
 
 
 class Solver(NamedTuple):
@@ -35,18 +42,45 @@ class Plan:
     alive: Any  # bool[num_data + num_checksums]
     words: Solver  # For what is summed modulo 2^32.
     values: Solver | None  # For what is summed in floating point; the exact code has none.
-    # The `Code` that made the plan. It is only ever compared and printed.
-    code: Hashable = dataclasses.field(metadata={"static": True})
+    code: Matrices = dataclasses.field(metadata={"static": True})
     # The floating-point types of which no digit would be left.
     swamped: tuple[str, ...] = dataclasses.field(metadata={"static": True})
 
 
-def make_plan(matrices: Matrices, lost: tuple[int, ...], size: int, code: Hashable) -> Plan:
-    """The plan for the pieces `lost`, padded to the shapes of one for `size` losses.
+def solver_for(matrix: np.ndarray, plan: Plan) -> Solver:
+    """The plan's solver for `matrix`, which is one of the code's two."""
+    return plan.words if matrix.dtype == np.uint32 or plan.values is None else plan.values
+
+
+def as_indices(lost: Iterable[int], limit: int, meaning: str) -> tuple[int, ...]:
+    """The distinct members of `lost` in order, each checked to be an index below `limit`.
 
     Args:
-        code: The label by which `Code.decode` knows its own plans. Nothing is read from it.
+        meaning: What the indices count, to end the message about one that is out of range.
     """
+    try:
+        given = list(lost)
+        indices = sorted({operator.index(index) for index in given})
+    except jax.errors.TracerIntegerConversionError:
+        raise InputError(
+            "`lost` is traced, but must be concrete. Make it a static argument, or pass "
+            "`plan(lost)` into the jitted function to compile once for all patterns of a size."
+        ) from None
+    except TypeError:
+        given = indices = None
+    if given is None or indices is None or any(isinstance(index, bool) for index in given):
+        raise InputError(
+            f"`lost` must list indices, such as [0, 3], but is {lost!r}. "
+            "Convert a mask with `numpy.flatnonzero`."
+        )
+    if outside := [index for index in indices if not 0 <= index < limit]:
+        raise InputError(f"`lost` holds {outside}, but {meaning}.")
+    return tuple(indices)
+
+
+@functools.lru_cache(maxsize=512)
+def make_plan(matrices: Matrices, lost: tuple[int, ...], size: int) -> Plan:
+    """The plan for the pieces `lost`, padded to the shapes of one for `size` losses."""
     missing, _ = split_losses(matrices, lost)
     digits = digits_lost(matrices, lost)
     return Plan(
@@ -54,7 +88,7 @@ def make_plan(matrices: Matrices, lost: tuple[int, ...], size: int, code: Hashab
         alive=~np.isin(np.arange(matrices.num_pieces), lost),
         words=_solve_words(matrices, lost, size),
         values=None if matrices.exact else _solve_values(matrices, lost, size),
-        code=code,
+        code=matrices,
         swamped=tuple(t for t in ("float32", "float64") if digits > np.finfo(t).precision),
     )
 
@@ -74,27 +108,18 @@ def split_losses(matrices: Matrices, lost: Sequence[int]) -> tuple[list[int], li
     return missing, [j for j in range(matrices.num_checksums) if matrices.num_data + j not in lost]
 
 
-def direct_matrix(
-    matrix: np.ndarray, num_data: int, lost: Sequence[int], solver: Solver
-) -> tuple[np.ndarray, tuple[int, ...]]:
-    """One matrix that rebuilds the lost shards straight from the survivors, with no syndromes.
+def direct_matrix(matrix: np.ndarray, plan: Plan) -> tuple[np.ndarray, tuple[int, ...]]:
+    """Weights that rebuild the lost shards straight from the survivors, and which ones they read.
 
-    It suits a transport in which each survivor weights its own piece and the results are summed.
-
-    Args:
-        matrix: The matrix that `solver` inverts.
-
-    Returns:
-        The matrix, whose product must still be multiplied by `solver.gain`, and the surviving
-        pieces that it acts on.
+    They suit a transport in which each survivor weights its own piece and the results are summed.
+    The sums must still be multiplied by the `gain` of `solver_for(matrix, plan)`.
     """
+    num_data = plan.code.num_data
     parts = matrix.shape[1] // num_data
-    solve = solver.solve[: parts * sum(index < num_data for index in lost)]
-    whole = np.hstack([-(solve @ matrix), solve])
+    solve = solver_for(matrix, plan).solve[: parts * (plan.targets < num_data).sum()]
     read = solve.reshape(len(solve), len(matrix) // parts, parts).any(axis=(0, 2))
-    sources = [i for i in range(num_data) if i not in lost]
-    sources += [num_data + int(j) for j in np.flatnonzero(read)]
-    return whole[:, _part_rows(sources, parts)], tuple(sources)
+    sources = np.flatnonzero([*plan.alive[:num_data], *read]).tolist()
+    return np.hstack([-(solve @ matrix), solve])[:, _part_rows(sources, parts)], tuple(sources)
 
 
 def _solve_words(matrices: Matrices, lost: Sequence[int], size: int) -> Solver:
