@@ -40,4 +40,7 @@ def export(
     with showing_warnings():
         done = export_step(run, out, kind.value, step=step, only=only or (), dtype=dtype)
     size = decimal(sum(leaf.nbytes for leaf in done.leaves))
-    say(f"Exported {done.report}: {size} to {done.where}.")
+    form = "a folder of Orbax's" if kind is Kind.ORBAX else "a safetensors file"
+    say(f"Exported {done.report}: {size} to {done.where}, {form}.")
+    if step is None and (last := done.last_patch) > done.report.step:
+        say(f"Approximate patches reach step {last}. Pass --step {last} to export that.")

@@ -56,7 +56,8 @@ def _show(directory: str, info: DirectoryInfo) -> None:
         _show_saves(info.saves, info)
     if info.chains:
         newest = info.chains[0]
-        say(f"State: {newest.num_leaves} leaves, {decimal(newest.state_bytes)}.")
+        unit = "leaf" if newest.num_leaves == 1 else "leaves"
+        say(f"State: {newest.num_leaves} {unit}, {decimal(newest.state_bytes)}.")
         if newest.ever_approximate:
             say("This run has been through an approximate recovery.")
             if true := next((x for x in info.chains if not x.ever_approximate), None):
@@ -69,8 +70,8 @@ def _show(directory: str, info: DirectoryInfo) -> None:
         say(f"Written by plain Orbax, not checked: {', '.join(map(str, info.plain_steps))}.")
     if info.approximate_step is not None:
         say(f"Approximate restore, with a policy: step {info.approximate_step}.")
-    if info.aside_steps:
-        say(f"Set aside by a rollback, not checked: {', '.join(map(str, info.aside_steps))}.")
+    if aside := ", ".join(map(str, info.aside_steps)):
+        say(f"Set aside by a rollback or a second save, not checked: {aside}.")
     for root in info.runs_below:
         say(f"There is a run in {root}.")
     for line in info.damage:

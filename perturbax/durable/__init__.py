@@ -9,7 +9,7 @@ from perturbax.durable._misplaced import check_not_misplaced, run_above
 from perturbax.durable._nodes import Node, read_nodes
 from perturbax.durable._origin import Origin, find_origin
 from perturbax.durable._patchers import Patcher, make_patcher
-from perturbax.durable._plain import Plain
+from perturbax.durable._plain import Plain, list_plain, read_notes
 from perturbax.durable._plain_extras import read_extras
 from perturbax.durable._preservation import looks_at_metrics
 from perturbax.durable._read import ChainReader, Route
@@ -48,6 +48,7 @@ __all__ = [
     "find_origin",
     "inspect_directory",
     "is_url",
+    "list_plain",
     "list_saves",
     "looks_at_metrics",
     "make_patcher",
@@ -56,6 +57,7 @@ __all__ = [
     "read_extras",
     "read_history",
     "read_nodes",
+    "read_notes",
     "run_above",
     "write_orbax",
     "write_safetensors",

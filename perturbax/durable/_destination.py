@@ -8,8 +8,9 @@ from collections.abc import Callable, Iterator
 from typing import BinaryIO
 
 from perturbax.durable import _keys
-from perturbax.durable._plain import STEP_FOLDER
-from perturbax.durable.stores import Store, open_store
+from perturbax.durable._origin import Origin
+from perturbax.durable._plain import STEP_FOLDER, Plain
+from perturbax.durable.stores import open_store
 from perturbax.errors import InputError
 
 
@@ -25,15 +26,17 @@ class Destination:
             )
         self._check_free()
 
-    def check_apart_from(self, run: Store) -> None:
-        """Refuse a place where the run's Manager would take the export for one of its steps."""
-        roots = [os.path.realpath(x.root) if x.can_move else x.root for x in (self._store, run)]
-        inside = roots[0].removeprefix(f"{roots[1]}/")
-        is_step = STEP_FOLDER.fullmatch(inside) and "/" not in inside and not self._is_file
-        if inside != roots[0] and (is_step or f"{inside}/".startswith(_keys.PARTS)):
+    def check_apart_from(self, source: Origin) -> None:
+        """Refuse a place where readers would take the export for a step, or for a part of one."""
+        stores = self._store, source.catalog.store
+        ours, theirs = (os.path.realpath(x.root) if x.can_move else x.root for x in stores)
+        inside = ours.removeprefix(f"{theirs}/")
+        is_one = source.is_copy or isinstance(source.only, Plain)
+        is_step = not self._is_file and (is_one or STEP_FOLDER.fullmatch(inside.partition("/")[0]))
+        if inside != ours and (is_step or f"{inside}/".startswith(_keys.PARTS)):
             raise InputError(
-                f"{self.root} would be taken for a part of the run in {run.root}. Export to a "
-                "place outside it."
+                f"{self.root} would be taken for a part of the {'checkpoint' if is_one else 'run'} "
+                f"in {stores[1].root}. Export to a place outside it."
             )
 
     @contextlib.contextmanager

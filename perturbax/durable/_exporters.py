@@ -62,10 +62,8 @@ def write_safetensors(destination: Destination, contents: Contents) -> None:
     # With the widest types first, every tensor is aligned.
     order = sorted(range(len(leaves)), key=lambda i: -leaves[i].numbers.itemsize)
     for leaf in (leaves[i] for i in order):
-        name, kind = (
-            ".".join(names_of(leaf.path)) or "state",
-            _SAFETENSORS_TYPES.get(leaf.data_dtype),
-        )
+        name = ".".join(names_of(leaf.path)) or "state"
+        kind = _SAFETENSORS_TYPES.get(leaf.data_dtype)
         if name in header or kind is None:
             problem = f"has no type {leaf.dtype}" if kind is None else f"has one name {name!r}"
             raise InputError(
@@ -95,10 +93,8 @@ def write_orbax(destination: Destination, contents: Contents, nodes: Sequence[No
     """
     treedef, order = _structure(contents.leaves, nodes)
     schema = Schema.whole([contents.leaves[i] for i in order])
-    outline, chunks = (
-        Outline(treedef, list(map(_as_leaf, schema.leaves))),
-        _chunks.chunk_shapes(schema),
-    )
+    outline = Outline(treedef, list(map(_as_leaf, schema.leaves)))
+    chunks = _chunks.chunk_shapes(schema)
     parts, keys = [], []
     for i, leaf, name, chunk in zip(order, schema.leaves, outline.names, chunks, strict=True):
         parts += [(i, box) for box in _chunks.chunk_boxes(leaf, 0, chunk)]

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import re
 import time
+from typing import NamedTuple
 
 from perturbax.durable import _keys, _places
 from perturbax.durable._catalog import Catalog, Listing
@@ -22,6 +23,7 @@ class History:
     strays: list[Name]  # Saves that have files, but neither a record nor a marker.
     plain: list[Plain]  # What plain Orbax wrote before the run adopted perturbax, or after it left.
     damage: list[str]
+    orphans: frozenset[Name] = frozenset()  # The `strays` that plain Orbax sees, and may load.
 
     @functools.cached_property
     def aside(self) -> dict[Name, int]:
@@ -59,6 +61,13 @@ class History:
         """The full checkpoints that are not set aside, newest first."""
         records = reversed(self.records.values())
         return [r for r in records if not r.name.is_patch and r.name not in self.aside]
+
+
+class _Unlisted(NamedTuple):
+    strays: list[Name]
+    orphans: list[Name]
+    plain: list[Plain]
+    partial: list[str]  # Folders that are neither ours nor finished steps of Orbax's.
 
 
 def read_history(catalog: Catalog) -> History:
@@ -109,7 +118,8 @@ def look(
     records = {name: x for name, x in found.items() if isinstance(x, Record)}
     known |= records
     damage = [str(x) for n, x in found.items() if isinstance(x, DamageError) and n not in pending]
-    strays, plain, partial = _find_strays(catalog, {*names, *pending}) if thorough else ([], [], [])
+    unlisted = _find_unlisted(catalog, {*names, *pending}) if thorough else ([], [], [], [])
+    strays, orphans, plain, partial = unlisted
     # What is missing from before the newest full checkpoint loses no work.
     newest = max((name for name in records if not name.is_patch), default=Name("", 0, "full", 0))
     missing = {name for name in strays if name > newest}
@@ -122,11 +132,11 @@ def look(
     damage += [f"{catalog.where(_keys.record(name))} is missing" for name in sorted(missing)]
     damage += [f"{catalog.where(x)} holds part of a checkpoint that has no record" for x in partial]
     is_whole = all(x is not None for name, x in found.items() if name > newest)
-    return History(listing, records, strays, plain, damage), is_whole
+    return History(listing, records, strays, plain, damage, frozenset(orphans)), is_whole
 
 
-def _find_strays(catalog: Catalog, known: set[Name]) -> tuple[list[Name], list[Plain], list[str]]:
-    """What is not `known`: saves of ours, finished steps of Orbax's, and folders of neither."""
+def _find_unlisted(catalog: Catalog, known: set[Name]) -> _Unlisted:
+    """What has files, and is not `known`."""
     store, fulls = catalog.store, [name for name in known if not name.is_patch]
     texts = [key.rpartition("/")[2] for key in store.files(f"{_keys.PATCHES}rank0/")]
     texts += store.folders(_keys.PATCHES, ["rank"])
@@ -136,18 +146,18 @@ def _find_strays(catalog: Catalog, known: set[Name]) -> tuple[list[Name], list[P
     # In a file system, the folder of a step that we know may hold another checkpoint than ours.
     moved = (name for name in fulls if name in spare or not store.can_move)
     ours = {name.step for name in {*fulls} - {n for n in moved if _places.is_spare(store, n)}}
-    plain, partial = list_plain(store, "", _keys.PARTS), []
+    plain, partial, shown = list_plain(store, "", _keys.PARTS), [], set()
     among = {each.folder: each for each in list_plain(store, _keys.FULL, [f"{n}/" for n in ours])}
     for text in store.folders(_keys.FULL, [f"{step}/" for step in ours]):
         if not re.fullmatch(r"0|[1-9][0-9]{0,17}", text):
             continue
         label, folder = _places.read_label(store, int(text)), _keys.step_folder(int(text))
         if isinstance(label, Name):
-            strays.add(label._replace(kind="full"))
+            shown.add(label._replace(kind="full"))
         elif folder in among:
             plain.append(among[folder])
         elif label is None:
             owners = {_keys.owner(key) for key in _places.own_files(store, folder)}
             strays.update(filter(None, owners))
             partial += [folder] * (owners == {None})
-    return sorted(strays - known), sorted(plain), partial
+    return _Unlisted(sorted((strays | shown) - known), [*shown - known], sorted(plain), partial)

@@ -35,6 +35,12 @@ class Origin:
     only: Record | Plain | None = None
     is_copy: bool = False  # Whether the store is the folder of `only`, away from its run.
 
+    @property
+    def step(self) -> int | None:
+        """That of `only`."""
+        only = self.only.name if isinstance(self.only, Record) else self.only
+        return None if only is None else only.step
+
     def history(self) -> History:
         only, listing = self.only, Listing(frozenset())
         if only is None:
@@ -60,7 +66,10 @@ def find_origin(directory: str | os.PathLike) -> Origin:
         raise InputError(f"{store.root} is a file. Pass the folder of a run or of a checkpoint.")
     has_label, has_tree = _has(store, _keys.LABEL), _has(store, TREE_METADATA)
     if not (has_label or has_tree or _own_name(store)) or _has(store, _keys.BEACON):
+        _check_not_gone(store)
         return Origin(Catalog(open_store(run) if (run := run_above(store)) else store))
+    if store.can_move and os.path.islink(store.root) and not _is_number(store):  # Such as "best".
+        store = open_store(os.path.realpath(store.root))
     step = store
     if has_tree and not has_label and (above := _above(store)) and _has(above, _keys.LABEL):
         step = above
@@ -73,6 +82,19 @@ def find_origin(directory: str | os.PathLike) -> Origin:
             "run's folder to get the newest that is."
         )
     return Origin(Catalog(store), Plain(_plain_step(step), ""))
+
+
+def _check_not_gone(folder: Store) -> None:
+    """Explain an empty place that is named like a step of the run above it."""
+    if not (_is_number(folder) and (parent := _above(folder))) or folder.folders(""):
+        return
+    with contextlib.suppress(OSError):  # What is above may not be ours to look into.
+        run = Catalog(open_store(above) if (above := run_above(parent)) else parent)
+        if steps := sorted({name.step for name in run.scan().names() if not name.is_patch}):
+            raise InputError(
+                f"There is no checkpoint in {folder.root}. The run in {run.where()} has the steps "
+                f"{', '.join(map(str, steps))}, in its folder `full`. Pass the run, and a `step`."
+            )
 
 
 def _find_ours(folder: Store, name: Name) -> Origin | None:
@@ -116,6 +138,10 @@ def _plain_step(folder: Store) -> int:
 def _custom_metadata(folder: Store) -> dict:
     custom = read_object(folder, _keys.LABEL).get("custom_metadata")
     return custom if isinstance(custom, dict) else {}
+
+
+def _is_number(folder: Store) -> bool:
+    return posixpath.basename(folder.root).isdecimal()
 
 
 def _has(store: Store, key: str) -> bool:

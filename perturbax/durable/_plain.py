@@ -28,11 +28,13 @@ class Plain(NamedTuple):
 
 
 def list_plain(store: Store, parent: str, skip: Collection[str] = ()) -> list[Plain]:
-    """The finished steps that lie directly in `parent`."""
+    """The finished steps that lie directly in `parent`. Beside "100", "ema_100" is not one."""
     matches = filter(None, map(STEP_FOLDER.fullmatch, store.folders(parent, skip)))
     steps = [Plain(int(match[1]), f"{parent}{match[0]}/") for match in matches]
     sound = in_parallel(lambda x: is_finished(store, x.folder) and trees(store, x.folder), steps)
-    return [each for each, is_sound in zip(steps, sound, strict=True) if is_sound]
+    steps = [each for each, is_sound in zip(steps, sound, strict=True) if is_sound]
+    numbered = {each.step for each in steps if each.is_numbered}
+    return [each for each in steps if each.is_numbered or each.step not in numbered]
 
 
 def is_finished(store: Store, folder: str) -> bool:
@@ -60,21 +62,24 @@ def trees(store: Store, folder: str) -> list[str]:
 
 def read_object(store: Store, key: str) -> dict[str, Any]:
     """A file that only describes a checkpoint: its JSON object, or else an empty one."""
-    try:
-        found = json.loads(store.read(key) or b"")
-    except ValueError:
-        return {}
-    return found if isinstance(found, dict) else {}
+    return found if isinstance(found := _read_any(store, key), dict) else {}
 
 
-def read_notes(store: Store, plain: Plain) -> tuple[float | None, dict[str, Any]]:
-    """When a step was committed, in seconds since 1970, and its metrics."""
+def read_notes(store: Store, plain: Plain) -> tuple[float | None, Any]:
+    """When a step was committed, in seconds since 1970, and its metrics. Either may be None."""
     label = read_object(store, plain.folder + _keys.LABEL)
-    time, metrics = label.get("commit_timestamp_nsecs"), label.get("metrics")
-    if not (metrics and isinstance(metrics, dict)):
+    time, metrics = label.get("commit_timestamp_nsecs"), label.get("metrics") or None
+    if metrics is None:
         files = store.files(f"{plain.folder}{METRICS}/", deep=False)
-        metrics = next(filter(None, (read_object(store, key) for key in files)), {})
+        metrics = next((x for key in files if (x := _read_any(store, key)) is not None), None)
     return time / 1e9 if isinstance(time, int) else None, metrics
+
+
+def _read_any(store: Store, key: str) -> Any:
+    try:
+        return json.loads(store.read(key) or b"")
+    except ValueError:
+        return None
 
 
 def unreadable(where: str, error: object) -> DamageError:

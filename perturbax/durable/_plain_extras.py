@@ -6,14 +6,15 @@ import operator
 import re
 from typing import Any
 
+from perturbax.durable import _keys
 from perturbax.durable._nodes import Node, holds_only_json, make_tree, parse_nodes
-from perturbax.durable._plain import METRICS, TREE_METADATA, Plain, trees, unreadable
+from perturbax.durable._plain import METRICS, TREE_METADATA, Plain, read_object, trees, unreadable
 from perturbax.durable._read_plain import PlainReader
 from perturbax.durable.stores import Store, in_parallel
+from perturbax.errors import DamageError
 
-_JSON_FILE = re.compile(
-    r"metadata|[^/]*\.json"
-)  # Of the older API's JSON items, and of all others.
+# The file of the older API's JSON items, and those of all others.
+_JSON_FILE = re.compile(r"metadata|[^/]*\.json")
 _RANK_FILE = re.compile(r"process_[0-9]+-of-([0-9]{1,6})\.json")  # As Grain names them.
 _STRINGS = "_strings.json"
 
@@ -24,11 +25,13 @@ def read_extras(store: Store, plain: Plain) -> list[str]:
     if with_trees == [plain.folder]:
         return []
     items: dict[str, list[Any]] = {}
+    handlers = read_object(store, plain.folder + _keys.LABEL).get("item_handlers")
     for name in store.folders(plain.folder, [f"{METRICS}/"]):
         folder = f"{plain.folder}{name}/"
         try:
             if folder not in with_trees:
-                items[name] = _read_files(store, folder)
+                handler = handlers.get(name) if isinstance(handlers, dict) else "Json"
+                items[name] = _read_files(store, folder, handler)
             elif len(with_trees) > 1:
                 items[name] = _read_tree(store, plain._replace(folder=folder))
         except (ValueError, KeyError, TypeError) as error:
@@ -39,13 +42,24 @@ def read_extras(store: Store, plain: Plain) -> list[str]:
     return [json.dumps(extra, default=str) for extra in extras]
 
 
-def _read_files(store: Store, folder: str) -> list[Any]:
-    """An item's value for each rank, or one for all; or none, if it is not JSON."""
+def _read_files(store: Store, folder: str, handler: Any) -> list[Any]:
+    """An item's value for each rank, or one for all; or none, if it is not JSON.
+
+    Args:
+        handler: The name of what wrote it. None for a folder that Orbax did not make.
+    """
     names = [key[len(folder) :] for key in store.files(folder, deep=False)]
     names = list(filter(_JSON_FILE.fullmatch, names))
     count = max((int(x[1]) for x in map(_RANK_FILE.fullmatch, names) if x), default=0)
+    if handler is None and not count:
+        return []
     names = [f"process_{rank}-of-{count}.json" for rank in range(count)] or names
-    values = in_parallel(lambda name: _read_json(store, folder + name), names)
+    try:
+        values = in_parallel(lambda name: _read_json(store, folder + name), names)
+    except DamageError:
+        if count or "Json" in str(handler):
+            raise
+        return []  # A user's handler may write anything.
     return values if count or len(names) < 2 else [dict(zip(names, values, strict=True))]
 
 

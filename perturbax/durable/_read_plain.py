@@ -69,7 +69,7 @@ class PlainReader:
 
 
 def _choose_item(store: Store, folder: str, paths: list[str]) -> list[_Entry]:
-    """One item, or all under their names: whichever is most like `paths`."""
+    """One item, or all under their names: whichever has most of `paths`."""
     items = [_list_entries(store, item) for item in trees(store, folder)]
     if not items:
         raise ValueError("it holds no tree of arrays")
@@ -82,15 +82,16 @@ def _choose_item(store: Store, folder: str, paths: list[str]) -> list[_Entry]:
         states = [x for x in items if not holds_only_json([entry.node for entry in x])] or items
         return states[0] if len(states) == 1 else together
 
-    def distance(entries: list[_Entry]) -> tuple[int, int]:
-        saved = [x.path for x in entries if x.node.is_array]
-        return pair_paths(paths, saved).count(None), len(saved)
+    def num_missing(entries: list[_Entry]) -> int:
+        return pair_paths(paths, [x.path for x in entries if x.node.is_array]).count(None)
 
-    choices = [*items, together]
-    distances = list(map(distance, choices))
-    # Of items that fit alike, such as parameters and their average, the template must name one.
-    is_tie = distances[:-1].count(best := min(distances)) > 1
-    return together if is_tie else choices[distances.index(best)]
+    # Of items that both have what is asked for, such as a state and the average of its parameters,
+    # the template must name one.
+    counts = list(map(num_missing, items))
+    fewest = min(counts)
+    if counts.count(fewest) > 1 or num_missing(together) <= min(fewest, len(paths) - 1):
+        return together
+    return items[counts.index(fewest)]
 
 
 def _list_entries(store: Store, item: str) -> list[_Entry]:

@@ -1,10 +1,15 @@
 """Which saves stay: a function of the history and of `keep`."""
 
+import logging
+import reprlib
+
 from orbax.checkpoint.checkpoint_managers import PreservationPolicy
 
 from perturbax.durable._history import History
 from perturbax.durable._preservation import find_protected
 from perturbax.formats import Name
+
+_log = logging.getLogger("perturbax")
 
 Keep = int | PreservationPolicy | None
 _NEWEST = 2  # What stands for a number `keep` in the rules that hold whatever a policy says.
@@ -18,16 +23,34 @@ def patience(keep: Keep) -> int:
 def choose_kept(history: History, keep: Keep) -> set[Name]:
     """The full checkpoints and patches that a clean-up must leave."""
     if isinstance(keep, int):
-        return _choose_recent(history, keep, keep)
+        kept = _choose_recent(history, keep, keep)
+        return kept | _reprieve(history, kept, keep)
     protected, fulls = find_protected(history, keep), history.fulls
     newest = {r.name for r in fulls if r.counts and history.num_counted - r.num_counted < _NEWEST}
     # What cannot be read cannot be judged, and plain Orbax may still load it.
     unread = {*history.listing.names()} - {*history.records, *history.listing.names("pending")}
+    unread |= history.orphans
     steps = {record.name.step for record in fulls}
     last = max(steps, default=-1)
     unread = {n for n in unread if not n.is_patch and n.step < last and n.step not in steps}
     patches = _with_patches(history, newest & protected)
     return _choose_recent(history, 1, _NEWEST) | protected | patches | unread
+
+
+def _reprieve(history: History, kept: set[Name], keep: int) -> set[Name]:
+    """What an earlier job's `keep` left stays until a checkpoint falls due. It may be the best."""
+    fulls = history.fulls
+    if not fulls or fulls[0].counts:
+        return set()
+    surplus = {record.name for record in fulls if record.counts} - kept
+    if steps := sorted(name.step for name in surplus):
+        _log.warning(
+            "With keep=%d, the next full checkpoint that falls due removes the steps %s. To save "
+            "them, stop this job and pass keep=None, or the `keep` that the run had.",
+            keep,
+            reprlib.repr(steps),
+        )
+    return surplus
 
 
 def _with_patches(history: History, roots: set[Name]) -> set[Name]:

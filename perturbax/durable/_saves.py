@@ -60,8 +60,9 @@ def list_saves(origin: Origin, history: History) -> list[Save]:
         fulls = history.fulls
         is_aside = bool(fulls) and plain.step in fulls[0].plain_steps
         is_aside = is_aside and plain.step >= fulls[-1].name.step
-        notes, size = read_notes(store, plain), _folder_size(store, plain)
-        return Save(plain.step, "full", True, *notes, size, aside=is_aside, plain=True)
+        (time, metrics), size = read_notes(store, plain), _folder_size(store, plain)
+        metrics = {} if metrics is None else metrics
+        return Save(plain.step, "full", True, time, metrics, size, aside=is_aside, plain=True)
 
     saves = in_parallel(describe, history.plain, width=16) + ours
     return sorted(saves, key=lambda save: (save.step, not save.aside))

@@ -35,6 +35,7 @@ class Exported:
     report: Report
     where: str
     leaves: Sequence[StoredLeaf]
+    last_patch: int  # The step of the run's newest patch, exact or not; or -1.
 
 
 def export(
@@ -56,11 +57,12 @@ def export(
     floats = None if dtype is None else _float_type(dtype)
     destination = Destination(out, is_file=kind == "safetensors")
     with reading(directory):
-        destination.check_apart_from(find_origin(directory).catalog.store)
+        destination.check_apart_from(find_origin(directory))
     exporter = _Exporter(destination, kind, only, floats)
     decision = read_alone(directory, request_to_load(step, step is None), exporter)
     warn_of(decision)
-    return Exported(decision.report(0, 1), destination.root, exporter.written)
+    last_patch = decision.last_steps.get("patch", -1)
+    return Exported(decision.report(0, 1), destination.root, exporter.written, last_patch)
 
 
 @dataclasses.dataclass
@@ -79,10 +81,10 @@ class _Exporter:
         chosen = [j for j, leaf in enumerate(stored) if self._is_chosen(names_of(leaf.path))]
         for text in self.only:
             if not any(_is_under(names_of(stored[j].path), text) for j in chosen):
-                tops = dict.fromkeys("".join(names_of(leaf.path)[:1]) for leaf in stored)
+                near = ", ".join(_nearest(stored, text)[:12])
                 raise InputError(
-                    f"{saved.where} has nothing under {text}. Its state starts with "
-                    f"{', '.join(list(tops)[:12])}, and `perturbax inspect --tree` shows the rest."
+                    f"{saved.where} has nothing under {text}. It has {near}, and "
+                    "`perturbax inspect --tree` shows the rest."
                 )
         self.written = leaves = [self._convert(stored[j]) for j in chosen]
 
@@ -162,6 +164,15 @@ def _is_under(names: tuple[str, ...], text: str) -> bool:
     starts = [names[:n] for n in range(1, len(names) + 1)]
     spellings = {mark.join(start) for start in starts for mark in "/."}
     return text.strip("/") in spellings or names_of(text) in starts
+
+
+def _nearest(leaves: Sequence[StoredLeaf], text: str) -> list[str]:
+    """The paths that go on from the longest start of `text` that leads somewhere."""
+    wanted, paths = names_of(text.replace("/", ".")), [names_of(leaf.path) for leaf in leaves]
+    while wanted and not any(path[: len(wanted)] == wanted for path in paths):
+        wanted = wanted[:-1]
+    near = (path[: len(wanted) + 1] for path in paths if path[: len(wanted)] == wanted)
+    return list(dict.fromkeys(map("/".join, near)))
 
 
 def _float_type(name: str) -> np.dtype:

@@ -12,7 +12,16 @@ import numpy as np
 
 from perturbax.cluster import JaxCoordinator, Peers
 from perturbax.counts import whole_number
-from perturbax.durable import Save, check_not_misplaced, find_origin, list_saves, open_store
+from perturbax.durable import (
+    Plain,
+    Save,
+    Store,
+    check_not_misplaced,
+    find_origin,
+    list_plain,
+    list_saves,
+    open_store,
+)
 from perturbax.errors import DamageWarning, InputError
 from perturbax.formats import StoredLeaf, keys_of, nest
 from perturbax.layout.boxes import Box, assemble, box_of, whole
@@ -58,14 +67,24 @@ def load(
         InputError: Nothing was saved, or the template differs in a way that is not allowed.
         DamageError: No state that was asked for is intact.
     """
-    request = request_to_load(step, exact, allow_cast, allow_missing, allow_unused)
+    flags = {"exact": exact, "allow_cast": allow_cast}
+    flags |= {"allow_missing": allow_missing, "allow_unused": allow_unused}
+    for name, flag in flags.items():
+        if not isinstance(flag, int | np.bool_):
+            raise InputError(f"`{name}` is {flag!r}. Pass True or False.")
+    request = request_to_load(step, *map(bool, flags.values()))
     rank, size = jax.process_index(), jax.process_count()
     if template is None:
         decision = read_alone(directory, request, everything := _Everything())
         state, report = everything.state, decision.report(rank, size)
     else:
         check_not_traced(template)
-        leaves = describe_state(arrays := to_arrays(on_devices(template), size))
+        if not jax.tree.leaves(arrays := to_arrays(on_devices(template), size)):
+            raise InputError(
+                "`template` holds no arrays. Pass `load` the directory, and then a pytree of "
+                "arrays or `ShapeDtypeStruct`s; or no template, for all that was saved."
+            )
+        leaves = describe_state(arrays)
         filling = Filling(arrays, leaves, list(map(_own_boxes, leaves)), request.allow)
         peers = _choose_peers(leaves, request)
         decision = _read(peers, directory, request, filling)
@@ -139,14 +158,36 @@ def _read(
     find = functools.cache(reading(directory)(lambda: find_origin(directory)))
 
     def describe() -> str:
-        find()  # Here, a failure reaches the other ranks.
+        only = find().step  # Here, a failure reaches the other ranks.
+        if None not in (only, request.step) and only != request.step:
+            raise InputError(
+                f"{directory} is one checkpoint, of step {only}. For step {request.step}, pass "
+                "the run's folder."
+            )
         return f"{open_store(directory).root} (step={request.step}, exact={request.exact})"
 
     peers.agree("load a state", describe, compare, (str, None))
     recovery = Recovery(peers, find(), request, consumer)
     with jax.set_mesh(None):
         recovery.look()
-        return recovery.run()
+        decision = recovery.run()
+    if peers.rank == 0:
+        with reading(directory):
+            decision.cautions += _check_names(find().catalog.store, decision.plain)
+    return decision
+
+
+def _check_names(store: Store, plain: Plain | None) -> list[str]:
+    """Folders such as "actor_5", "critic_5" and "4" may all look like steps of one run."""
+    if plain is None or plain.is_numbered or not plain.folder:
+        return []
+    prefix = lambda step: step.folder.rstrip("/0123456789")  # noqa: E731
+    others = [each for each in list_plain(store, "") if prefix(each) != prefix(plain)]
+    return [
+        f"Loaded {plain.where(store)}, but {other.where(store)} is named another way, and may be "
+        "of something else. Pass the checkpoint's own folder to choose."
+        for other in sorted(others)[-1:]
+    ]
 
 
 def _choose_peers(leaves: Sequence[Leaf], request: RestoreRequest) -> Peers:

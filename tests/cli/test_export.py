@@ -102,6 +102,13 @@ def test_from_plain_orbax(tmp_path):
     narrow = lambda x: x.astype(jnp.bfloat16) if x.dtype == np.float32 else x  # noqa: E731
     expected = {"opt": jax.tree.map(narrow, trained(5)["opt"])}
     assert_same_bits(ocp.StandardCheckpointer().restore(tmp_path / "out", expected), expected)
+    with pytest.raises(px.InputError, match="part of the checkpoint"):
+        export(tmp_path / "5", tmp_path / "5/out")
+
+
+def test_it_says_when_patches_reach_further(run, tmp_path):
+    assert "Pass --step 3" in " ".join(export(run, tmp_path / "a").split())
+    assert "--step" not in export(run, tmp_path / "b", "--step", 1)
 
 
 @pytest.mark.parametrize("spec", [(), (None, "x")])
@@ -156,6 +163,8 @@ def test_a_failure_half_way_leaves_nothing(tmp_path, name):
         ("../out", ["--step", 9], "Steps that can: 1, 2, 3"),
         ("full/9", [], "part of the run"),
         ("weights_9", [], "part of the run"),
+        ("weights_9/params", [], "part of the run"),
+        ("../out", ["--only", "params/w"], "nothing under params/w. .* params/layers, and"),
     ],
 )
 def test_bad_arguments(run, out, options, message):

@@ -12,7 +12,7 @@ import orbax.checkpoint as ocp
 import pytest
 from orbax.checkpoint import v1
 from runs import EXACT_PATCHES, assert_loads, full_steps, manager, save
-from states import make_mesh, small
+from states import assert_same_bits, make_mesh, small
 
 import perturbax as px
 from perturbax.durable.stores import Folder
@@ -133,6 +133,21 @@ def test_a_checkpoint_whose_record_is_damaged_stays_for_orbax(tmp_path):
     with pytest.warns(px.DamageWarning):
         save(tmp_path, [30, 40], keep=None)
     assert full_steps(tmp_path) == [10, 20, 30, 40]
+
+
+def test_a_job_that_forgets_the_policy_is_warned_before_the_best_goes(tmp_path, caplog):
+    score(tmp_path, {10: 1, 20: 2, 30: 3}, keep=best(2))
+    score(tmp_path, {31: None}, keep=2)
+    assert full_steps(tmp_path) == [10, 20, 30, 31] and "removes the steps [10]" in caplog.text
+    score(tmp_path, {40: None}, keep=2)
+    assert full_steps(tmp_path) == [30, 40]
+
+
+def test_a_checkpoint_whose_record_is_lost_stays_too(tmp_path):
+    save(tmp_path, [10, 20], keep=None)
+    next(tmp_path.glob("commits/*full-10.commit")).unlink()
+    save(tmp_path, [30, 40], keep=None)
+    assert_same_bits(px.load(tmp_path / "full/10", small(0))[0], small(10))
 
 
 @pytest.mark.parametrize("keep", [0, 1.5, "all", orbax.LatestN, px.checkpoint.delta(2)])

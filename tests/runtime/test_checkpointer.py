@@ -2,6 +2,7 @@
 
 import asyncio
 import collections
+import dataclasses
 import inspect
 import os
 import threading
@@ -23,6 +24,13 @@ import perturbax as px
 pytestmark = pytest.mark.filterwarnings("ignore:Sharding info not provided")
 saving, keeping = ocp.training.save_decision_policies, ocp.training.preservation_policies
 Pair = collections.namedtuple("Pair", "first second")
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass
+class Masked:
+    w: jax.Array
+    mask: np.ndarray = dataclasses.field(metadata={"static": True})
 
 
 def steps(checkpointer):
@@ -222,6 +230,29 @@ def test_it_goes_on_from_a_managers_run_and_the_other_way_round(tmp_path):
         assert [n for n in range(2, 25) if checkpointer.save(n, small(n))] == [10, 20]
     with px.Manager(tmp_path, full_every=10) as manager:
         assert_same_bits(manager.restore(small(0))[0], small(20))
+
+
+def test_all_of_a_managers_checkpoints_are_listed_and_a_cast_is_logged(tmp_path, caplog):
+    for numbers in [10], [11, 20]:
+        with px.Manager(tmp_path, full_every=10, keep=None) as manager:
+            manager.restore(small(0))
+            for step in numbers:
+                manager.save(step, small(step))
+    with px.Checkpointer(tmp_path) as checkpointer:
+        checkpointer.load(11, small(0) | {"w": small(0)["w"].astype(jnp.bfloat16)})
+        assert "Cast ['w']" in caplog.text
+        checkpointer.save(21, small(21))
+        assert steps(checkpointer) == [x.step for x in px.history(tmp_path)] == [10, 11, 20, 21]
+        assert checkpointer.delete(11)
+
+
+def test_a_tree_is_described_anew_when_it_may_have_changed(tmp_path):
+    with px.Checkpointer(tmp_path) as checkpointer:
+        for step, text in enumerate(np.array(["ab", "cd"])):
+            checkpointer.save(step, {"text": text, "w": 1})
+        assert checkpointer.load()["text"] == "cd"
+        for step in 2, 3:
+            assert checkpointer.save(step, {"masked": Masked(jnp.ones(2), np.ones(2))})
 
 
 def test_an_older_writer_is_refused(tmp_path):

@@ -136,7 +136,7 @@ def test_a_checkpoint_that_was_copied_out_of_its_run_is_still_checked(run, tmp_p
     state, report = px.load(best, params(0))
     assert_same_bits(state, params(1))
     assert [report.step] == [save.step for save in px.history(best)] == [1]
-    with pytest.raises(px.InputError, match="Step 4 cannot be restored .* Steps that can: 1"):
+    with pytest.raises(px.InputError, match="is one checkpoint, of step 1. For step 4"):
         px.load(best, step=4)
     flip(best, at=-1)
     with pytest.raises(px.DamageError, match="does not match its digest"):
@@ -227,6 +227,43 @@ def test_of_two_like_items_the_template_must_name_one(tmp_path):
     assert set(px.load(tmp_path)[0]) == {"ema", "model"}
     with pytest.raises(px.InputError, match="Nest the template .* has state.ema.step"):
         px.load(tmp_path, small(9))
+
+
+def test_an_item_that_holds_just_the_part_asked_for_is_not_preferred(tmp_path):
+    v1.save_checkpointables(tmp_path / "1", {"state": small(1), "ema": {"w": small(7)["w"]}})
+    with pytest.raises(px.InputError, match="Nest the template"):
+        px.load(tmp_path, {"w": small(0)["w"]})
+    assert_same_bits(px.load(tmp_path, small(0))[0], small(1))
+    part = {"state": {"w": small(1)["w"]}}
+    assert_same_bits(px.load(tmp_path, part)[0], part)
+
+
+def test_folders_beside_orbaxs_steps_do_not_pass_for_them_in_silence(tmp_path):
+    for n, name in enumerate(["100", "ema_100"]):
+        v1.save(tmp_path / name, small(n))
+    assert_same_bits(px.load(tmp_path)[0], small(0))
+    assert [save.step for save in px.history(tmp_path)] == [100]
+    (tmp_path / "ema_100").rename(tmp_path / "ema_900")
+    with pytest.warns(UserWarning, match="Loaded .*/ema_900, but .*/100 is named another way"):
+        px.load(tmp_path)
+
+
+def test_one_checkpoint_by_a_link_or_by_a_wrong_name(tmp_path):
+    with px.Manager(run := tmp_path / "run", full_every=10) as manager:
+        for step in 10, 20:
+            manager.save(step, small(step), extra=step)
+    (tmp_path / "best").symlink_to(run / "full/10")
+    assert px.load(tmp_path / "best")[1].extra == 10
+    for wrong in "full/15", "10":
+        with pytest.raises(px.InputError, match="no checkpoint in .* has the steps 10, 20,"):
+            px.load(run / wrong)
+    with pytest.raises(px.InputError, match="one checkpoint, of step 10. For step 20"):
+        px.load(run / "full/10", step=20)
+    with pytest.raises(px.InputError, match="`allow_missing` is .*True or False"):
+        px.load(run, small(0), allow_missing=["w"])
+    for template in {"w": None}, "w", small:
+        with pytest.raises(px.InputError, match="`template` holds no arrays"):
+            px.load(run, template)
 
 
 def test_a_checkpoint_that_orbax_has_not_finished(tmp_path):

@@ -161,6 +161,26 @@ def test_the_json_items_of_an_adopted_run_are_its_extra(tmp_path, api):
         go_on(tmp_path, [])
 
 
+def test_files_in_a_step_that_are_no_json_items_are_left_alone(tmp_path):
+    class Raw:
+        async def save(self, directory):
+            return self.write(await directory.await_creation())
+
+        async def write(self, folder):
+            (folder / "metadata").write_bytes(b"\x80")
+
+        async def load(self, directory):
+            raise NotImplementedError
+
+    with v1.training.Checkpointer(tmp_path) as plain:
+        plain.save_checkpointables(7, {"state": small(7), "raw": Raw()})
+    (tmp_path / "7/logs").mkdir()
+    (tmp_path / "7/logs/eval.json").write_text("{}\n{}\n")
+    state, report = go_on(tmp_path, [])
+    assert_same_bits(state, small(7))
+    assert report.extra is None
+
+
 @pytest.mark.parametrize("rows", [[5], [5, 5, 5], [5, 6]])
 def test_the_positions_that_grain_saved_for_each_process(tmp_path, rows):
     orbax_saves(tmp_path, [5])

@@ -266,7 +266,10 @@ class Checkpointer:
     def delete(
         self, step: Step, *, checkpointable_name: str | None = None, missing_ok: bool = False
     ) -> bool:
-        """Remove a step, and the patches and snapshots that build on it. False if it is missing."""
+        """Remove a step, and what builds on it. False if it is missing.
+
+        With a `latest` that is a patch or a snapshot go all since the last full checkpoint.
+        """
         if step is None or isinstance(step, bool):
             raise TypeError(f"`step` is {step}. Say which step to delete.")
         step, run = whole_number("step", _number(step), 0), self._open()

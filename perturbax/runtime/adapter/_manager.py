@@ -140,9 +140,12 @@ class AdaptedManager(Manager):
             if not has_written:  # What another job has saved since the listing must stop this one.
                 job.seen = seen
             self._schedule.restart(report.step, report.step)  # Anything later is damaged.
-            return state
-        state, report = load(self.store.root, template, exact=False, **options)
-        self.job.ever_approximate |= report.ever_approximate
+        else:
+            state, report = load(self.store.root, template, exact=False, **options)
+            self.job.ever_approximate |= report.ever_approximate
+        if cast := report.cast:
+            more = f" and {len(cast) - 3} more" * (len(cast) > 3)
+            _log.warning("Cast %s%s to the dtypes that were asked for.", ", ".join(cast[:3]), more)
         return state
 
     def delete(self, saved: Saved, *, is_tip: bool = False, has_snapshots: bool = False) -> None:

@@ -12,12 +12,12 @@ from etils import epath
 from orbax.checkpoint import v1
 
 from perturbax.cluster import Peers
-from perturbax.durable import History, Origin, Plain, Store
+from perturbax.durable import History, Origin, Plain, Store, read_notes
 from perturbax.errors import DamageError
 from perturbax.runtime.adapter._ledger import Saved, at
 
 _ROOT = "metadata/_ROOT_METADATA"
-_LABEL, _METRICS = "_CHECKPOINT_METADATA", "metrics/metrics"
+_METRICS = "metrics/metrics"
 
 
 class Directory(Origin):
@@ -30,7 +30,8 @@ class Directory(Origin):
         known = {each.folder for each in numbered}
         for name in store.folders("", ["commits/", "full/", "patches/", "spare/"]):
             if name.isascii() and name.isdigit() and (folder := f"{name}/") not in known:
-                numbered += [Plain(int(name), folder)] * bool(_commit_time(store, folder))
+                step = Plain(int(name), folder)
+                numbered += [step] if read_notes(store, step)[0] else []
         # Beside numbered steps, a folder such as "best_100" is the user's own.
         plain = sorted(numbered) if numbered or history.records else history.plain
         return dataclasses.replace(history, plain=plain)
@@ -51,8 +52,8 @@ def read_root_metadata(store: Store) -> Any:
 
 
 def describe_plain(store: Store, plain: Plain) -> Saved:
-    seconds, metrics = _commit_time(store, plain.folder), _read_json(store, plain.folder + _METRICS)
-    return Saved(plain.step, at(seconds), metrics, plain.folder, is_plain=True)
+    seconds, metrics = read_notes(store, plain)
+    return Saved(plain.step, at(seconds or 0), metrics, plain.folder, is_plain=True)
 
 
 def write_plain(
@@ -69,17 +70,3 @@ def write_plain(
     if saved.metrics is not None:
         text = json.dumps(saved.metrics).encode()
         peers.lead("write metrics", lambda: store.write(saved.folder + _METRICS, text))
-
-
-def _commit_time(store: Store, folder: str) -> float:
-    """In seconds since 1970; 0 if there is none."""
-    label = _read_json(store, folder + _LABEL)
-    nanoseconds = label.get("commit_timestamp_nsecs") if isinstance(label, dict) else None
-    return nanoseconds / 1e9 if isinstance(nanoseconds, int) else 0
-
-
-def _read_json(store: Store, key: str) -> Any:
-    try:
-        return json.loads(store.read(key) or b"null")
-    except ValueError:
-        return None

@@ -8,10 +8,12 @@ from msgspec.structs import replace
 
 from perturbax.durable import Catalog, Fault, History, Listing
 from perturbax.durable.probing import find_fault
-from perturbax.formats import Stamp
+from perturbax.errors import DamageError
+from perturbax.formats import Record, Stamp
 from perturbax.runtime._decision import Decision, RestoreRequest
 from perturbax.runtime._job import Job
 from perturbax.runtime._judge import Judge
+from perturbax.runtime.adapter._items import Contents
 from perturbax.runtime.adapter._ledger import Ledger, Saved, at
 from perturbax.runtime.adapter._plain import Directory, describe_plain
 from perturbax.snapshots import Stocktaker
@@ -101,8 +103,8 @@ def _list(catalog: Catalog, history: History, newest: Decision) -> Ledger:
     last = newest.stamp.step  # What lies beyond it is damaged, or was abandoned.
     plain = (x for x in history.plain if x.is_numbered and x.step <= last)
     found = {x.step: describe_plain(catalog.store, x) for x in plain}
-    counted = (x.stamp for x in history.fulls if x.counts and x.name.step <= last)
-    found |= {stamp.step: _saved(stamp, is_full=True) for stamp in counted}
+    ours = (x.stamp for x in history.fulls if x.name.step <= last and _is_listed(catalog, x))
+    found |= {stamp.step: _saved(stamp, is_full=True) for stamp in ours}
     listed = tuple(found[step] for step in sorted(found))
     if last in found:
         return Ledger(listed)
@@ -110,6 +112,14 @@ def _list(catalog: Catalog, history: History, newest: Decision) -> Ledger:
         return Ledger(listed, describe_plain(catalog.store, newest.plain))
     is_full = any(record.name.step == last for record in history.fulls)
     return Ledger(listed, _saved(newest.stamp, is_full=is_full))
+
+
+def _is_listed(catalog: Catalog, full: Record) -> bool:
+    """All but what a `Checkpointer` saved unasked. A Manager's `keep` may have chosen any."""
+    try:
+        return full.counts or Contents.of(catalog.extras(full)[:1]) is None
+    except DamageError:
+        return True
 
 
 def _saved(stamp: Stamp, *, is_full: bool) -> Saved:

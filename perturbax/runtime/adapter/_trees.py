@@ -4,6 +4,7 @@ A Manager stores numbers. The rest of a tree (its containers, strings and shardi
 here, so that `Checkpointer` can save it beside them.
 """
 
+import contextlib
 import dataclasses
 import functools
 import logging
@@ -88,15 +89,19 @@ class Describer:
     def describe(self, name: str, tree: PyTree) -> Description:
         leaves, treedef = jax.tree.flatten(tree)
         signature = treedef, list(map(_signature, leaves))
-        if name not in self._last or self._last[name][0] != signature:
-            self._last[name] = signature, _describe_tree(tree)
-        return self._last[name][1]
+        with contextlib.suppress(ValueError):  # A static field cannot be compared.
+            if name in self._last and self._last[name][0] == signature:
+                return self._last[name][1]
+        self._last[name] = signature, (description := _describe_tree(tree))
+        return description
 
 
 def _signature(x: Any) -> Any:
+    if isinstance(x, str):
+        return x
     if hasattr(x, "shape"):
         return type(x), x.shape, x.dtype, getattr(x, "sharding", None)
-    return x if isinstance(x, str) else type(x)
+    return type(x)
 
 
 def _describe_tree(tree: PyTree) -> Description:
@@ -189,8 +194,6 @@ def _template(path: str, x: Any, node: Node | None, meshes: Sequence[Mesh | None
         raise InputError(f"{path} is a {type(x).__name__}. Pass an array, a number or a string.")
     if (shape := tuple(x.shape) if is_array else ()) != node.shape:
         raise MismatchError(f"{path} was saved with shape {node.shape}, but {shape} is asked for.")
-    if is_array and node.kind not in _SCALARS and x.dtype != saved.dtype:
-        _log.warning("Casting %s from %s to %s.", path, saved.dtype, x.dtype)
     if not is_array or isinstance(x, jax.Array | jax.ShapeDtypeStruct | np.ndarray | np.generic):
         return x
     if hasattr(x, "sharding"):
