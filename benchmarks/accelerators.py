@@ -2,19 +2,19 @@
 
     make accelerators [ARGS="delta bfloat16,int8 --compiler tpu"]
 
-The machines, four H100s and four TPU v5e chips, are only described. A row is compiled if its name
+The machines, four H100s and four TPU v5e chips, are only described. A case is compiled if its name
 has each of the given words; commas separate alternatives. Each compiler works in a process of its
 own, in a network namespace that has only loopback. docs/accelerators.md explains the columns.
 """
 
 import argparse
+import dataclasses
 import functools
 import importlib.util
 import math
 import os
 import subprocess
 import sys
-import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
@@ -29,6 +29,7 @@ from jax.sharding import Mesh, NamedSharding, SingleDeviceSharding
 from perturbax import checkpoint, codes, faults, layout
 
 TEMPORARIES, ACCESSED, SECONDS = 1.5, 4, 15  # The targets.
+DTYPES = "float32", "bfloat16", "int8"
 PLUGINS = {"cuda": "jax_cuda13_plugin", "tpu": "libtpu"}
 ENVIRONMENT = {
     "JAX_PLATFORMS": "cpu",
@@ -64,7 +65,8 @@ H100 = {
 }
 
 
-class Case(NamedTuple):
+@dataclasses.dataclass
+class Case:
     """A call to compile. Its arguments have shapes and shardings, and no values."""
 
     function: Callable
@@ -74,13 +76,24 @@ class Case(NamedTuple):
     # The least traffic as a multiple of the data, if less than every argument and result once.
     least: float | None = None
 
+    @functools.cached_property
+    def program(self):
+        function = jax.jit(self.function, donate_argnums=self.donated, keep_unused=True)
+        return function.lower(*self.args).compile()
+
+    def result(self):
+        """What the call returns, with the shardings that the compiler gives it."""
+        pairs = self.program.out_info, self.program.output_shardings
+        return jax.tree.map(lambda x, s: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=s), *pairs)
+
 
 class Place(NamedTuple):
     """One device, or a mesh of four, and the arrays that the cases put there."""
 
-    devices: list
+    devices: tuple
     dtype: str
     shape: tuple[int, int]  # Of one device's part of a leaf.
+    num_params: int
 
     def sharding(self, *spec):
         if len(self.devices) == 1:
@@ -93,40 +106,30 @@ class Place(NamedTuple):
         return jax.ShapeDtypeStruct(shape, self.dtype, sharding=sharding)
 
     def state(self, *stack):
-        """A parameter and Adam's moments."""
-        leaf = {"w": self.leaf(*stack)}
-        return {"params": leaf, "opt_state": {"mu": leaf, "nu": leaf}}
+        """Parameters and Adam's moments."""
+        leaves = {f"w{i}": self.leaf(*stack) for i in range(self.num_params)}
+        return {"params": leaves, "opt_state": {"mu": leaves, "nu": leaves}}
 
     def replicated(self, make):
         """What `make()` returns, on every device."""
         return jax.tree.map(lambda x: x.update(sharding=self.sharding()), jax.eval_shape(make))
 
 
-def result_of(function, *args):
-    """What `function` returns, with the shardings that the compiler gives it."""
-    program = jax.jit(function, keep_unused=True).lower(*args).compile()
-    pairs = program.out_info, program.output_shardings
-    return jax.tree.map(lambda x, s: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=s), *pairs)
-
-
-@functools.cache
-def carry_of(policy, place):
-    shardings = jax.tree.map(lambda x: x.sharding, place.state())
-    return result_of(functools.partial(policy.init, shardings=shardings), place.state())
-
-
+@functools.cache  # `apply` needs the same compilation.
 def update(policy, place):
-    return Case(policy.update, (carry_of(policy, place), place.state()), place.state(), (0,))
+    state = place.state()
+    init = functools.partial(policy.init, shardings=jax.tree.map(lambda x: x.sharding, state))
+    return Case(policy.update, (Case(init, (state,), state).result(), state), state, (0,))
 
 
 def apply(policy, place):
-    _, patch = result_of(policy.update, carry_of(policy, place), place.state())
+    _, patch = update(policy, place).result()
     return Case(checkpoint.apply, (place.state(), patch), place.state(), (0,))
 
 
 def partial_restore(grid, place):
     state = place.state()
-    lost = place.replicated(lambda: jnp.zeros(grid(place), bool))
+    lost = place.replicated(lambda: jnp.zeros(tuple(grid(place.leaf().shape)), bool))
     return Case(checkpoint.partial_restore, (state, state, lost), state, (0,))
 
 
@@ -187,14 +190,13 @@ def transforms():
         "priority(1/8)": checkpoint.priority(1 / 8),
         "round_robin(1/8)": checkpoint.round_robin(1 / 8),
         "random(1/8)": checkpoint.random(1 / 8),
+        "lossless()": checkpoint.lossless(),
     }
-    if hasattr(checkpoint, "lossless"):
-        policies["lossless()"] = checkpoint.lossless()
     for name, policy in policies.items():
         yield f"{name}.update", bind(update, policy), anywhere
-        yield f"apply of {name}", bind(apply, policy), anywhere
-    yield "partial_restore of shards", bind(partial_restore, lambda place: (4, 2)), anywhere
-    yield "partial_restore of rows", bind(partial_restore, lambda p: len(p.leaf())), anywhere
+        yield f"apply, {name}", bind(apply, policy), anywhere
+    yield "partial_restore, shards", bind(partial_restore, lambda x: np.gcd(x, (4, 2))), anywhere
+    yield "partial_restore, rows", bind(partial_restore, lambda x: x[:1]), anywhere
     for name, make in FAULTS.items():
         places = ("mesh",) if name in ("lose_devices", "lose_hosts") else anywhere
         yield f"faults.{name}", bind(fault, make, stack=(2,) if name == "stale" else ()), places
@@ -226,24 +228,19 @@ FAULTS = {
 FOR_INTEGERS = "faults.rollback", "faults.lose_devices", "faults.lose_hosts"
 
 
-def rows(devices, shape):
-    for name, make, places in transforms():
-        for where in places:
-            for dtype in "float32", "bfloat16", "int8":
-                if dtype != "int8" or not name.startswith("faults") or name in FOR_INTEGERS:
-                    place = Place(tuple(devices[: 4 if where == "mesh" else 1]), dtype, shape)
-                    yield (name, where, dtype), functools.partial(make, place)
+def applies(name, dtype):
+    return dtype != "int8" or not name.startswith("faults") or name in FOR_INTEGERS
 
 
 def measure(case, compiler, dump):
-    """The cells of one row, and whether any misses its target."""
+    """The figures of one case, each marked if it misses its target."""
     leaves = jax.tree.leaves(case.data)
     size = sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in leaves)
+    jax.clear_caches()  # Rows may share a program, or part of one, and each must pay for it.
     # This is processor time, which other work on the machine disturbs less than it does the clock.
-    start = sum(os.times()[:4]), time.perf_counter()
-    function = jax.jit(case.function, donate_argnums=case.donated, keep_unused=True)
-    program = function.lower(*case.args).compile()
-    seconds, clock = sum(os.times()[:4]) - start[0], time.perf_counter() - start[1]
+    start = sum(os.times()[:4])
+    program = case.program
+    seconds = sum(os.times()[:4]) - start
     memory, text = program.memory_analysis(), program.as_text()
     if dump:
         dump.write_text(text)
@@ -253,7 +250,7 @@ def measure(case, compiler, dump):
         accessed = program.cost_analysis().get("bytes accessed", 0)
         cells.append(mark(accessed / (case.least * size if case.least else once), ACCESSED, 1))
         cells[-1] += " (loop)" * (" while(" in text)  # XLA counts one pass through a loop.
-    return [*cells, mark(seconds, SECONDS, 1), f"{clock:.1f}"]
+    return [*cells, mark(seconds, SECONDS, 1)]
 
 
 def mark(value, target, digits):
@@ -273,26 +270,39 @@ def described_devices(compiler):
 
 def print_table(args):
     devices, compiler = described_devices(args.compiler), args.compiler
-    header = ["Transform", "Where", "Type", "Temporaries", "Accessed", "Compile, CPU s", "Clock s"]
-    header = [name for name in header if name != "Accessed" or compiler == "tpu"]
-    print(f"\nCompiled for {devices[0].device_kind}, with JAX {jax.__version__}\n")
-    print(f"| {' | '.join(header)} |\n|{'---|' * len(header)}")
-    for names, make in rows(devices, tuple(args.shape)):
-        title = " ".join(names)
-        if all(any(word in title for word in words.split(",")) for words in args.words):
-            dump = args.dump and args.dump / f"{compiler} {title.replace('/', '_')}.txt"
-            try:
-                cells = measure(make(), compiler, dump)
-            except jax.errors.JaxRuntimeError as error:  # Such as running out of memory.
-                cells = [f"MISS: {str(error).splitlines()[0][:160]}"]
-            print(f"| {' | '.join([*names, *cells])} |", flush=True)
+    columns = ["Temporaries", *["Accessed"] * (compiler == "tpu"), "Compile, CPU s"]
+
+    def figures(name, make, where, dtype):
+        title = f"{name} {where} {dtype}"
+        wanted = all(any(word in title for word in words.split(",")) for words in args.words)
+        if not wanted or not applies(name, dtype):
+            return None
+        used = tuple(devices[: 4 if where == "mesh" else 1])
+        place = Place(used, dtype, tuple(args.shape), args.params)
+        dump = args.dump and args.dump / f"{compiler} {title.replace('/', '_')}.txt"
+        try:
+            return measure(make(place), compiler, dump)
+        except jax.errors.JaxRuntimeError as error:  # Such as running out of memory.
+            print(f"{title}: {str(error).splitlines()[0][:160]}", file=sys.stderr)
+            return ["MISS"] * len(columns)
+
+    print(f"\nCompiled for {devices[0].device_kind}, with JAX {jax.__version__}.")
+    print(f"Each cell is {' / '.join(DTYPES)}.\n")
+    print(f"| Transform | Where | {' | '.join(columns)} |\n|{'---|' * (len(columns) + 2)}")
+    for name, make, places in transforms():
+        for where in places:
+            found = [figures(name, make, where, dtype) for dtype in DTYPES]
+            if any(found):
+                cells = [" / ".join(x[i] if x else "-" for x in found) for i in range(len(columns))]
+                print(f"| {name} | {where} | {' | '.join(cells)} |", flush=True)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("words", nargs="*", help="compile only the rows that have these words")
+    parser.add_argument("words", nargs="*", help="compile only the cases with these words")
     parser.add_argument("--compiler", choices=PLUGINS, help="by default, both")
     parser.add_argument("--shape", type=int, nargs=2, default=(8192, 4096), help="of each shard")
+    parser.add_argument("--params", type=int, default=1, help="how many parameters a state has")
     parser.add_argument("--dump", type=Path, help="a folder for the compiled programs' text")
     parser.add_argument("--isolated", action="store_true", help=argparse.SUPPRESS)
     args = parser.parse_args()

@@ -79,20 +79,25 @@ def _regroup(bits: jax.Array, width: int) -> jax.Array:
 
     A bit cast would do this through an array with a last axis of 2 or 4, which a TPU pads to 128.
     """
-    have, dtype = 8 * bits.dtype.itemsize, jnp.dtype(f"uint{width}")
+    have, dtype = 8 * bits.dtype.itemsize, f"uint{width}"
     if have == width:
         return bits
     if (have, width) == (32, 8) and len(bits) >= _SQUARE:
-        return _to_bytes(bits)
+        return lax.platform_dependent(bits, cpu=_to_bytes, default=_narrow)
     if have > width:
-        return _interleave([(bits >> shift).astype(dtype) for shift in range(0, have, width)])
+        return _narrow(bits, width)
     hands = _deal(jnp.pad(bits, (0, -len(bits) % (width // have))), width // have)
     shifted = (x.astype(dtype) << i * have for i, x in enumerate(hands))
     return functools.reduce(lax.bitwise_or, shifted)
 
 
+def _narrow(bits: jax.Array, width: int = 8) -> jax.Array:
+    shifts = range(0, 8 * bits.dtype.itemsize, width)
+    return _interleave([(bits >> shift).astype(f"uint{width}") for shift in shifts])
+
+
 def _to_bytes(words: jax.Array) -> jax.Array:
-    """Spread words along a middle axis. On a CPU, `_interleave` of four takes ten times as long."""
+    """`_narrow` along a middle axis: ten times as quick on a CPU, but a further copy on a GPU."""
     columns = jnp.pad(words, (0, -len(words) % _SQUARE)).reshape(-1, 128).T
     spread = lax.broadcast_in_dim(columns, (128, 4, columns.shape[1]), (0, 2))
     spread >>= 8 * lax.broadcasted_iota(np.uint32, spread.shape, 1)
