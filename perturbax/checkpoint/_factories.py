@@ -1,8 +1,11 @@
 """The five policies."""
 
+import dataclasses
+import difflib
+import inspect
 import numbers
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, Literal, TypedDict, Unpack
 
 from perturbax.checkpoint.block_map import Distance, Settings
@@ -19,13 +22,13 @@ class Options(TypedDict, total=False):
 
     Attributes:
         blocks: The unit of saving: "tile" (the default: up to 256 consecutive values of a shard),
-            "row" (one index of axis 0) or "leaf"; or a function of a leaf's path and of an object
-            with its `shape` and `dtype` that returns one of these.
+            "row" (one index of axis 0) or "leaf"; or a function `(path, leaf)` that returns one of
+            these. `leaf` has the array's global `shape` and its `dtype`, but no values.
         ties: By default each optimizer leaf is saved with the parameter that it mirrors. A
             mapping from a follower's path to its leader's path, or to None, corrects that; a
             function of the path replaces it.
-        exact: A function of a leaf's path and of an object with its `shape` and `dtype`. Where it
-            is true, every patch brings the leaf up to date exactly, as `lossless` does.
+        exact: A function `(path, leaf)`, as for `blocks`. Where it is true, every patch brings the
+            leaf up to date exactly, as `lossless` does. If that is nowhere, a warning is logged.
         exact_below: So it does with leaves of fewer values than this. The default is 256.
         seed: Of the random projections and draws.
         offload: Whether reference copies live in host memory. A `Manager` runs the whole policy
@@ -76,17 +79,17 @@ def priority(
     _check_choice("reference", reference, ("projection", "copy"))
     if distance is not None and reference != "copy":
         raise InputError("A `distance` needs the saved values. Pass reference='copy' with it.")
-    return _policy(Settings(reference, fraction, None, scope, distance, **options))
+    return _policy(Settings(reference, fraction, None, scope, distance), options)
 
 
 def round_robin(fraction: float, **options: Unpack[Options]) -> Policy:
     """Save, exactly, each device's next `fraction` of blocks in turn."""
-    return _policy(Settings("round_robin", fraction, **options))
+    return _policy(Settings("round_robin", fraction), options)
 
 
 def random(fraction: float, **options: Unpack[Options]) -> Policy:
     """Save, exactly, a `fraction` of each device's blocks, drawn anew for each patch."""
-    return _policy(Settings("random", fraction, **options))
+    return _policy(Settings("random", fraction), options)
 
 
 def delta(
@@ -118,8 +121,8 @@ def delta(
                 "`fraction` too, or leave `distance` out.",
                 stacklevel=2,
             )
-        return _policy(Settings("all", 1.0, int(bits), scope, **options))
-    return _policy(Settings("copy", fraction, int(bits), scope, distance, **options))
+        return _policy(Settings("all", 1.0, int(bits), scope), options)
+    return _policy(Settings("copy", fraction, int(bits), scope, distance), options)
 
 
 def lossless(**options: Unpack[Options]) -> Policy:
@@ -132,10 +135,19 @@ def lossless(**options: Unpack[Options]) -> Policy:
     Args:
         **options: See `Options`. None of them changes what is restored.
     """
-    return _policy(Settings("lossless", **options))
+    return _policy(Settings("lossless"), options)
 
 
-def _policy(settings: Settings) -> Policy:
+def _policy(settings: Settings, options: Options) -> Policy:
+    known = list(Options.__annotations__)
+    for name in (name for name in options if name not in known):
+        close = difflib.get_close_matches(name, known, 1)
+        raise TypeError(
+            f"This policy takes no `{name}`. "
+            + (f"Did you mean `{close[0]}`? " if close else "Leave it out. ")
+            + f"Besides its own arguments, every policy takes {', '.join(known)}."
+        )
+    settings = dataclasses.replace(settings, **options)
     if not (isinstance(settings.fraction, numbers.Real) and 0 < float(settings.fraction) <= 1):
         raise InputError(
             f"`fraction` is {settings.fraction!r}. Pass a number above 0 and at most 1, like 1 / 8."
@@ -148,7 +160,31 @@ def _policy(settings: Settings) -> Policy:
             f"`exact` is {settings.exact!r}. Pass a function of a path and a leaf, such as "
             "`lambda path, leaf: 'amax' in path`. For all leaves, use `checkpoint.lossless()`."
         )
+    if not (settings.ties is None or callable(settings.ties) or isinstance(settings.ties, Mapping)):
+        raise InputError(
+            f"`ties` is {settings.ties!r}. Pass a mapping from a follower's path to its leader's, "
+            "or a function of the path."
+        )
+    _check_signature("exact", settings.exact, "path", "leaf")
+    _check_signature("blocks", settings.blocks, "path", "leaf")
+    _check_signature("ties", settings.ties, "path")
+    _check_signature("distance", settings.distance, "path", "new", "old")
     return Policy(settings)
+
+
+def _check_signature(name: str, function: Any, *arguments: str) -> None:
+    try:
+        signature = inspect.signature(function)
+    except (TypeError, ValueError):  # It is no function, or a built-in one that does not tell.
+        return
+    try:
+        signature.bind(*arguments)
+    except TypeError:
+        wanted = ", ".join(arguments)
+        raise InputError(
+            f"`{name}` takes {signature}, but it will be called with ({wanted}). "
+            f"Write it as `lambda {wanted}: ...`."
+        ) from None
 
 
 def _check_choice(name: str, value: Any, choices: tuple[Any, ...]) -> None:
