@@ -76,13 +76,14 @@ def policies(folder, rank):
 
     def state(step, mu=("x", "y")):
         w = normal(0, 16, 64) + normal(step, 16, 64) * np.linspace(0, 1, 16, dtype="f4")[:, None]
-        return {"params": put(w, "x"), "mu": put(2 * w, *mu), "bias": put(w[0])}
+        return {"params": put(w, "x"), "mu": put(2 * w, *mu), "bias": put(w[0, :5])}
 
     cases = [
         (random(1 / 2), {}, "_OnHost"),
         (priority(1 / 4, reference="copy", blocks="row"), {}, "_OnHost"),
         (priority(1 / 4, reference="copy", scope="global"), {}, "_OnDevices"),
-        (delta(8), {"mu": ("y", "x")}, "_OnDevices"),
+        (delta(8), {"mu": ("y", "x")}, "_OnHost"),
+        (delta(8, fraction=1 / 2), {"mu": ("y", "x")}, "_OnDevices"),
     ]
     for n, (policy, specs, place) in enumerate(cases):
         states = [state(step, **specs) for step in range(3)]

@@ -23,14 +23,14 @@ class Survey(NamedTuple):
 
 
 class Kin(NamedTuple):
-    """A family's `size` groups of `count` blocks each, which follow each other from `first` on.
+    """A family's `size` groups of `width` blocks each, which follow each other from `first` on.
 
     Blocks at the same place in them are chosen together, if one may be the other's divisor.
     """
 
     first: int
     size: int
-    count: int
+    width: int
     is_certain: bool
 
 
@@ -49,7 +49,7 @@ class Ranking:
 
     def needs_signs(self, block: int) -> bool:
         """Whether the survey must say if this block has negative and positive values."""
-        spans = ((x.first, x.first + x.size * x.count) for x in self.kin if not x.is_certain)
+        spans = ((x.first, x.first + x.size * x.width) for x in self.kin if not x.is_certain)
         return any(start <= block < stop for start, stop in spans)
 
     def tie(self, survey: Survey, *, has_scores: bool) -> jax.Array:
@@ -106,8 +106,8 @@ class Ranking:
         self, find: Callable[..., jax.Array], rest: jax.Array, *xs: jax.Array
     ) -> jax.Array:
         for kin in self.kin:
-            span = slice(kin.first, kin.first + kin.size * kin.count)
-            found = find(kin, *(x[span].reshape(kin.size, kin.count) for x in xs))
+            span = slice(kin.first, kin.first + kin.size * kin.width)
+            found = find(kin, *(x[span].reshape(kin.size, kin.width) for x in xs))
             rest = lax.dynamic_update_slice_in_dim(rest, found.reshape(-1), kin.first, 0)
         return rest
 

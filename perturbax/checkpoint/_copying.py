@@ -50,8 +50,8 @@ def surveyor(
         def put(field: jax.Array, part: jax.Array | None) -> jax.Array:
             if part is None:
                 return field
-            part = lax.psum(part.astype(field.dtype), blocks.cells.inner)
-            return lax.dynamic_update_slice_in_dim(field, part, first, 0)
+            total = lax.psum(part.astype(field.dtype), blocks.cells.inner)
+            return lax.dynamic_update_slice_in_dim(field, total, first, 0)
 
         return Survey(*map(put, survey, _in_chunks(look, chunk, arrays[0], old)))
 

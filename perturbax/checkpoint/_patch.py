@@ -62,6 +62,7 @@ def partial_restore(state: PyTree, saved: PyTree, lost: PyTree) -> PyTree:
     that `layout.lost_devices` and `layout.lost_hosts` return. Lost values may be anything, NaN
     included.
 
+    >>> import jax.numpy as jnp
     >>> state, saved = {"w": jnp.array([1.0, jnp.nan])}, {"w": jnp.array([5.0, 6.0])}
     >>> partial_restore(state, saved, {"w": jnp.array([False, True])})["w"].tolist()
     [1.0, 6.0]

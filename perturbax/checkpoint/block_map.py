@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 
 from perturbax.checkpoint._choose import Kin, Ranking
-from perturbax.checkpoint._fragile import find_fragile
+from perturbax.checkpoint._exact import find_exact, find_torn
 from perturbax.checkpoint.quantise import can_quantise
 from perturbax.checkpoint.rows import row_size
 from perturbax.counts import share
@@ -110,36 +110,27 @@ class BlockMap:
 def map_blocks(settings: Settings, state: PyTree, shardings: PyTree = None) -> BlockMap:
     leaves = describe(state, shardings)
     ties = find_ties(state, leaves, settings.ties)
-    groups = _find_groups(settings, leaves, ties, _find_exact(settings, state, leaves, ties))
+    exact = find_exact(settings.order, settings.exact, state, leaves, ties)
     families = {i: x for x in ties.families * (settings.order != "all") for i in x.leaders}
     splits = functools.cache(lambda x: {leaves[i].sharding: leaves[i] for i in x.leaders}.values())
     cut = {}
-    for members in groups:
+    for members in _find_groups(settings, leaves, ties, exact):
         leader, family = leaves[members[0]], families.get(members[0])
         by = settings.blocks(leader.path, leader) if callable(settings.blocks) else settings.blocks
         cut[members] = cut_blocks(
             [leaves[i] for i in members], by, splits(family) if family else ()
         )
-    whole = sorted(set(range(len(leaves))).difference(*groups))
+    if families:
+        places = {members[0]: _place(blocks) for members, blocks in cut.items()}
+        torn = find_torn(leaves, ties, places, exact)
+        cut = {members: blocks for members, blocks in cut.items() if members[0] not in torn}
+    whole = sorted(set(range(len(leaves))).difference(*cut))
     return BlockMap(leaves, _pool(settings, cut, families), tuple(whole), settings.bits)
 
 
-def _find_exact(
-    settings: Settings, state: PyTree, leaves: tuple[Leaf, ...], ties: TieInfo
-) -> set[int]:
-    """The leaves that must not be rounded or left stale."""
-    if settings.order == "lossless":
-        return set(range(len(leaves)))
-    exact = {i for i, x in enumerate(leaves) if settings.exact and settings.exact(x.path, x)}
-    exact |= find_fragile(state, ties.leaders) | ties.summaries
-    if settings.order == "all":
-        return exact
-    # A leaf that is always new needs partners that are.
-    fresh = {ties.leaders.get(i, i) for i in exact}
-    for family in ties.families:
-        if family.is_certain and not fresh.isdisjoint(family.leaders):
-            fresh.update(family.leaders)
-    return exact | {i for i in range(len(leaves)) if ties.leaders.get(i, i) in fresh}
+def _place(blocks: Blocks) -> tuple[Any, ...]:
+    """Blocks of leaves of one shape are at the same places if this is the same."""
+    return blocks.cells, blocks.members[0].spec, blocks.count
 
 
 def _find_groups(
@@ -168,8 +159,7 @@ def _pool(
     runs = collections.defaultdict(lambda: collections.defaultdict(list))
     for members, blocks in cut.items():
         chunk = min(max(chunk_values // blocks.width, 1), blocks.count)
-        leader = blocks.members[0]
-        key = families.get(members[0], members), leader.shape, leader.spec, blocks.count
+        key = families.get(members[0], members), *_place(blocks)
         group = Group(members, blocks, chunk, share(settings.fraction / 2, chunk))
         runs[blocks.cells][key].append(group)
 

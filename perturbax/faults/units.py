@@ -12,8 +12,9 @@ from jax.typing import ArrayLike
 from perturbax import layout
 from perturbax.errors import InputError
 from perturbax.faults.base import PyTree, floats, is_float
-from perturbax.layout.leaves import Leaf
-from perturbax.layout.ties import Ties, find_ties
+from perturbax.layout.leaves import Leaf, describe
+from perturbax.layout.lost import shard_mask, widen
+from perturbax.layout.ties import Ties, find_ties, lost_together
 
 
 def groups(state: PyTree, ties: Ties | None) -> list[list[int]]:
@@ -120,13 +121,15 @@ def machine_drawer(
 def _random_drawer(
     template: PyTree, machines: list[list[Any]], count: int
 ) -> Callable[[jax.Array], PyTree]:
-    everything = {device for devices in machines for device in devices}
+    leaves = describe(template)
+    sets = lost_together(template, leaves)
     # A machine lacks the shards that are lost when it alone survives.
-    alone = [layout.lost_devices(template, everything - set(own)) for own in machines]
-    lacks = jax.tree.map(lambda *masks: np.stack(masks, axis=-1), *alone)
+    alone = [lambda device, own=frozenset(own): device not in own for own in machines]
+    lacks = [np.stack([shard_mask(leaf, is_lost) for is_lost in alone], -1) for leaf in leaves]
 
     def draw(key: jax.Array) -> PyTree:
         dead = jax.random.permutation(key, len(machines)) < count
-        return jax.tree.map(lambda x: jnp.all(x | jnp.broadcast_to(dead, x.shape), axis=-1), lacks)
+        masks = [jnp.all(x | jnp.broadcast_to(dead, x.shape), axis=-1) for x in lacks]
+        return jax.tree.unflatten(jax.tree.structure(template), widen(masks, leaves, sets))
 
     return draw

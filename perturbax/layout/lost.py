@@ -1,6 +1,8 @@
 """Masks of what was lost, and choosing between two states by them."""
 
-from collections.abc import Callable, Iterable
+import functools
+import operator
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
@@ -17,7 +19,8 @@ from perturbax.layout.ties import lost_together
 def lost_devices(state: PyTree, devices: Iterable[Any]) -> PyTree:
     """Masks, one entry a shard, of what `state` loses with `devices` (objects or ids).
 
-    A shard that has a replica elsewhere is not lost, nor is a leaf on the host.
+    A shard that has a replica elsewhere is not lost, nor is a leaf on the host. But leaves that may
+    be partners in an optimizer lose the same places, even if they are split differently.
     """
     ids = {getattr(device, "id", device) for device in devices}
     if unknown := ids - {device.id for device in jax.devices()}:
@@ -38,18 +41,41 @@ def lost_hosts(state: PyTree, processes: Iterable[int]) -> PyTree:
 
 def _lost(state: PyTree, is_lost: Callable[[Any], bool]) -> PyTree:
     leaves = describe(state)
-    masks = [_shard_mask(leaf, is_lost) for leaf in leaves]
-    # An old first moment with a new second one, or the reverse, makes Adam's next step explode.
-    for some in lost_together(state, leaves):
-        own = [masks[i] for i in some]
-        grid = tuple(map(int, np.lcm.reduce([mask.shape for mask in own])))
-        union = np.any([np.broadcast_to(_spread(mask, grid), grid) for mask in own], axis=0)
-        for i in some:
-            masks[i] = union
+    masks = [shard_mask(leaf, is_lost) for leaf in leaves]
+    masks = widen(masks, leaves, lost_together(state, leaves))
     return jax.tree.unflatten(jax.tree.structure(state), masks)
 
 
-def _shard_mask(leaf: Leaf, is_lost: Callable[[Any], bool]) -> np.ndarray:
+def widen(masks: Sequence[Any], leaves: Sequence[Leaf], sets: Iterable[list[int]]) -> list[Any]:
+    """`masks`, which may be traced, such that the leaves of each set lose the same places.
+
+    An old first moment with a new second one, or the reverse, makes Adam's next step explode.
+    """
+    masks = list(masks)
+    for some in sets:
+        own, shapes = [masks[i] for i in some], [leaves[i].shape for i in some]
+        if len(set(shapes)) == 1:
+            grid = tuple(map(int, np.lcm.reduce([mask.shape for mask in own])))
+            union = functools.reduce(operator.or_, (_spread(mask, grid) for mask in own))
+            own = [union] * len(some)
+        elif len(set(map(_cuts, own, shapes))) == 1:  # As a matrix and its rows' means may be.
+            union = functools.reduce(operator.or_, (mask.ravel() for mask in own))
+            own = [union.reshape(mask.shape) for mask in own]
+        else:
+            union = functools.reduce(operator.or_, (mask.any() for mask in own))
+            own = [mask | union.reshape((1,) * mask.ndim) for mask in own]
+        for i, mask in zip(some, own, strict=True):
+            masks[i] = mask
+    return masks
+
+
+def _cuts(mask: Any, shape: tuple[int, ...]) -> tuple[tuple[int, int], ...]:
+    """The length of each axis that `mask` cuts, and into how many parts."""
+    return tuple((n, parts) for n, parts in zip(shape, mask.shape, strict=True) if parts > 1)
+
+
+def shard_mask(leaf: Leaf, is_lost: Callable[[Any], bool]) -> np.ndarray:
+    """For each shard of one leaf, whether all the devices that hold it are lost."""
     if leaf.sharding is None or 0 in leaf.shape:
         return np.zeros((1,) * len(leaf.shape), bool)
     shards = holders(leaf.sharding, leaf.shape)

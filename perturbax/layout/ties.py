@@ -18,9 +18,9 @@ from jax.core import Tracer
 
 from perturbax.errors import InputError
 from perturbax.layout.leaves import Leaf, PyTree
+from perturbax.layout.lookalikes import Keys, Lookalikes
 
 Ties = Mapping[str, str | None] | Callable[[str], str | None]
-_Keys = tuple[str, ...]
 
 _OPTIMIZER = re.compile(
     r"(.*_)?(opt|optim|optimi[sz]er|adam)(_.*|state)?|mu|nu|trace|momentum|velocity|moments|ema(_.*)?"
@@ -46,6 +46,10 @@ class TieInfo:
     # Factored statistics of a parameter, which no block can carry, and their partners.
     summaries: frozenset[int]
     families: tuple[Family, ...]
+    # Sets of some leaves of one shape, followed by smaller ones that may be their divisors.
+    reduced: tuple[tuple[int, ...], ...]
+    # Leaves that may hold both moments, and how many values of one lie in a row in each.
+    stacked: dict[int, int]
 
     @property
     def kin(self) -> dict[int, int]:
@@ -92,11 +96,21 @@ def find_ties(state: PyTree, leaves: Sequence[Leaf], ties: Ties | None = None) -
         leaders, given = _override(leaders, leaves, ties)
     summaries -= {*leaders, *leaders.values()}
     families = _find_families(leaves, leaders, summaries | given, guessed, typed)
-    return TieInfo(leaders, frozenset(summaries), families)
+
+    floats = (i for i, x in enumerate(leaves) if jnp.issubdtype(x.dtype, jnp.floating))
+    shapes = {i: (keys[i], leaves[i].shape) for i in floats if i not in typed}
+    lookalikes = Lookalikes(shapes, guessed)
+    lone = sorted(shapes.keys() - {*leaders, *leaders.values(), *given})
+    # What an Optax state mirrors is a parameter, and so is whatever else mirrors that.
+    params = {leader for i, leader in leaders.items() if i in typed}
+    known = given | {i for i in shapes if leaders.get(i, i) in params}
+    sets = ([i for i in some if i not in known] for some in lookalikes.reduced(lone))
+    reduced = tuple(tuple(x) for x in sets if len({leaves[i].shape for i in x}) > 1)
+    return TieInfo(leaders, frozenset(summaries), families, reduced, lookalikes.stacked(lone))
 
 
 def lost_together(state: PyTree, leaves: Sequence[Leaf]) -> list[list[int]]:
-    """Sets of leaves of one shape that may be each other's partners in an optimizer."""
+    """Sets of leaves that may be each other's partners in an optimizer. They may overlap."""
     ties, values = find_ties(state, leaves), jax.tree.leaves(state)
     sets = collections.defaultdict(list)
     for follower, leader in ties.leaders.items():
@@ -107,12 +121,16 @@ def lost_together(state: PyTree, leaves: Sequence[Leaf]) -> list[list[int]]:
             sets[lone[0] if lone else family.leaders[0]] = lone + [
                 i for leader in family.leaders for i in sets.pop(leader, ())
             ]
-    return [some for some in sets.values() if len(some) > 1]
+    found = [some for some in sets.values() if len(some) > 1]
+    for some in ties.reduced:
+        smaller = (i for i in some if leaves[i].shape != leaves[some[0]].shape)
+        found += [] if all(_has_negative(values[i]) for i in smaller) else [list(some)]
+    return found
 
 
 def _has_negative(x: Any) -> bool:
     """False, too, if that cannot be seen."""
-    return not isinstance(x, jax.ShapeDtypeStruct | Tracer) and bool((x < 0).any())
+    return not isinstance(x, jax.ShapeDtypeStruct | Tracer) and bool((x.real < 0).any())
 
 
 def _find_families(
@@ -124,7 +142,7 @@ def _find_families(
 ) -> tuple[Family, ...]:
     by_shape = collections.defaultdict(list)
     for i, leaf in enumerate(leaves):
-        if leaf.shape and i not in left_out and jnp.issubdtype(leaf.dtype, jnp.floating):
+        if leaf.shape and i not in left_out and jnp.issubdtype(leaf.dtype, jnp.inexact):
             by_shape[leaf.shape].append(i)
     families, leading = [], set(leaders.values())
     for alike in by_shape.values():
@@ -143,7 +161,7 @@ def _is_optax_state(node: object) -> bool:
     return type(node).__module__.startswith("optax") and type(node).__name__.endswith("State")
 
 
-def _named_like_optimizer(keys: _Keys) -> bool:
+def _named_like_optimizer(keys: Keys) -> bool:
     for key in keys:
         if key in _MODEL:
             break

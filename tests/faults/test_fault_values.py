@@ -3,7 +3,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from jax.sharding import NamedSharding
+from jax.sharding import Mesh, NamedSharding
 
 from perturbax import InputError, faults
 
@@ -109,26 +109,37 @@ def test_a_named_layer_is_lost_whole():
 def sharded():
     mesh = jax.make_mesh((4, 2), ("x", "y"))
     specs = {"both": jax.P("x", "y"), "rows": jax.P("x"), "copied": jax.P()}
-    return {k: jax.device_put(jnp.ones((4, 2)), NamedSharding(mesh, s)) for k, s in specs.items()}
+    ones = -jnp.ones((4, 2))  # Leaves of one shape are lost together if one may be a divisor.
+    return {k: jax.device_put(ones, NamedSharding(mesh, s)) for k, s in specs.items()}
 
 
 def test_a_shard_is_lost_only_with_its_last_replica(sharded):
-    out = many(faults.lose_devices(sharded, 3), sharded, 200)
+    out = jax.tree.map(abs, many(faults.lose_devices(sharded, 3), sharded, 200))
     assert (out["both"].sum(axis=(1, 2)) == 5).all()
     np.testing.assert_array_equal(out["rows"][:, :, 0], out["both"].max(axis=2))
     assert out["copied"].all()
     assert not faults.lose_devices(sharded, 8)(KEY, sharded)["copied"].any()
 
 
+def test_possible_partners_lose_what_either_loses_and_no_more():
+    mesh = Mesh(np.reshape(jax.devices()[:4], (2, 2)), ("x", "y"))
+    specs = jax.P("x"), jax.P(None, "y")
+    state = [jax.device_put(jnp.ones((2, 2)), NamedSharding(mesh, s)) for s in specs]
+    first, second = many(faults.lose_devices(state, 2), state, 200)
+    np.testing.assert_array_equal(first, second)
+    # Two devices take a row or a column with them, unless they lie on a diagonal.
+    assert set(first.sum(axis=(1, 2)).tolist()) == {2, 4}
+
+
 def test_named_devices_and_hosts(sharded):
     shard = sharded["both"].addressable_shards[5]
-    expected = np.ones((4, 2))
+    expected = -np.ones((4, 2))
     expected[shard.index] = 0
     np.testing.assert_array_equal(
         faults.lose_devices(sharded, [shard.device])(KEY, sharded)["both"], expected
     )
     out = faults.lose_hosts(sharded, [1], devices_per_host=4)(KEY, sharded)
-    assert np.asarray(out["rows"])[:, 0].tolist() == [1, 1, 0, 0]
+    assert np.asarray(out["rows"])[:, 0].tolist() == [-1, -1, 0, 0]
     assert not faults.lose_hosts(sharded, [0])(KEY, sharded)["copied"].any()
 
 
