@@ -56,9 +56,21 @@ def adder(blocks: Blocks, leaves: tuple[Leaf, ...], traced: bool) -> Callable[..
     """`([leaf], change) -> ([leaf], None)`"""
 
     def body(arrays: Arrays, change: Change) -> Any:
-        return [quantise.unfold(_add(change, quantise.fold(arrays[0])), blocks.width)], None
+        old = quantise.fold(arrays[0])
+        if traced:  # The caller may donate the leaf.
+            old = lax.platform_dependent(change, old, cpu=_settle, default=lambda _, x: x)
+        return [quantise.unfold(_add(change, old), blocks.width)], None
 
     return rewriting(blocks, body, [specs(blocks.cells)[0]], leaves, traced)
+
+
+def _settle(change: Change, old: jax.Array) -> jax.Array:
+    """`old` with a row written early, which changes nothing once `_add` has written it again.
+
+    On CPU, XLA would fuse the leaf's reshape into the decoding, which could then not work in place
+    and would take three times as long. It fuses nothing across a scatter.
+    """
+    return old.at[change.ids[:1]].set(change.rows[:1], mode="drop")
 
 
 def _add(change: Change, old: jax.Array) -> jax.Array:

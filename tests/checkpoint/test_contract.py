@@ -99,6 +99,13 @@ def test_a_tpu_would_not_pad_any_large_array(policy, dtype):
     assert bloated(apply, state, jax.eval_shape(policy.update, carry, state)[1]) == []
 
 
+def test_delta_is_applied_in_place_to_a_donated_state():
+    policy, state = delta(2), jax.ShapeDtypeStruct((1024, 1024), "float32")
+    _, patch = jax.eval_shape(policy.update, jax.eval_shape(policy.init, state), state)
+    program = jax.jit(apply, donate_argnums=0).lower(state, patch).compile()
+    assert program.memory_analysis().temp_size_in_bytes < state.size // 8
+
+
 def test_a_distance_that_will_not_be_used_gives_a_warning():
     with pytest.warns(UserWarning, match="`distance` is not used"):
         delta(2, distance=print)
