@@ -4,7 +4,7 @@
 
 Each state is trained by Optax on random gradients, with a save after every 4 steps. Times run from
 the call of `save` until all is written, and are medians of 3 after one that is not counted. What
-changed is counted in blocks of 256 values.
+changed is counted in blocks of 256 values. A second table has `delta(2)` on a mostly frozen state.
 """
 
 import argparse
@@ -95,6 +95,25 @@ def measure(name, make, tx, rate):
     ]
 
 
+def mostly_frozen(megabytes, has_moments):
+    """The sizes of a chain's `delta(2)` patches, 8 steps apart, if 5% of the weights are trained."""
+    tx, (weights, *frozen) = optax.adamw(1e-3), layers(megabytes / 3)
+    frozen = [(w, tx.init(w) if has_moments else None) for w in frozen]
+    trained, sizes = (weights, tx.init(weights)), []
+    total = sum(x.nbytes for x in jax.tree.leaves([frozen, trained]))
+    options = {"full_every": common.NEVER, "policy": px.checkpoint.delta(2), "patch_every": 8}
+    with common.scratch() as folder, px.Manager(folder, **options) as manager:
+        for n in range(49 * 8):
+            if n % 8 == 0:
+                manager.save(n, [frozen, trained])
+                manager.wait()
+                sizes.append(manager.metrics["patch/bytes"])
+            trained = step(tx, 1, *trained, jax.random.normal(jax.random.key(n), weights.shape), n)
+    shares = np.diff(sizes) / total
+    name = "Every weight has moments" if has_moments else "Only trained weights have moments"
+    return [name, *(f"{x:.2%}" for x in (np.mean(shares), shares.min(), shares.max()))]
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--megabytes", type=int, default=256)
@@ -102,6 +121,8 @@ def main():
     common.start()
     header = ["Changed", "Patch", "Orbax", "Patch over changed", "Patch, s", "Orbax, s", "Ratio"]
     common.table([f"{megabytes} MB", *header], (measure(*case) for case in cases(megabytes)))
+    header = ["delta(2), 95% frozen", "Mean of 48 patches", "Least", "Most"]
+    common.table(header, (mostly_frozen(megabytes, x) for x in (True, False)))
 
 
 if __name__ == "__main__":

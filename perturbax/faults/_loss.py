@@ -83,7 +83,8 @@ def lose_devices(
     """Lose the shards that only `devices` hold: that many drawn at random, or those listed.
 
     `template` tells where the state lives, which jit hides: pass the state from outside jit, or
-    `ShapeDtypeStruct`s with shardings.
+    `ShapeDtypeStruct`s with shardings. Leaves that may be partners in an optimizer lose the same
+    places, as with `layout.lost_devices`.
     """
     machines = {device.id: [device] for device in units.devices_of(template)}
     return _lose_machines(template, machines, devices, "device", saved, fill)
