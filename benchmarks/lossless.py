@@ -96,7 +96,7 @@ def measure(name, make, tx, rate):
 
 
 def mostly_frozen(megabytes, has_moments):
-    """The sizes of a chain's `delta(2)` patches, 8 steps apart, if 5% of the weights are trained."""
+    """The sizes of a chain's `delta(2)` patches, 8 steps apart, if 5% of the weights train."""
     tx, (weights, *frozen) = optax.adamw(1e-3), layers(megabytes / 3)
     frozen = [(w, tx.init(w) if has_moments else None) for w in frozen]
     trained, sizes = (weights, tx.init(weights)), []
