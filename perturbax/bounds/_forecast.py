@@ -1,8 +1,9 @@
 """The share of wall time that a job loses under given checkpoint settings.
 
-Failures arrive as a Poisson process and every restart begins a new chain, so a run is a series of
-like cycles: an exponential time up, then a time down. The share kept is the expected work that a
-cycle keeps, over its expected length. Settings are arrays, so a whole grid is priced at once.
+Failures arrive as a Poisson process and every restart is priced as if it began a new chain, so a
+run is a series of like cycles: an exponential time up, then a time down. The share kept is the
+expected work that a cycle keeps, over its expected length. Settings are arrays, so a whole grid is
+priced at once.
 """
 
 import dataclasses
@@ -30,6 +31,7 @@ class Job:
     patch_pause: float
     snapshot_pause: float  # With one checksum.
     patch_cost: float | None  # Steps lost to a patch's rounding, if measured.
+    replay: float = 0.0  # Added to a restart that reads patches.
 
 
 # Steps lost to rounding on recovery from a patch, as a share of the steps between patches.
@@ -44,18 +46,25 @@ class Forecast(NamedTuple):
     feasible: Any  # Whether each write ends before the next is due.
 
 
-def patch_share(bits: int) -> float:
-    return (bits + 0.25) / 32
+class Patching(NamedTuple):
+    """What a policy's patches are like."""
+
+    share: float  # Of the state's bytes.
+    rounding: float  # As in `ROUNDING_COST`.
+
+    @classmethod
+    def of(cls, bits: int) -> "Patching":
+        return cls((bits + 0.25) / 32, ROUNDING_COST[bits])
 
 
 def forecast(
-    job: Job, *, every: Any, patches: Any, bits: int, snapshot_every: Any, tolerate: int
+    job: Job, *, every: Any, patches: Any, patching: Patching, snapshot_every: Any, tolerate: int
 ) -> Forecast:
     """Price a durable save `every` so many steps, with that many `patches` after each full one.
 
     With a `tolerate` of 0 there are no snapshots.
     """
-    rate, share = 1 / job.mtbf, patch_share(bits)
+    rate, share = 1 / job.mtbf, patching.share
     work, snapshot_work = every * job.step, snapshot_every * job.step
     snapshot_pause = job.snapshot_pause * (1 + tolerate) / 2 if tolerate else 0.0
     durable_pause = (job.full_pause + patches * job.patch_pause) / (patches + 1)
@@ -67,14 +76,14 @@ def forecast(
         """How many such periods fit in an average time up."""
         return 1 / np.expm1(np.minimum(rate * period * stretch, 500))
 
-    def survives(time: float) -> float:
-        return math.exp(-rate * time)
+    def survives(time: Any) -> Any:
+        return np.exp(-rate * time)
 
     saves, fulls = count(work), count(work * (patches + 1))
     first = survives(job.full_pause)  # A cycle opens with a full checkpoint of what was restored.
-    durable = (
-        first * work * (fulls * survives(full_write) + (saves - fulls) * survives(patch_write))
-    )
+    # The work up to a full checkpoint is also safe once the next patch on the old chain is.
+    full_lag = np.where(patches > 0, np.minimum(full_write, work + patch_write), full_write)
+    durable = first * work * (fulls * survives(full_lag) + (saves - fulls) * survives(patch_write))
     local = first * snapshot_work * count(snapshot_work) * survives(snapshot_pause)
 
     fallback = _fallback_probability(job, tolerate)
@@ -82,12 +91,12 @@ def forecast(
     too_short = 1 - first * survives(full_write)
     at_risk = (1 - fallback) * (local - durable) / (1 - (1 - fallback) * too_short)
     from_patch = 1 - (1 + fulls) / (1 + saves)
-    rounding = ROUNDING_COST[bits] * every if job.patch_cost is None else job.patch_cost
+    rounding = patching.rounding * every if job.patch_cost is None else job.patch_cost
     kept = (1 - fallback) * local + fallback * (
         durable - too_short * at_risk - from_patch * rounding * job.step
     )
 
-    read = job.transfer * (1 + share * (saves - (patches + 1) * fulls))
+    read = job.transfer * (1 + share * (saves - (patches + 1) * fulls)) + from_patch * job.replay
     down = (1 - fallback) * _downtime(job, job.restart) + fallback * _downtime(
         job, job.restart + read
     )

@@ -9,7 +9,7 @@ import numpy as np
 
 from perturbax.bounds._checks import number
 from perturbax.bounds._daly import daly_interval, daly_run_time
-from perturbax.bounds._forecast import ROUNDING_COST, Job, forecast
+from perturbax.bounds._forecast import ROUNDING_COST, Forecast, Job, Patching, forecast
 from perturbax.bounds._quantities import seconds, show_time, size
 from perturbax.counts import whole_number
 from perturbax.errors import InputError
@@ -166,7 +166,7 @@ def _choose(job: Job, widths: list[int]) -> Plan:
     chains = [(none, widths[0])] + [(_CHAINS, width) for width in widths]
     tolerances = range(min(job.group_size - 1, _MAX_TOLERATE) + 1)
     best = _search(job, budget, ((*c, m) for c, m in itertools.product(chains, tolerances)))
-    predicted = forecast(job, **best)
+    predicted = _forecast(job, **best)
     return Plan(
         full_every=best["every"] * (best["patches"] + 1),
         bits=best["bits"] if best["patches"] else None,
@@ -181,8 +181,12 @@ def _choose(job: Job, widths: list[int]) -> Plan:
         daly_every=daly_every,
         daly_time_lost=1 - 1 / daly_time,
         background_every=plain["every"],
-        background_time_lost=float(forecast(job, **plain).lost),
+        background_time_lost=float(_forecast(job, **plain).lost),
     )
+
+
+def _forecast(job: Job, *, bits: int, **settings: Any) -> Forecast:
+    return forecast(job, patching=Patching.of(bits), **settings)
 
 
 def _search(
@@ -194,7 +198,7 @@ def _search(
         snapshots = _ROUND_STEPS if tolerate else _ROUND_STEPS[:1]
         every, patches, snapshot_every = np.meshgrid(_ROUND_STEPS, chains, snapshots)
         grid = {"every": every, "patches": patches, "snapshot_every": snapshot_every}
-        found = forecast(job, bits=bits, tolerate=tolerate, **grid)
+        found = _forecast(job, bits=bits, tolerate=tolerate, **grid)
         allowed = found.feasible & (found.written <= budget) & (snapshot_every <= every)
         lost = np.where(allowed, found.lost, np.inf)
         if lost.min() < least:

@@ -1,6 +1,7 @@
 """Sizes, rates and times as people type them."""
 
 import re
+from datetime import timedelta
 
 from perturbax.bounds._checks import number
 from perturbax.errors import InputError
@@ -23,9 +24,11 @@ _SECONDS = {
 }
 
 
-def seconds(name: str, value: float | str, *, zero: bool = False) -> float:
-    """A number of seconds, or text such as `1.5s`, `6 hours` or `1h30m`."""
-    if isinstance(value, str):
+def seconds(name: str, value: float | str | timedelta, *, zero: bool = False) -> float:
+    """A number of seconds, a `timedelta`, or text such as `1.5s`, `6 hours` or `1h30m`."""
+    if isinstance(value, timedelta):
+        value = value.total_seconds()
+    elif isinstance(value, str):
         text = value.strip().lower()
         parts = re.findall(rf"({_NUMBER})\s*([a-zµ]+)\s*", text[:100])
         if text != "0" and (

@@ -2,7 +2,7 @@
 
 import collections
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import jax
@@ -37,8 +37,7 @@ def replay_jobs(runs: Sequence[Run]) -> Iterator[Callable[[], None]]:
         elif any(run.read):
             yield functools.partial(_copy_rows, run)
     for some in alike.values():
-        total = sum(len(run.values) for run in some)
-        size, batch, used = min(1 << (total - 1).bit_length(), some[0].layout.run_length), [], 0
+        size, batch, used = _batch_size(some[0].layout, sum(len(x.values) for x in some)), [], 0
         for run in (run for run in some if any(run.read)):
             if used + len(run.values) > size:
                 yield functools.partial(_decode_batch, batch, size)
@@ -47,6 +46,29 @@ def replay_jobs(runs: Sequence[Run]) -> Iterator[Callable[[], None]]:
             used += len(run.values)
         if batch:
             yield functools.partial(_decode_batch, batch, size)
+
+
+def compile_replay(sites: Iterable[Rows]) -> None:
+    """Compile what `replay_jobs` will run for all the runs of these sites."""
+    alike = collections.defaultdict(list)
+    for rows in sites:
+        if rows.is_coded:
+            alike[rows.width, rows.dtype].append(rows)
+    for layout, *others in alike.values():
+        size = _batch_size(layout, layout.count + sum(rows.count for rows in others))
+        with on_host([layout.dtype]):
+            _decode(*_blank(layout, size))
+
+
+def _batch_size(layout: Rows, total: int) -> int:
+    return min(1 << (total - 1).bit_length(), layout.run_length)
+
+
+def _blank(layout: Rows, size: int) -> tuple[quantise.Coded, np.ndarray]:
+    """Room for a batch's codes and values."""
+    values, ends = allocate((size, layout.width), layout.dtype), Numbers.of(layout.dtype).int
+    headers = (np.zeros(size, dtype) for dtype in (np.uint16, ends, ends))
+    return quantise.Coded(allocate(values.shape, np.uint8), *headers), values
 
 
 def _copy_rows(run: Run) -> None:
@@ -58,11 +80,9 @@ def _copy_rows(run: Run) -> None:
 def _decode_batch(batch: Sequence[tuple[Run, int]], size: int) -> None:
     """All patches in turn, so that the rows stay in the cache from one to the next."""
     layout = batch[0][0].layout
-    values, ends = allocate((size, layout.width), layout.dtype), Numbers.of(layout.dtype).int
+    coded, values = _blank(layout, size)
     for run, offset in batch:
         values[offset : offset + len(run.values)] = run.values
-    headers = (np.zeros(size, dtype) for dtype in (np.uint16, ends, ends))
-    coded = quantise.Coded(allocate(values.shape, np.uint8), *headers)
     for n in range(len(batch[0][0].read)):
         found = [(read(), offset) for run, offset in batch if (read := run.read[n])]
         coded.codes.fill(quantise.KEEP)

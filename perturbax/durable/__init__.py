@@ -17,6 +17,7 @@ from perturbax.durable._read_plain import PlainReader
 from perturbax.durable._retention import Keep, patience
 from perturbax.durable._saves import Save, list_saves
 from perturbax.durable._stored import BadFileError, Fault
+from perturbax.durable._tail import Tail, find_tail
 from perturbax.durable._view import Outline
 from perturbax.durable._writer import Chain, Writer
 from perturbax.durable.stores import Store, is_url, open_store
@@ -43,9 +44,11 @@ __all__ = [
     "Route",
     "Save",
     "Store",
+    "Tail",
     "Writer",
     "check_not_misplaced",
     "find_origin",
+    "find_tail",
     "inspect_directory",
     "is_url",
     "list_plain",

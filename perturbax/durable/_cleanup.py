@@ -32,6 +32,7 @@ class Cleaner:
     epoch: str
     keep: Keep
     known: dict[Name, Record] = dataclasses.field(default_factory=dict)  # The records read so far.
+    spared: Name | None = None  # The start of a chain that stays whatever `keep` says.
     _shown: set[int] = dataclasses.field(default_factory=set)  # Steps that Orbax is to see.
     _litter: list[str] = dataclasses.field(default_factory=list)  # Keys to delete last.
     _tended: set[tuple[Name, bool]] = dataclasses.field(default_factory=set)  # And if set aside.
@@ -39,9 +40,9 @@ class Cleaner:
     def look(self, listing: Listing, *, thorough: bool) -> History:
         return look(self.catalog, listing, thorough=thorough, known=self.known)[0]
 
-    def find_unfinished(self, listing: Listing) -> list[Removal]:
+    def find_unfinished(self, listing: Listing, before: Name) -> list[Removal]:
         """On rank 0: what failed writes left, so that a job that keeps crashing fills no disk."""
-        marked = [name for name in listing.names("pending") if name.epoch <= self.epoch]
+        marked = [name for name in listing.names("pending") if name < before]
         found = in_parallel(self._is_committed, marked)
         names = [name for name, is_committed in zip(marked, found, strict=True) if not is_committed]
         self._shown = {name.step for name in {*listing.names()} - {*names} if not name.is_patch}
@@ -57,6 +58,7 @@ class Cleaner:
         if last not in history.records:
             raise DamageError(f"{catalog.where(_keys.record(last))} cannot be read back")
         kept = choose_kept(history, self.keep)
+        kept |= {name for name, chain in history.chains.items() if chain[0].name == self.spared}
         # A stale listing makes a committed save look like a stray, or like a failed write.
         unlisted = {*history.strays, *listing.names("pending")} - {*history.listing.names()}
         names = {*history.listing.names(), *(n for n in unlisted if not self._is_committed(n))}

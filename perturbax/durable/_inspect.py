@@ -60,9 +60,10 @@ def inspect_directory(directory: str | os.PathLike, *, quick: bool = False) -> D
         saves = list_saves(origin, history)
     except OSError as error:
         raise StorageError(f"Could not read {directory}: {error}.") from error
-    best = next((chain for chain in chains if chain.intact), None)
-    exact = best and best.reaches_exactly
-    further = best.reaches if best and best.reaches != exact else None
+    # A chain goes on while the next one's full checkpoint is written, so it may reach further.
+    exact = max((x.reaches_exactly for x in chains if x.reaches_exactly is not None), default=None)
+    further = max((x.reaches for x in chains if x.reaches is not None), default=None)
+    further = None if further == exact else further
     plain, aside = [x.step for x in history.plain], sorted({x.step for x in history.aside})
     lost = [
         record.name.step

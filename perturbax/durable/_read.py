@@ -2,9 +2,11 @@
 
 import collections
 import functools
+import math
 import operator
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,16 +14,14 @@ from perturbax.checkpoint.sites import Site
 from perturbax.durable import _places
 from perturbax.durable._packing import Contents, Shard
 from perturbax.durable._read_full import read_boxes
-from perturbax.durable._replay import Format1, Format2, Loaded, Replayer
+from perturbax.durable._read_patches import Batches
+from perturbax.durable._replay import Format1, Format2, Replayer
 from perturbax.durable._stored import Entry, Stored
 from perturbax.durable.stores import Store, in_parallel
-from perturbax.errors import DamageError
 from perturbax.formats import FullIndex, Record, Wanted
-from perturbax.layout.boxes import Box, Pieces, assemble
+from perturbax.layout.boxes import Box, Pieces, assemble, box_shape
 
 _NUM_THREADS = 4
-# Patches are read and replayed in batches of this share of the values that they apply to.
-_BATCH_SHARE, _LEAST_BATCH = 0.22, 2**23
 
 
 class Route(NamedTuple):
@@ -61,12 +61,25 @@ class ChainReader:
         sites = [site for sites in groups for site in sites]
         whole = [(i, n) for i in stored.whole for n in schema.leaves[i].touching(wanted[i])]
         boxes = {x: schema.leaves[x[0]].box(x[1]) for x in whole if replayer.builds_on_all(x[0])}
-        arrays, joins = self._read_base(boxes | {site.key: site.box for site in sites}), {}
-        for site in sites:
-            arrays[site.key], joins[site.key] = replayer.cut(site, arrays[site.key])
+        boxes |= {site.key: site.box for site in sites}
         writers = {(i, n): int(schema.holders_of(i).rows[n, 0]) for i, n in whole}
         writers |= {x.key: int(stored.pools[x.pool].holders.rows[x.cell, 0]) for x in sites}
-        arrays |= self._replay(groups, arrays, writers)
+        with ThreadPoolExecutor(2, "perturbax-ahead") as ahead:
+            size = sum(
+                math.prod(box_shape(x)) * schema.leaves[i].numbers.itemsize
+                for (i, _), x in boxes.items()
+            )
+            batches = Batches(self._patches, self._replayer, writers, set(boxes), size, ahead)
+            compiled = ahead.submit(replayer.compile, sites)
+            arrays, joins = self._read_base(boxes), {}
+            for site in sites:
+                arrays[site.key], joins[site.key] = replayer.cut(site, arrays[site.key])
+            compiled.result()
+            for batch in batches:
+                jobs = self._replayer(next(iter(batch))).jobs(groups, arrays, [*batch.values()])
+                in_parallel(operator.call, jobs, _NUM_THREADS)
+                batch.clear()
+        arrays |= batches.last
         pieces: list[Pieces] = [{} for _ in schema.leaves]
         for i, n in whole:
             pieces[i][schema.leaves[i].box(n)] = arrays[i, n]
@@ -105,45 +118,6 @@ class ChainReader:
                 base[i].clear()
         return found
 
-    def _replay(
-        self, groups: list[list[Site]], arrays: dict[Shard, np.ndarray], writers: dict[Shard, int]
-    ) -> dict[Shard, np.ndarray]:
-        """Bring `arrays` up to date, and return the other shards that `writers` lists."""
-        ranks, last = {writers[key] for key in arrays}, {}
-
-        def load(item: tuple[Stored, int]) -> tuple[dict[Shard, Any], int]:
-            (patch, rank), replayer = item, self._replayer(item[0])
-            data = patch.read_patch(rank, replayer.most_bytes(rank))
-            shards, pieces = _blaming(patch, rank, lambda: replayer.unpack(data, rank))
-            if patch is self._patches[-1]:
-                last.update({key: x.copy() for key, x in shards.items() if key in writers})
-            return pieces, len(data)
-
-        def guard(patch: Stored, key: Shard, call: Callable[[], Any]) -> Any:
-            return _blaming(patch, writers[key], call)
-
-        limit = max(_BATCH_SHARE * sum(x.nbytes for x in arrays.values()), _LEAST_BATCH)
-        waiting, count = list(self._patches), 1
-        while waiting:
-            batch = {
-                x: Loaded({}, functools.partial(guard, x)) for x in _take_alike(waiting, count)
-            }
-            items = [
-                (patch, rank)
-                for patch in batch
-                for rank in (set(writers.values()) if patch is self._patches[-1] else ranks)
-            ]
-            size = 1
-            for (patch, _), (some, length) in zip(items, in_parallel(load, items, 16), strict=True):
-                batch[patch].pieces.update(some)
-                size += length
-            jobs = self._replayer(next(iter(batch))).jobs(groups, arrays, list(batch.values()))
-            in_parallel(operator.call, jobs, _NUM_THREADS)
-            # Patches differ in size, so a batch grows by steps.
-            count = min(max(int(limit * len(batch) / size), 1), 8 * len(batch))
-            batch = some = None  # type: ignore
-        return last
-
     def _replayer(self, patch: Stored) -> Replayer:
         is_old = patch.entry.version == 1
         coding = self._full.format1_full.coding if is_old else patch.entry.coding
@@ -157,18 +131,3 @@ class ChainReader:
     @functools.cached_property
     def _replayers(self) -> dict[object, Replayer]:
         return {}
-
-
-def _blaming(patch: Stored, rank: int, call: Callable[[], Any]) -> Any:
-    try:
-        return call()
-    except DamageError as error:
-        raise patch.fault(patch.patch_path(rank), f"makes no sense ({error})") from None
-
-
-def _take_alike(patches: list[Stored], most: int) -> list[Stored]:
-    """Take up to `most` patches from the front of the list, all of one coding."""
-    batch = [patches.pop(0)]
-    while patches and len(batch) < most and patches[0].entry.coding == batch[0].entry.coding:
-        batch.append(patches.pop(0))
-    return batch

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from perturbax.checkpoint.format1 import RowCodec
-from perturbax.checkpoint.replay import Run, replay_jobs
+from perturbax.checkpoint.replay import Run, compile_replay, replay_jobs
 from perturbax.checkpoint.sites import Site
 from perturbax.checkpoint.unchanged import replay_difference, rows_of_bytes
 from perturbax.durable._packing import Contents, Packing, Shard
@@ -39,6 +39,10 @@ class Replayer(Protocol):
 
     def cut(self, site: Site, values: np.ndarray) -> tuple[np.ndarray, Callable[[Any], Any]]:
         """The rows that a site is replayed in, and what turns them into its values."""
+        ...
+
+    def compile(self, sites: Sequence[Site]) -> None:
+        """Make ready the programs that `jobs` will need for these sites."""
         ...
 
     def most_bytes(self, rank: int) -> int: ...
@@ -72,6 +76,9 @@ class Format2:
 
     def cut(self, site: Site, values: np.ndarray) -> tuple[np.ndarray, Callable[[Any], Any]]:
         return site.cut(values), site.join
+
+    def compile(self, sites: Sequence[Site]) -> None:
+        compile_replay(site.rows for site in sites)
 
     def most_bytes(self, rank: int) -> int:
         return self._packing(rank).most_bytes
@@ -131,6 +138,9 @@ class Format1:
 
     def cut(self, site: Site, values: np.ndarray) -> tuple[np.ndarray, Callable[[Any], Any]]:
         return site.blocks(values), site.member.join
+
+    def compile(self, sites: Sequence[Site]) -> None:
+        """Its programs depend on how many blocks each patch has."""
 
     def most_bytes(self, rank: int) -> int:
         leaves = self.contents.schema.leaves

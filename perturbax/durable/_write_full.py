@@ -4,7 +4,7 @@ import collections
 import dataclasses
 import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 
 from perturbax.durable import _chunks, _keys, _ocdbt, _places
@@ -42,8 +42,12 @@ class FullWriter:
     def _folder(self) -> str:
         return _places.first_folder(self.store, self.name)
 
-    def write_part(self, rank: int) -> int:
-        """Write the shards that are this rank's to write, and their index."""
+    def write_part(self, rank: int, give_way: Callable[[], object] = lambda: None) -> int:
+        """Write the shards that are this rank's to write, and their index.
+
+        Args:
+            give_way: Called before each pack, to let a more urgent write go first.
+        """
         schema, part = self.capture.schema, self._folder + _keys.rank_part(self.name, rank)
         database, width = _ocdbt.RankDatabase(), _chunks.num_in_flight(schema)
         packs: list[File] = []
@@ -53,6 +57,7 @@ class FullWriter:
             for batch in _chunks.in_packs(self._own_chunks(rank, digests), schema):
                 for path, data in database.pack((key, x.tobytes()) for key, x in batch).items():
                     packs.append(File(path, len(data), digest(data)))
+                    give_way()
                     writes.append(threads.submit(self.store.write, part + path, data))
                 while len(writes) >= width:
                     writes.popleft().result()

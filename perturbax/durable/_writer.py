@@ -6,16 +6,18 @@ Whatever fails on whichever rank, all learn the same outcome.
 
 import contextlib
 import dataclasses
+import functools
 import itertools
 import json
 import logging
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 from msgspec import Struct, structs
 
-from perturbax.cluster import Members
+from perturbax.cluster import Members, Peers
 from perturbax.durable import _chunks, _keys, _places
 from perturbax.durable._catalog import Catalog, Listing
 from perturbax.durable._cleanup import Cleaner, Removal
@@ -36,6 +38,11 @@ class Chain:
     outline: Outline
     patcher: Patcher | None
     tip: Name | None = None  # What the next patch builds on; None while a write is open or failed.
+    root: Name | None = None  # The full checkpoint, once patches can be made on it.
+    num_patches: int = 0
+    is_unreadable: bool = False  # Whether it is an earlier job's, and all ranks have given it up.
+    # Set once it has its `root`, or is known to get none.
+    is_settled: threading.Event = dataclasses.field(default_factory=threading.Event)
 
 
 class _Receipt(Struct, array_like=True):
@@ -45,21 +52,31 @@ class _Receipt(Struct, array_like=True):
 
 
 class Writer:
-    """One epoch's writes. All ranks make the same calls, one at a time.
+    """One epoch's writes. All ranks make the same calls.
 
-    Each returns the bytes that this rank wrote.
+    Patches may be written by one thread while another writes a full checkpoint, provided that all
+    earlier saves were finished when that began. Each write returns the bytes that this rank wrote.
     """
 
     def __init__(
         self, catalog: Catalog, members: Members, epoch: str, keep: Keep, *, with_snapshots: bool
     ) -> None:
         self.epoch, self._catalog = epoch, catalog
-        self._peers = members.peers.fork("durable")
+        self._peers, self._patch_peers = map(members.peers.fork, ("durable", "patches"))
         self._hosts = members.names if with_snapshots else ()
         self._cleaner = Cleaner(catalog, self._peers, epoch, keep)
         self._plain_steps: tuple[int, ...] = ()  # On rank 0.
-        self.last: Name | None = None  # The newest commit.
-        self._additions = itertools.count(1)  # Of metrics to that commit.
+        self._last_full: Name | None = None
+        self._last_patch: Name | None = None
+        self._additions = itertools.count(1)  # Of metrics to the last full checkpoint.
+        self._is_thorough = True  # Searching a bucket is dear, so there a writer does it once.
+        self._way_is_free = threading.Event()  # Clear while this rank's part of a patch is sent.
+        self._way_is_free.set()
+
+    @property
+    def last(self) -> Name | None:
+        """The newest commit."""
+        return max(filter(None, (self._last_full, self._last_patch)), default=None)
 
     @staticmethod
     def shards(schema: Schema, rank: int) -> Iterator[tuple[int, int]]:
@@ -77,7 +94,7 @@ class Writer:
         counts: bool,
         repeats: bool = False,
     ) -> int:
-        """Commit a full checkpoint as the start of `chain`, then remove what it makes obsolete.
+        """Commit a full checkpoint as the start of `chain`. `clean_up` is to follow.
 
         Args:
             copies: A digest of each leaf that must be the same on all ranks, by its path.
@@ -88,9 +105,7 @@ class Writer:
         """
         name, peers = Name(self.epoch, serial, "full", capture.stamp.step), self._peers
         files = FullWriter(self._catalog.store, name, capture, chain.outline)
-        guarded = lambda call: self._guarded(name, call)  # noqa: E731
-        # Searching a bucket is dear, so there a writer does it once.
-        thorough = self.last is None or self._catalog.store.can_move
+        thorough = self._is_thorough
 
         def describe() -> tuple[int, dict[str, Any]]:
             size = files.write_common(chain.patcher and chain.patcher.blocks)
@@ -99,7 +114,7 @@ class Writer:
                 tuple(x.step for x in history.plain) if thorough else self._plain_steps
             )
             num_counted = history.num_counted + counts
-            aside = {other: num_counted for other in history.records if other.step > follows}
+            aside = {x: num_counted for x in history.records if x.step > follows and x < name}
             old = next((r for r in history.fulls if r.name.step == name.step), None)
             stamp, same = capture.stamp, old if repeats else None
             return size, {
@@ -114,20 +129,31 @@ class Writer:
                 "plain_steps": self._plain_steps,
             }
 
-        unfinished = peers.lead(
-            "start a checkpoint", guarded(lambda: self._begin(name)), list[Removal]
-        )
-        self._tidy(lambda: self._cleaner.remove(unfinished) if unfinished else None)
-        write = lambda: _Receipt(files.write_part(peers.rank), capture.extra, copies)  # noqa: E731
-        size = self._commit(name, write, describe)
-        chain.tip, self._additions = name, itertools.count(1)
-        self._tidy(lambda: self._cleaner.remove(self._find_obsolete(name, thorough)))
+        self._begin(name, peers, "start a checkpoint", tidy=True)
+
+        def write() -> _Receipt:
+            size = files.write_part(peers.rank, give_way=self._way_is_free.wait)
+            return _Receipt(size, capture.extra, copies)
+
+        size = self._commit(name, peers, write, describe)
+        chain.tip = chain.root = self._last_full = name
+        self._additions = itertools.count(1)
         return size
+
+    def clean_up(self, spared: Name | None) -> None:
+        """Remove what the last full checkpoint makes obsolete.
+
+        Args:
+            spared: The start of a chain that was added to while that checkpoint was written.
+        """
+        self._cleaner.spared, thorough = spared, self._is_thorough
+        self._is_thorough = self._catalog.store.can_move
+        self._remove_obsolete(thorough)
 
     def add_metrics(self, step: int, measured: str) -> None:
         """Add to the metrics of the full checkpoint of `step`, and let `keep` choose again."""
-        name, known = self.last, self._cleaner.known
-        if name is None or name.is_patch or name.step != step:  # Its write has failed.
+        name, known = self._last_full, self._cleaner.known
+        if name is None or name.step != step:  # Its write has failed.
             return
 
         def write() -> None:
@@ -137,7 +163,7 @@ class Writer:
                 known[name] = structs.replace(record, stamp=stamp)
 
         self._peers.lead("add metrics", self._guarded(name, write))
-        self._tidy(lambda: self._cleaner.remove(self._find_obsolete(name, False)))
+        self._remove_obsolete(thorough=False)
 
     def write_patch(
         self,
@@ -146,42 +172,53 @@ class Writer:
         stamp: Stamp,
         extra: str,
         make: Callable[[], tuple[Sequence[np.ndarray], dict[str, str]]],
+        *,
+        follows: int,
     ) -> int | None:
         """Add a patch to `chain`; or nothing, if what it builds on failed.
 
         Args:
             make: Returns this rank's bytes, and `copies` as for `write_full`.
+            follows: Likewise.
         """
         parent, chain.tip = chain.tip, None
         if parent is None or chain.patcher is None:
             return None
-        name, peers = Name(self.epoch, serial, "patch", stamp.step), self._peers
-        coding = chain.patcher.coding
-        fields = {"stamp": stamp, "follows": stamp.step - 1, "parent": parent}
-        fields |= {"coding": coding, "exact": coding.lossless}
+        name, peers = Name(self.epoch, serial, "patch", stamp.step), self._patch_peers
+        coding, is_first = chain.patcher.coding, self.last is None
+        fields = {"stamp": stamp, "follows": follows, "parent": parent, "coding": coding}
+        fields |= {"exact": coding.lossless, "hosts": self._hosts if is_first else ()}
 
         def write() -> _Receipt:
             pieces, copies = make()
             size = sum(map(len, pieces))
             header = frame(PatchHeader(name, peers.rank, size, digest(*pieces)))
-            self._catalog.store.write(_keys.patch(name, peers.rank), header, *pieces)
+            self._way_is_free.clear()
+            try:
+                self._catalog.store.write(_keys.patch(name, peers.rank), header, *pieces)
+            finally:
+                self._way_is_free.set()
             return _Receipt(len(header) + size, extra, copies)
 
-        def begin() -> None:
-            self._catalog.check_writer(self.epoch)
-            self._catalog.mark_pending(name, peers.size)
-
-        peers.lead("start a patch", self._guarded(name, begin))
-        size = self._commit(name, write, lambda: (0, fields))
-        chain.tip = name
+        self._begin(name, peers, "start a patch", tidy=is_first)
+        size = self._commit(name, peers, write, lambda: (0, fields))
+        chain.tip = self._last_patch = name
+        chain.num_patches += 1
         return size
 
-    def _begin(self, name: Name) -> list[Removal]:
-        listing = self._catalog.check_writer(self.epoch)
-        self._check_free(name.step, listing)
-        unfinished = self._cleaner.find_unfinished(listing)
-        self._catalog.mark_pending(name, self._peers.size)
-        return unfinished
+    def _begin(self, name: Name, peers: Peers, purpose: str, *, tidy: bool) -> None:
+        """Mark the save as pending. To `tidy` is to remove what earlier, failed writes left."""
+
+        def mark() -> list[Removal]:
+            listing = self._catalog.check_writer(self.epoch)
+            if not name.is_patch:
+                self._check_free(name.step, listing)
+            unfinished = self._cleaner.find_unfinished(listing, name) if tidy else []
+            self._catalog.mark_pending(name, peers.size)
+            return unfinished
+
+        if unfinished := peers.lead(purpose, self._guarded(name, mark), list[Removal]):
+            self._tidy(lambda: self._cleaner.remove(unfinished))
 
     def _check_free(self, step: int, listing: Listing) -> None:
         store, folder = self._catalog.store, _keys.step_folder(step)
@@ -199,6 +236,7 @@ class Writer:
     def _commit(
         self,
         name: Name,
+        peers: Peers,
         write: Callable[[], _Receipt],
         describe: Callable[[], tuple[int, dict[str, Any]]],
     ) -> int:
@@ -218,17 +256,15 @@ class Writer:
             sizes.append(common + apart + self._catalog.commit(record))
 
         guard = self._guarded
-        self._peers.agree(
-            "write its shards", guard(name, work), guard(name, judge), (_Receipt, None)
-        )
-        self.last = name
+        peers.agree("write its shards", guard(name, work), guard(name, judge), (_Receipt, None))
         return sum(sizes)
 
-    def _find_obsolete(self, name: Name, thorough: bool) -> list[Removal]:
-        return self._peers.lead(
-            "choose what to remove",
-            lambda: self._cleaner.find_obsolete(name, thorough=thorough),
-            list[Removal],
+    def _remove_obsolete(self, thorough: bool) -> None:
+        last, cleaner = self._last_full, self._cleaner
+        assert last is not None
+        find = functools.partial(cleaner.find_obsolete, last, thorough=thorough)
+        self._tidy(
+            lambda: cleaner.remove(self._peers.lead("choose what to remove", find, list[Removal]))
         )
 
     def _tidy(self, call: Callable[[], None]) -> None:

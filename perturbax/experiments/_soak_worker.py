@@ -87,7 +87,10 @@ def write(life: Life) -> None:
         for done in itertools.count(step + 1):
             manager.save(done, _state(done, mesh), extra=[done, life.number])
             metrics = manager.metrics
-            life.record(saved=done, full=metrics["full/step"], patch=metrics["patch/step"])
+            own = {
+                x: metrics[f"{x}/step"] if metrics[f"{x}/count"] else -1 for x in ("full", "patch")
+            }
+            life.record(saved=done, **own)
     except px.PerturbaxError as error:
         life.record(failed=type(error).__name__)
         raise

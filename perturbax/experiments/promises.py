@@ -24,6 +24,7 @@ class Promises:
     last_due: int | None = None  # The last full checkpoint that was not a restart's.
     has_rolled_back: bool = False  # Since that one.
     committed_by: int = -1  # The last life to commit. What earlier ones did after that is void.
+    went_on_from: int = -1  # If that life has added patches alone: the step that it restored.
     restored: int = 0
     reader_saw_one: bool = False
 
@@ -59,8 +60,10 @@ class Promises:
     def _note_save(self, event: Event) -> None:
         self.full = max(self.full, event["full"])
         self.durable = max(self.durable, event["full"], event["patch"])
+        if event["patch"] >= 0:
+            self.committed_by, self.went_on_from = event["life"], self.restored
         if event["full"] >= 0:
-            self.committed_by = event["life"]
+            self.committed_by, self.went_on_from = event["life"], -1
             if event["full"] % FULL_EVERY == 0 and event["full"] == self.full:
                 self.last_due, self.has_rolled_back = self.full, False
         if event["saved"] - 1 > self.restored:  # A `save` returns once the one before is whole.
@@ -71,7 +74,7 @@ class Promises:
         found = _check_state(event, step)
         if step < max(self.full, self.durable - PATCH_EVERY * exact):
             raise SoakError(f"Lost commit: step {self.durable} was durable, but {found} came back")
-        if event["saved_by"] < self.committed_by:
+        if event["saved_by"] < self.committed_by and step > self.went_on_from:
             raise SoakError(f"Wrong state: {found} had been abandoned")
         if len(self.wiped) > self.tolerate:
             self.snapshot = None

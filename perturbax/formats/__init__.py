@@ -4,7 +4,7 @@
 """
 
 from perturbax.formats._blocks import Coding, StoredBlockMap, StoredGroup, StoredPool
-from perturbax.formats._capture import Capture, Stamp, Wanted
+from perturbax.formats._capture import Capture, Stamp, Tally, Wanted
 from perturbax.formats._fields import stays_inside
 from perturbax.formats._headers import (
     Counters,
@@ -68,6 +68,7 @@ __all__ = [
     "StoredLeaf",
     "StoredPool",
     "Table",
+    "Tally",
     "Wanted",
     "digest",
     "find_hidden_keys",

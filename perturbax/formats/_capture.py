@@ -3,16 +3,33 @@
 import dataclasses
 import json
 from collections.abc import Sequence
-from typing import Any
+from typing import Annotated, Any, Literal
 
 import numpy as np
-from msgspec import Struct
+from msgspec import Meta, Struct, structs
 
 from perturbax.formats._fields import Count
 from perturbax.formats._schema import Schema
 from perturbax.layout.boxes import Box, Pieces, assemble, overlap, within
 
 Wanted = Sequence[Sequence[Box]]  # For each leaf, the boxes that a rank needs.
+
+
+_Amount = Annotated[float, Meta(ge=0, le=1e30)]
+
+
+class Tally(Struct, frozen=True, omit_defaults=True):
+    """A run's time up to one save, over all its restarts. Times are in seconds."""
+
+    cause: Literal["due", "forced", "notice"] = "due"  # Of that save.
+    up: _Amount = 0.0  # From each job's first save to its end.
+    saving: _Amount = 0.0
+    restarting: _Amount = 0.0
+    repeating: _Amount = 0.0
+    failures: Count = 0
+    covered: Count = 0  # The failures at which snapshots were being taken,
+    outages: Count = 0  # and of those, the ones that needed durable storage all the same.
+    costs: dict[str, _Amount] = {}  # What its writer had last measured.
 
 
 class Stamp(Struct, frozen=True):
@@ -22,6 +39,7 @@ class Stamp(Struct, frozen=True):
     time: float  # Seconds since 1970, on the writer's clock; 0 if unknown.
     ever_approximate: bool
     measured: str = "null"  # The `metrics` as JSON text, which unlike a record can hold NaN.
+    tally: Tally | None = None
 
     def __post_init__(self) -> None:
         json.loads(self.measured)
@@ -32,8 +50,7 @@ class Stamp(Struct, frozen=True):
         return json.loads(self.measured)
 
     def with_metrics(self, earlier: Any, later: Any) -> "Stamp":
-        measured = json.dumps(self.merge_metrics(earlier, later))
-        return Stamp(self.step, self.time, self.ever_approximate, measured)
+        return structs.replace(self, measured=json.dumps(self.merge_metrics(earlier, later)))
 
     @staticmethod
     def merge_metrics(earlier: Any, later: Any) -> Any:

@@ -46,6 +46,7 @@ class Record(Struct, frozen=True, kw_only=True):
     size: Count  # The bytes of all its files but this one.
     # Each rank's `extra` as JSON; one, if all are equal; None, if they have a file of their own.
     extras: tuple[str, ...] | None
+    hosts: tuple[str, ...] = ()  # Those that kept snapshots. Of patches, a writer's first says so.
     # Of a patch:
     parent: Name | None = None  # What it builds on.
     coding: Coding | None = None
@@ -54,7 +55,6 @@ class Record(Struct, frozen=True, kw_only=True):
     num_counted: Count = 0  # How many of the run's have, this one included.
     aside: tuple[tuple[Name, Count], ...] = ()  # What is set aside, and `num_counted` at that time.
     replaces: Name | None = None  # An earlier one of the very same state.
-    hosts: tuple[str, ...] = ()  # Those that kept snapshots.
     plain_steps: tuple[int, ...] = ()  # Steps of plain Orbax's that the run has passed.
     version: Literal[1, 2] = 2  # The format of its files.
 

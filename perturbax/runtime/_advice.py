@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import time
 import warnings
 
 from perturbax.errors import InputError
@@ -11,6 +12,7 @@ from perturbax.runtime._arrays import Arrays
 from perturbax.runtime._saver import Latest
 
 _log = logging.getLogger("perturbax")
+_LEAST_PAUSES = 3  # And a second in all, before their share of the time is judged.
 
 
 class Advice:
@@ -22,6 +24,8 @@ class Advice:
         self._template: tuple[Leaf, ...] = ()
         self._strings: dict[str, str] = {}
         self._checked: tuple[Leaf, ...] | None = None
+        self._began: float | None = None
+        self._pauses, self._paused, self._may_warn = 0, 0.0, True
 
     def restored(self, template: Arrays, *, allow_cast: bool) -> None:
         """Note the template, which a restart of the script will pass again."""
@@ -51,6 +55,22 @@ class Advice:
                 "Step %d has metrics but no full checkpoint, so `keep` cannot choose it. Pass "
                 "force=True with them, or pass them at the multiples of `full_every`.",
                 step,
+            )
+
+    def paused(self, seconds: float) -> None:
+        """Note a save under intervals that the script has fixed. A process's first is no guide."""
+        now = time.monotonic()
+        if self._began is None:
+            self._began = now
+            return
+        self._pauses, self._paused = self._pauses + 1, self._paused + seconds
+        share = self._paused / max(now - self._began, seconds, 1e-9)
+        if self._pauses >= _LEAST_PAUSES and self._paused >= 1 and share > 0.1 and self._may_warn:
+            self._may_warn = False
+            _log.warning(
+                "Saving has taken %.0f%% of this job's time. Save less often, or leave out the "
+                "intervals, and they are chosen to take at most `max_overhead`.",
+                100 * share,
             )
 
     def _check_dtypes(self, step: int, schema: Schema) -> None:

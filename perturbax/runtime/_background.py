@@ -1,5 +1,7 @@
-"""One background thread, with a bounded queue."""
+"""Background threads, with bounded queues."""
 
+import collections
+import concurrent.futures
 import threading
 import time
 from collections.abc import Callable
@@ -21,16 +23,31 @@ def using_up(capture: Capture, call: Callable[[Capture], _T]) -> Callable[[], _T
 
 
 class Background:
-    """Runs jobs in order, and keeps the first error. Callers wait for room before they submit."""
+    """Runs the jobs of each kind in order, and keeps the first error.
+
+    Callers wait for room before they submit.
+    """
 
     def __init__(self, name: str, metrics: Metrics) -> None:
         self._metrics = metrics
-        self._thread = ThreadPoolExecutor(1, thread_name_prefix=f"perturbax-{name}")
+        self._threads = collections.defaultdict(lambda: ThreadPoolExecutor(1, f"perturbax-{name}"))
         self._jobs: list[tuple[str, Future[None]]] = []
         self.error: Exception | None = None
 
-    def submit(self, kind: str, step: int, job: _Job) -> None:
-        self._jobs = [*self._unfinished(), (kind, self._thread.submit(self._run, kind, step, job))]
+    @property
+    def kinds(self) -> set[str]:
+        """Those that have work."""
+        return {kind for kind, _ in self._unfinished()}
+
+    def submit(self, kind: str, step: int, job: _Job, after: Callable[[], object] = int) -> None:
+        """Run `job` once `after` has returned. That wait does not count as its time."""
+        future = self._threads[kind].submit(self._run, kind, step, job, after)
+        self._jobs = [*self._unfinished(), (kind, future)]
+
+    def submit_last(self, step: int, job: _Job) -> None:
+        """Run `job` once all jobs so far are over."""
+        earlier = [future for _, future in self._jobs]
+        self.submit("full", step, job, lambda: concurrent.futures.wait(earlier))
 
     def wait(self) -> None:
         """Wait for all jobs."""
@@ -38,14 +55,9 @@ class Background:
             future.result()
 
     def wait_for_room(self, kind: str, most: int) -> None:
-        """Wait for the oldest job of this kind, so that one more does not lengthen the queue.
-
-        Behind a job of another kind, the queue may grow to `most`.
-        """
-        jobs = self._unfinished()
-        own = [future for key, future in jobs if key == kind]
-        if own and (jobs[0][0] == kind or len(own) >= most):
-            own[0].result()
+        """Wait until one more job of this kind makes no more than `most`, or else just one."""
+        own = [future for key, future in self._unfinished() if key == kind]
+        concurrent.futures.wait(own[: max(len(own) + 1 - max(most, 1), 0)])
 
     def take_error(self) -> Exception | None:
         """Wait for all jobs, and hand over the first error since the last call."""
@@ -54,16 +66,19 @@ class Background:
         return error
 
     def close(self) -> None:
-        self._thread.shutdown()
+        for thread in self._threads.values():
+            thread.shutdown()
 
     def _unfinished(self) -> list[tuple[str, Future[None]]]:
         return [(kind, future) for kind, future in self._jobs if not future.done()]
 
-    def _run(self, kind: str, step: int, job: _Job) -> None:
-        start = time.perf_counter()
+    def _run(self, kind: str, step: int, job: _Job, after: Callable[[], object]) -> None:
         try:
+            after()
+            start, patched = time.perf_counter(), self._metrics.values["patch/bytes"]
             if (size := job()) is not None:
-                self._metrics.wrote(kind, step, size, time.perf_counter() - start)
+                beside = self._metrics.values["patch/bytes"] - patched if kind == "full" else 0
+                self._metrics.wrote(kind, step, size, time.perf_counter() - start, beside)
         except Exception as error:
             if isinstance(error, RuntimeError) and not threading.main_thread().is_alive():
                 error = StorageError(

@@ -3,6 +3,7 @@
 from typing import Any
 
 import jax
+import numpy as np
 from jax.core import Tracer
 
 from perturbax.errors import InputError
@@ -12,6 +13,13 @@ from perturbax.layout.leaves import Leaf, PyTree, describe, is_abstract
 def check_not_traced(state: PyTree) -> None:
     if any(isinstance(x, Tracer) for x in jax.tree.leaves(state)):
         raise InputError("A Manager cannot be used under jit. Call it between steps.")
+
+
+def check_flags(**flags: Any) -> list[bool]:
+    for name, flag in flags.items():
+        if not isinstance(flag, int | np.bool_):
+            raise InputError(f"`{name}` is {flag!r}. Pass True or False.")
+    return list(map(bool, flags.values()))
 
 
 def wait_for_values(values: list[Any]) -> None:

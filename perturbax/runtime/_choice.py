@@ -43,25 +43,39 @@ def list_options(
         if not some.loss.lost_bytes:
             yield Option("checksums" if some.loss.needs_decoding else "local", step, age, (), some)
         # What replaces the lost shards must be from this generation's past.
-        elif past := [option for option in live if option.step <= step and option.age < age]:
-            yield Option("partial", step, age, past[-1].chain, some)
+        elif past := chain_before(live, step, age):
+            yield Option("partial", step, age, past, some)
 
 
-def choose(options: Sequence[Option], patch_every: int, step: int | None) -> Option | None:
+def chain_before(options: Sequence[Option], step: int, age: tuple) -> Sequence[Record]:
+    """The newest live chain of a snapshot's past, if any."""
+    live = (x for x in reversed(options) if not (x.remains or x.is_aside))
+    return next((x.chain for x in live if x.step <= step and x.age < age), ())
+
+
+def choose(options: Sequence[Option], patch_every: int | None, step: int | None) -> Option | None:
     """The newest option, or an exact one that is at most a patch interval older.
 
     What is set aside counts only if its `step` is asked for, and no live save has that step.
+    Without `patch_every`, the interval is that before the newest option's last patch.
     """
     options = [option for option in options if step in (None, option.step)]
     options = [x for x in options if not x.is_aside] or (options if step is not None else [])
     if not options:
         return None
     newest = max(options, key=lambda option: option.age)
+    if patch_every is None:
+        steps = [record.name.step for record in newest.chain[-2:]]
+        patch_every = steps[-1] - steps[0] if steps else 0
     close = [o for o in options if o.exact and 0 <= newest.step - o.step <= patch_every]
     return max(close, key=lambda option: option.age, default=newest)
 
 
 def _is_abandoned(remains: Remains, history: History) -> bool:
     g = remains.generation
-    later = [record for record in history.fulls if record.name[:2] > g[:2]]
-    return any(r.name.epoch > g.epoch or r.follows < remains.stamp.step for r in later)
+    live = (record for name, record in history.records.items() if name not in history.aside)
+    return any(
+        r.follows < remains.stamp.step or (r.name.epoch > g.epoch and not r.name.is_patch)
+        for r in live
+        if r.name[:2] > g[:2]
+    )

@@ -7,6 +7,7 @@ from msgspec import Struct
 from perturbax.durable import (
     Plain,
     Route,
+    Tail,
 )
 from perturbax.formats import Allow, Counters, Generation, Name, PlacementRule, Stamp
 from perturbax.runtime._extra import decode_extra
@@ -21,11 +22,12 @@ class RestoreRequest:
     step: int | None
     exact: bool
     has_policy: bool
-    patch_every: int
+    patch_every: int | None  # None if it is no fixed number of steps.
     allow_cast: bool = False
     allow_missing: bool = False
     allow_unused: bool = False
     is_load: bool = False  # Whether it only reads: then finding nothing is an error.
+    is_lossless: bool = False  # Whether its policy, and not `exact`, rules out the approximate.
 
     @property
     def allow(self) -> Allow:
@@ -33,7 +35,7 @@ class RestoreRequest:
 
     @property
     def approximate(self) -> bool:
-        return self.has_policy and not self.exact
+        return self.has_policy and not (self.exact or self.is_lossless)
 
 
 class Ticket(Struct):
@@ -64,6 +66,8 @@ class Decision(Struct, kw_only=True):
     stale_steps: int = 0
     reached: int = -1  # The step that the run would have gone on from, had no `step` been given.
     last_steps: dict[str, int] = {}  # The newest of each level that is not set aside.
+    tail: Tail | None = None  # The chain that the job may go on with.
+    num_silent: int = 0  # The jobs since the one that saved, which left nothing of use.
     damage: list[str] = []
     cautions: list[str] = []
 

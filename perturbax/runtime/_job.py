@@ -10,6 +10,7 @@ from perturbax.cluster import Coordinator, Link, Members, Peers, join
 from perturbax.durable import Catalog, Listing, Store, Writer, read_history
 from perturbax.errors import InputError, StorageError
 from perturbax.formats import digest
+from perturbax.runtime._account import Account
 from perturbax.runtime._durable_level import DurableLevel
 from perturbax.runtime._level import Level
 from perturbax.runtime._metrics import Metrics
@@ -27,6 +28,7 @@ class Job:
     members: Members
     durable: DurableLevel
     snapshots: SnapshotLevel | None
+    account: Account
     seen: Listing | None = None  # On rank 0: the directory as the last `restore` found it.
     ever_approximate: bool = False
 
@@ -44,13 +46,13 @@ class Job:
         run, local_dir = digest(os.fsencode(store.root)), settings.local_dir
         peers, shared = Peers(coordinator, run, settings.timeout), settings.shared()
         members = join(peers, host, shared, linked=local_dir is not None)
-        durable, snapshots = DurableLevel(settings.policy, metrics), None
+        durable, snapshots = DurableLevel(settings, peers, store, metrics), None
         if local_dir is not None:
             folder = HostFolder.of(local_dir, host, run)
             snapshots = SnapshotLevel(
                 settings, folder, members, make_link(members), durable, metrics
             )
-        return cls(settings, Catalog(store), members, durable, snapshots)
+        return cls(settings, Catalog(store), members, durable, snapshots, Account(metrics))
 
     @property
     def peers(self) -> Peers:

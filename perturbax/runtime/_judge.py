@@ -1,5 +1,6 @@
 """Rank 0's side of a recovery: choosing a source, and saying what it passed over."""
 
+import logging
 from collections.abc import Sequence
 
 from perturbax.durable import (
@@ -7,16 +8,20 @@ from perturbax.durable import (
     History,
     Origin,
     Plain,
+    Store,
     check_not_misplaced,
+    find_tail,
+    list_plain,
     read_extras,
     run_above,
 )
 from perturbax.errors import DamageError, InputError, StorageError
 from perturbax.formats import Name, Stamp
-from perturbax.runtime._choice import Option, choose, list_options
+from perturbax.runtime._choice import Option, chain_before, choose, list_options
 from perturbax.runtime._decision import Decision, RestoreRequest, Ticket
 from perturbax.snapshots import Remains, Stock
 
+_log = logging.getLogger("perturbax")
 _LEVELS = {"full": "full", "patches": "patch"}  # By source. All others are snapshots.
 
 
@@ -83,6 +88,7 @@ class Judge:
                     f"{self._catalog.where()} is read as plain Orbax's: without digests, patches "
                     f"or `extra`. It is a part of the run in {run}: give the Manager that."
                 ]
+            decision.cautions += _check_names(self._catalog.store, plain)
         elif option is None:
             cautions = self._explain_nothing(options, damage)
             return Decision(source="fresh", stamp=Stamp(0, 0.0, False), cautions=cautions)
@@ -93,6 +99,8 @@ class Judge:
                 self.hear([(0, Fault(option.chain[-1].name, str(error)))])
                 return self.decide(stock)
             decision.cautions = self._cautions(option, everything, stock) + self._misfits
+            if not (request.is_load or damage):
+                self._look_ahead(decision, option, everything)
         newest = choose(options, request.patch_every, None) if request.step is not None else None
         decision.reached = max(decision.stamp.step, newest.step if newest else -1)
         for each in sorted((x for x in everything if not x.is_aside), key=lambda x: x.age):
@@ -101,6 +109,14 @@ class Judge:
             decision.last_steps["full"] = plain.step
         decision.damage = list(dict.fromkeys(damage))
         return decision
+
+    def _look_ahead(self, decision: Decision, option: Option, everything: list[Option]) -> None:
+        """Add what a job needs in order to go on saving."""
+        request, history = self._request, self.history
+        decision.num_silent = sum(epoch > option.age[0] for epoch in history.listing.epochs)
+        chain = option.chain or chain_before(everything, option.step, option.age)
+        if chain and request.has_policy and request.step is None:
+            decision.tail = find_tail(self._catalog.store, history, chain)
 
     def _choose_plain(self, option: Option | None) -> Plain | None:
         """A checkpoint of plain Orbax's, if it was asked for or the run has gone on without us."""
@@ -121,7 +137,7 @@ class Judge:
             left = [remains] if remains else stock.remains
             decision.lost_hosts = min(map(self._lost_hosts, left), key=len)
         elif stock:
-            decision.lost_hosts = chain[0].hosts
+            decision.lost_hosts = next((r.hosts for r in reversed(chain) if r.hosts), ())
         if not (remains and stock):
             decision.num_ranks, decision.extras = (
                 chain[-1].num_ranks,
@@ -147,7 +163,9 @@ class Judge:
     def _cautions(self, option: Option, everything: list[Option], stock: Stock | None) -> list[str]:
         """What the user may not expect of this choice."""
         request, where, cautions = self._request, self._catalog.where(), []
-        if request.exact and (option.remains or option.chain[-1]).stamp.ever_approximate:
+        if (request.exact or request.is_lossless) and (
+            option.remains or option.chain[-1]
+        ).stamp.ever_approximate:
             cautions.append(
                 f"Step {option.step} has the very bits that were saved, but the run had been "
                 "through an approximate recovery before. `perturbax inspect` shows if an older "
@@ -156,7 +174,13 @@ class Judge:
         if request.step is not None:
             return cautions
         best = choose(everything, request.patch_every, None)
-        if best and best.step > option.step and not (request.has_policy or request.exact):
+        if best and best.step > option.step and request.is_load:
+            _log.warning(
+                "Loaded step %d. Approximate patches in %s reach step %d: ask for them if they "
+                "will do.",
+                *(option.step, where, best.step),
+            )
+        elif best and best.step > option.step and not (request.approximate or request.exact):
             cautions.append(
                 f"Restored step {option.step}, though patches in {where} reach step {best.step}. "
                 "Pass the run's `policy` to use them, or exact=True to do without."
@@ -224,3 +248,16 @@ class Judge:
         runs = check_not_misplaced(self._catalog.store)[:3]
         advice = f"Pass a run in it: {', '.join(runs)}" if runs else "Check the path"
         return InputError(f"Nothing was saved in {self._catalog.where()}. {advice}.")
+
+
+def _check_names(store: Store, plain: Plain) -> list[str]:
+    """Folders such as "actor_5", "critic_5" and "4" may all look like steps of one run."""
+    if plain.is_numbered or not plain.folder:
+        return []
+    prefix = lambda step: step.folder.rstrip("/0123456789")  # noqa: E731
+    others = [each for each in list_plain(store, "") if prefix(each) != prefix(plain)]
+    return [
+        f"Loaded {plain.where(store)}, but {other.where(store)} is named another way, and may be "
+        "of something else. Pass the checkpoint's own folder to `load` to choose."
+        for other in sorted(others)[-1:]
+    ]

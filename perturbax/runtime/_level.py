@@ -21,6 +21,10 @@ class Level(Protocol):
         """Wait until it can take a new capture, and return `due` as it has to be done."""
         ...
 
+    def busy(self) -> set[str]:
+        """Which of "full", "patch" and "snapshot" `prepare` would now wait for."""
+        ...
+
     def shards(self, due: Due, layout: StateLayout) -> Shards:
         """Those that the capture must have."""
         ...

@@ -13,12 +13,9 @@ import numpy as np
 from perturbax.cluster import JaxCoordinator, Peers
 from perturbax.counts import whole_number
 from perturbax.durable import (
-    Plain,
     Save,
-    Store,
     check_not_misplaced,
     find_origin,
-    list_plain,
     list_saves,
     open_store,
 )
@@ -28,7 +25,7 @@ from perturbax.layout.boxes import Box, assemble, box_of, whole
 from perturbax.layout.leaves import Leaf, PyTree
 from perturbax.runtime._alone import ALONE
 from perturbax.runtime._arrays import from_arrays, to_arrays
-from perturbax.runtime._checks import check_not_traced, describe_state
+from perturbax.runtime._checks import check_flags, check_not_traced, describe_state
 from perturbax.runtime._decision import Decision, RestoreRequest
 from perturbax.runtime._recovery import Consumer, Recovery, Saved, reading
 from perturbax.runtime._report import Report
@@ -67,12 +64,10 @@ def load(
         InputError: Nothing was saved, or the template differs in a way that is not allowed.
         DamageError: No state that was asked for is intact.
     """
-    flags = {"exact": exact, "allow_cast": allow_cast}
-    flags |= {"allow_missing": allow_missing, "allow_unused": allow_unused}
-    for name, flag in flags.items():
-        if not isinstance(flag, int | np.bool_):
-            raise InputError(f"`{name}` is {flag!r}. Pass True or False.")
-    request = request_to_load(step, *map(bool, flags.values()))
+    flags = check_flags(
+        exact=exact, allow_cast=allow_cast, allow_missing=allow_missing, allow_unused=allow_unused
+    )
+    request = request_to_load(step, *flags)
     rank, size = jax.process_index(), jax.process_count()
     if template is None:
         decision = read_alone(directory, request, everything := _Everything())
@@ -170,24 +165,7 @@ def _read(
     recovery = Recovery(peers, find(), request, consumer)
     with jax.set_mesh(None):
         recovery.look()
-        decision = recovery.run()
-    if peers.rank == 0:
-        with reading(directory):
-            decision.cautions += _check_names(find().catalog.store, decision.plain)
-    return decision
-
-
-def _check_names(store: Store, plain: Plain | None) -> list[str]:
-    """Folders such as "actor_5", "critic_5" and "4" may all look like steps of one run."""
-    if plain is None or plain.is_numbered or not plain.folder:
-        return []
-    prefix = lambda step: step.folder.rstrip("/0123456789")  # noqa: E731
-    others = [each for each in list_plain(store, "") if prefix(each) != prefix(plain)]
-    return [
-        f"Loaded {plain.where(store)}, but {other.where(store)} is named another way, and may be "
-        "of something else. Pass the checkpoint's own folder to choose."
-        for other in sorted(others)[-1:]
-    ]
+        return recovery.run()
 
 
 def _choose_peers(leaves: Sequence[Leaf], request: RestoreRequest) -> Peers:

@@ -6,6 +6,7 @@ import os
 import time
 import warnings
 from collections.abc import Callable
+from datetime import timedelta
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -18,21 +19,22 @@ from perturbax.errors import DamageWarning, InputError
 from perturbax.layout.leaves import PyTree
 from perturbax.runtime._advice import Advice
 from perturbax.runtime._arrays import Translator, from_arrays, to_arrays
-from perturbax.runtime._checks import check_not_traced, wait_for_values
-from perturbax.runtime._decision import RestoreRequest
-from perturbax.runtime._given import Given
+from perturbax.runtime._checks import check_flags, check_not_traced, wait_for_values
+from perturbax.runtime._decision import Decision, RestoreRequest
+from perturbax.runtime._given import Flat, Given
 from perturbax.runtime._job import Job
 from perturbax.runtime._lookout import Lookout
 from perturbax.runtime._metrics import Metrics
 from perturbax.runtime._observers import Progress, make_observers
+from perturbax.runtime._pacer import Pacer
 from perturbax.runtime._per_host import check_alike, list_per_host
 from perturbax.runtime._preemption import Notices
 from perturbax.runtime._report import Report
 from perturbax.runtime._rescue import rescue
 from perturbax.runtime._restore import restore
 from perturbax.runtime._saver import Saver
-from perturbax.runtime._schedule import Schedule
-from perturbax.runtime._settings import ManagerSettings
+from perturbax.runtime._schedule import Due, Schedule
+from perturbax.runtime._settings import Interval, ManagerSettings
 
 
 class _Joined(NamedTuple):
@@ -48,40 +50,47 @@ class Manager:
 
     Args:
         directory: Durable storage that all hosts share: a path, or a `gs://` or `s3://` URL.
-        full_every: Steps between full checkpoints, which are ordinary Orbax ones.
+        full_every: Steps between full checkpoints, which are ordinary Orbax ones; or a `timedelta`.
+            Without it, every interval that is not given is chosen, and kept up to date, from what
+            saving costs and how often the run fails.
         policy: From `perturbax.checkpoint`. With it, patches are saved between full checkpoints,
             and recovery may be approximate.
-        patch_every: Steps between patches; by default a 48th of `full_every`.
+        patch_every: Likewise for patches. With `full_every`, the default is a 48th of that.
         keep: How many of the full checkpoints that fell due to keep, each with its patches.
             Or None for all, or a preservation policy of Orbax's, such as `BestN`. Whatever it
             says, the newest state stays, and patches stay only for the newest checkpoints.
         local_dir: A folder in each host's own memory or SSD, for snapshots.
-        snapshot_every: Steps between snapshots.
+        snapshot_every: Likewise for snapshots. With `full_every`, the default is every step.
         tolerate: How many hosts may die at once with nothing lost.
         group_size: The most hosts that share checksums. Each group tolerates `tolerate` deaths.
         timeout: Seconds to wait for another rank before naming it in a `PeerError`.
         allow_nan: Save a state that holds NaN, instead of raising an error.
+        mtbf: A first guess at the time between the job's failures: seconds, a `timedelta`, or
+            text such as "6h". The run's own failures correct it.
+        max_overhead: The share of wall time for which automatic saves may hold up the loop.
     """
 
     def __init__(
         self,
         directory: str | os.PathLike,
         *,
-        full_every: int,
+        full_every: Interval = None,
         policy: Policy | None = None,
-        patch_every: int | None = None,
+        patch_every: Interval = None,
         keep: Keep = 2,
         local_dir: str | os.PathLike | None = None,
-        snapshot_every: int = 1,
+        snapshot_every: Interval = None,
         tolerate: int = 1,
         group_size: int = 8,
         timeout: float = 600.0,
         allow_nan: bool = False,
+        mtbf: float | str | timedelta = "6h",
+        max_overhead: float = 0.02,
     ) -> None:
         settings = ManagerSettings(
             full_every=full_every,
             policy=policy,
-            patch_every=patch_every,  # type: ignore
+            patch_every=patch_every,
             keep=keep,
             local_dir=None if local_dir is None else os.fspath(local_dir),
             snapshot_every=snapshot_every,
@@ -89,11 +98,15 @@ class Manager:
             group_size=group_size,
             timeout=timeout,
             allow_nan=allow_nan,
+            mtbf=mtbf,
+            max_overhead=max_overhead,
         )
         self._store, self._schedule = open_store(directory), Schedule(settings)
         self._metrics, self._notices, self._observers = Metrics(), Notices(), make_observers()
         self._joined: _Joined | None = None
+        self._pacer: Pacer | None = None  # Once joined, if any interval goes by the clock.
         self._given: Given | None = None
+        self._restored: Report | None = None  # Until the next `save`.
         self._advice = Advice(ranks_by_metrics=looks_at_metrics(settings.keep))
         self._asked: int | None = None  # The step of a `should_save` since the last `save`.
         self._should_stop = self._closed = False
@@ -133,14 +146,22 @@ class Manager:
             allow_unused: Pass over saved leaves that the template lacks.
         """
         step = None if step is None else whole_number("step", step, 0)
+        exact, *allowed = check_flags(
+            exact=exact,
+            allow_cast=allow_cast,
+            allow_missing=allow_missing,
+            allow_unused=allow_unused,
+        )
+        if not (init is None or callable(init)):
+            raise InputError("`init` is no function. Pass one that makes the first state.")
         check_not_traced(template)
         self.wait()
         start = time.perf_counter()
         job, saver, lookout = self._join()
-        has_policy, patch_every = job.settings.policy is not None, job.settings.patch_every
-        allowed = bool(allow_cast), bool(allow_missing), bool(allow_unused)
+        settings = job.settings
+        every = settings.patch_every if isinstance(settings.patch_every, int) else None
         request = RestoreRequest(
-            step, exact or job.settings.is_lossless, has_policy, patch_every, *allowed
+            step, exact, bool(settings.policy), every, *allowed, is_lossless=settings.is_lossless
         )
         arrays = Translator(job.peers.size).translate(template)
         first = functools.cache(init or (lambda: template))
@@ -158,9 +179,7 @@ class Manager:
         elif arrays.tree is not template:
             state = from_arrays(template, state)
         self._advice.restored(arrays, allow_cast=request.allow_cast)
-        self._schedule.restart(
-            None if report.source == "fresh" else report.step, found.decision.reached
-        )
+        self._restart(job, report, found.decision)
         seconds = time.perf_counter() - start
         self._metrics.found(found.decision.last_steps)
         self._metrics.restored(report, seconds, len(damage), aloud=job.peers.rank == 0)
@@ -179,7 +198,7 @@ class Manager:
         """
         step = whole_number("step", step, 0)
         lookout = self._join().lookout
-        is_due = self._notices.poll() or self._schedule.due(step).anything
+        is_due = self._notices.poll() | self._due(step).anything
         if not is_due:
             lookout.passed(step, is_final=False)
         self._asked = step
@@ -196,9 +215,9 @@ class Manager:
     ) -> bool:
         """Save what is due at `step`, in the background. On return, `state` may be donated.
 
-        The first call after `restore` saves a full checkpoint, and so does a step before the last
-        one, which sets those after it aside. Calling it again with the same step costs nothing,
-        and acts on a preemption notice.
+        The first call after `restore` always saves. A step before the last one is saved in full,
+        and sets those after it aside. Calling it again with the same step costs nothing, and acts
+        on a preemption notice.
 
         Args:
             step: The number of steps that `state` has been trained for.
@@ -218,21 +237,17 @@ class Manager:
         """
         step = whole_number("step", step, 0)
         job, saver, lookout = self._join()
+        if extra is None and self._restored and self._restored.step == step:
+            extra = self._restored.extra
         given = Given(step, flat := jax.tree.flatten(state), extra, metrics, self._given)
         asked, self._asked = self._asked == step, None  # Then the two calls count as one.
         if stopping := self._notices.has_heard() if asked else self._notices.poll():
             with lookout.quiet():
                 saver.drain()  # An earlier failure must not cost this step too.
         ending = stopping and not job.durable.has_in_full(step)
-        due, reached = self._schedule.due(step, force=force, ending=ending), self._schedule.reached
+        due, reached = self._due(step, force=force, ending=ending), self._schedule.reached
         if is_saving := due.anything:
-            start = time.perf_counter()
-            check_not_traced(flat[0])
-            wait_for_values(flat[0])  # They may never come, so the lookout must be free until then.
-            given.measure()
-            with lookout.talking(step), jax.set_mesh(None):
-                saver.save(due, state, flat, given)
-            self._metrics.paused(step, time.perf_counter() - start)
+            due = self._save(due, state, flat, given)
         elif metrics is not None and saver.has_saved_in_full(step):
             given.measure()
             with lookout.talking(step):
@@ -242,8 +257,8 @@ class Manager:
             given.extra()
             if job.peers.size == 1 and saver.has_failed:
                 saver.wait()
-        self._schedule.saved(step)
-        self._given = given
+        self._schedule.saved(step, in_full=due.full)
+        self._given, self._restored = given, None
         if due.rolls_back:
             warnings.warn(self._schedule.describe_rollback(due, reached), stacklevel=2)
         if stopping:
@@ -276,13 +291,58 @@ class Manager:
     def __exit__(self, kind: type | None, *_: object) -> None:
         self._close(is_failing=kind is not None)
 
+    def _restart(self, job: Job, report: Report, decision: Decision) -> None:
+        """Schedule the saves that follow a recovery."""
+        tail, is_fresh = job.durable.heritage and decision.tail, report.source == "fresh"
+        self._restored = report
+        self._schedule.restart(
+            None if is_fresh else report.step,
+            decision.reached,
+            last_full=tail.full_step if tail else None,
+            is_changed=bool(report.cast or report.missing or report.unused),
+        )
+        if self._pacer:
+            self._pacer.restart(max(decision.stamp.time - tail.full_time, 0) if tail else 0.0)
+
+    def _due(self, step: int, *, force: bool = False, ending: bool = False) -> Due:
+        """What is to be saved. At the steps that a pacer has named, the ranks meet to see."""
+        lookout, schedule = self._join().lookout, self._schedule
+        if self._pacer and self._pacer.is_due(step):
+            lookout.passed(step, is_final=False)
+            with lookout.quiet():
+                agenda = self._pacer.meet(step)
+            schedule.called = step, agenda.levels
+            schedule.may_patch &= agenda.may_patch
+        return schedule.due(step, force=force, ending=ending)
+
+    def _save(self, due: Due, state: PyTree, flat: Flat, given: Given) -> Due:
+        """Returns what had to be done."""
+        (job, saver, lookout), start = self._join(), time.perf_counter()
+        check_not_traced(flat[0])
+        wait_for_values(flat[0])  # They may never come, so the lookout must be free until then.
+        ready = time.perf_counter()  # Until now the devices were training.
+        given.measure()
+        with lookout.talking(due.step), jax.set_mesh(None):
+            saver.save(due, state, flat, given)
+        assert saver.latest is not None
+        due, now = saver.latest.due, time.perf_counter()
+        self._metrics.paused(due.step, now - start)
+        pause = self._pacer.saved(due, now - ready) if self._pacer else now - ready
+        job.account.paused(pause)
+        if job.settings.full_every is not None and job.peers.rank == 0:
+            self._advice.paused(pause)
+        return due
+
     def _join(self) -> _Joined:
         if self._closed:
             raise InputError("This Manager is closed. Use it inside its `with` block.")
         if self._joined is None:
             (settings := self._schedule.settings).check_back_ends()
             job = Job.join(settings, self._store, JaxCoordinator(), host_name(), self._metrics)
-            saver = Saver(job)
+            saver, self._pacer = (
+                Saver(job),
+                Pacer(job, self._metrics) if settings.goes_by_clock else None,
+            )
             from_afar = functools.partial(rescue, job, saver, None, lambda: None)
             self._joined = _Joined(job, saver, Lookout(job.peers, saver.object_to, from_afar))
         return self._joined
@@ -305,7 +365,7 @@ class Manager:
             joined.saver.wait()
         finally:
             joined.saver.close()
-            self._joined = self._given = None
+            self._joined = self._given = self._pacer = None
             self._notices.close()
 
     def _rescue(self, joined: _Joined) -> None:

@@ -5,6 +5,7 @@ import typing
 from collections.abc import Mapping
 from typing import Any
 
+from perturbax.runtime._costs import Costs
 from perturbax.runtime._report import Report, Source
 
 log = logging.getLogger("perturbax")
@@ -19,6 +20,11 @@ class Metrics:
         keys += ["save/count", "save/seconds", "restore/seconds"]
         keys += ["restore/lost_hosts", "restore/damage", "restore/ever_approximate"]
         keys += [f"restore/{source}" for source in typing.get_args(Source)]
+        keys += [f"lost/{what}" for what in ("saving", "restarting", "repeating", "failures")]
+        keys += [f"plan/{kind}_every" for kind in _WRITES]
+        keys += [f"plan/{what}_seconds" for what in ("step", "pause", "write")]
+        keys += ["plan/mtbf", "plan/overhead", "plan/time_lost"]
+        self.costs = Costs()
         steps = [f"{kind}/step" for kind in (*_WRITES, "restore")]
         self.values: dict[str, float] = {key: -1 if key in steps else 0 for key in keys + steps}
 
@@ -27,7 +33,14 @@ class Metrics:
         event = _event("save", step, seconds=seconds)
         log.debug("Saving step %d held up the loop for %.3f s.", step, seconds, extra=event)
 
-    def wrote(self, kind: str, step: int, size: int, seconds: float) -> None:
+    def met(self, seconds: float) -> None:
+        """Note the time that ranks took to agree on what is due."""
+        self._add("save", seconds=seconds)
+
+    def wrote(self, kind: str, step: int, size: int, seconds: float, beside: float = 0) -> None:
+        """`beside` is the bytes of other writes that shared the storage with it."""
+        self.costs.add(kind, seconds * (size + 1) / (size + 1 + beside))
+        self.costs.add(f"{kind}/bytes", size)
         self._add(kind, count=1, bytes=size, seconds=seconds)
         self.values[f"{kind}/step"] = step
         level = logging.INFO if kind == "full" else logging.DEBUG

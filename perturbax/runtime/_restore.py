@@ -16,6 +16,7 @@ from perturbax.runtime._capture import StateLayout
 from perturbax.runtime._checks import describe_state
 from perturbax.runtime._decision import Decision, RestoreRequest
 from perturbax.runtime._job import Job
+from perturbax.runtime._patching import Heritage
 from perturbax.runtime._recovery import Recovery
 from perturbax.runtime._report import Report
 from perturbax.runtime._template import Filling, on_devices
@@ -46,19 +47,26 @@ def restore(
             f"`extra`, and this job has {peers.size}. So `report.extra` is None: work out each "
             "rank's from `report.extras`."
         )
-    state = template
+    state, tail = template, None
     if not is_fresh:
-        state = filling.build(peers, keep_pieces=bool(decision.ticket) and peers.size > 1)
+        tail = decision.tail if filling.match.is_whole else None
+        is_needed = peers.size > 1 if decision.ticket else tail is not None
+        state = filling.build(peers, keep_pieces=is_needed)
         report = filling.explain(report)
+    if (job.snapshots or tail) and (leaves := describe(state)) != layout.leaves:
+        # Scalars come back as they were saved.
+        layout = StateLayout.of(treedef, leaves, peers.rank, peers.size)
     if job.snapshots:
-        if (leaves := describe(state)) != layout.leaves:  # Scalars come back as they were saved.
-            layout = StateLayout.of(treedef, leaves, peers.rank, peers.size)
         if (lack := _protect(job, decision, filling, layout, state)) and is_fresh:
             raise StorageError(lack)
         job.snapshots.note_room(lack)
     if is_fresh:
         state = init() if init else _check_concrete(template, job.catalog.where())
     job.seen, job.ever_approximate = recovery.seen, report.ever_approximate
+    job.durable.heritage = tail and Heritage(
+        tail, layout.schema, None if decision.ticket else filling.pieces
+    )
+    job.account.restored(decision, is_rollback=request.step is not None)
     return Restored(state, report, decision)
 
 

@@ -206,7 +206,8 @@ class Saver:
             due = level.prepare(due, layout, arrays.tree)
         self.latest = None  # So that its memory can be used again.
         pieces = self._copy(prepared, due, values)
-        stamp = Stamp(due.step, time.time(), job.ever_approximate, given.measured)
+        tally = job.account.saving(due, layout.schema.nbytes / layout.schema.num_ranks)
+        stamp = Stamp(due.step, time.time(), job.ever_approximate, given.measured, tally)
         return Latest(due, layout, Capture(layout.schema, pieces, stamp, text), arrays.strings)
 
     def _copy(self, prepared: _Prepared, due: Due, values: list[Any]) -> list[Pieces]:

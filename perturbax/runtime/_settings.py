@@ -1,12 +1,16 @@
 """A Manager's arguments, checked."""
 
 import dataclasses
+import functools
 import math
+import numbers
 import os
+from datetime import timedelta
 from typing import Any
 
 import jax
 
+from perturbax.bounds.pace import seconds
 from perturbax.checkpoint import Policy
 from perturbax.checkpoint.batches import host_device
 from perturbax.checkpoint.policy import settings_of
@@ -15,24 +19,28 @@ from perturbax.durable import Keep, is_url
 from perturbax.errors import InputError
 
 _PATCHES_PER_CHAIN = 48
-_LEAST = {"full_every": 1, "patch_every": 1, "snapshot_every": 1}
-_LEAST |= {"tolerate": 0, "group_size": 2}
+_LEAST = {"tolerate": 0, "group_size": 2}
+_INTERVALS = "full_every", "patch_every", "snapshot_every"
+
+Interval = int | timedelta | None  # Steps, a time, or automatic.
 
 
 @dataclasses.dataclass
 class ManagerSettings:
     """`Manager` documents them."""
 
-    full_every: int
+    full_every: Interval = None
     policy: Policy | None = None
-    patch_every: int = None  # type: ignore
+    patch_every: Interval = None
     keep: Keep = 2
     local_dir: str | None = None
-    snapshot_every: int = 1
+    snapshot_every: Interval = None
     tolerate: int = 1
     group_size: int = 8
     timeout: float = 600.0
     allow_nan: bool = False
+    mtbf: Any = "6h"  # Becomes seconds.
+    max_overhead: float = 0.02
 
     def __post_init__(self) -> None:
         if not isinstance(self.policy, Policy | None):
@@ -51,14 +59,35 @@ class ManagerSettings:
             self.local_dir = os.path.abspath(os.path.expanduser(self.local_dir))
         if not self.timeout > 0:
             raise InputError(f"`timeout` is {self.timeout!r}. Pass a positive number of seconds.")
-        if self.patch_every is None:
-            full_every = whole_number("full_every", self.full_every)
-            self.patch_every = math.ceil(full_every / _PATCHES_PER_CHAIN)
+        self.mtbf = seconds("mtbf", self.mtbf)
+        if not (isinstance(self.max_overhead, numbers.Real) and 0 < self.max_overhead < 1):
+            raise InputError(
+                f"`max_overhead` is {self.max_overhead!r}. Pass a share of the wall time between 0 "
+                "and 1, such as 0.02 for 2%."
+            )
+        for name in _INTERVALS:
+            setattr(self, name, _interval(name, getattr(self, name)))
+        if (full := self.full_every) is not None:
+            self.snapshot_every = self.snapshot_every or 1
+            if self.policy and self.patch_every is None:
+                share = full / _PATCHES_PER_CHAIN
+                self.patch_every = share if isinstance(share, timedelta) else math.ceil(share)
         for name, least in _LEAST.items():
             setattr(self, name, whole_number(name, getattr(self, name), least))
         platforms = jax.config.jax_platforms  # type: ignore
         if platforms and "cpu" not in platforms.split(","):
             self._refuse_without_cpu()
+
+    @functools.cached_property
+    def intervals(self) -> dict[str, Interval]:
+        """Of each level that is set up."""
+        found = {"full": self.full_every}
+        found |= {"patch": self.patch_every} if self.policy else {}
+        return found | ({} if self.local_dir is None else {"snapshot": self.snapshot_every})
+
+    @property
+    def goes_by_clock(self) -> bool:
+        return not all(isinstance(x, int) for x in self.intervals.values())
 
     @property
     def is_lossless(self) -> bool:
@@ -72,7 +101,7 @@ class ManagerSettings:
 
     def shared(self) -> str:
         """Those on which all ranks must agree."""
-        values = {name: getattr(self, name) for name in _LEAST}
+        values = {name: getattr(self, name) for name in (*_INTERVALS, *_LEAST)}
         values |= {"policy": bool(self.policy), "local_dir": self.local_dir is not None}
         values["allow_nan"] = bool(self.allow_nan)
         return ", ".join(f"{name}={value}" for name, value in values.items())
@@ -84,6 +113,18 @@ class ManagerSettings:
                 "Patches are made on the host's CPU, but JAX's CPU back end is switched off. Add "
                 f"it, as in JAX_PLATFORMS={platforms},cpu, or give the policy offload=False."
             )
+
+
+def _interval(name: str, value: Any) -> Interval:
+    if value is None or (isinstance(value, timedelta) and value > timedelta(0)):
+        return value
+    try:
+        return whole_number(name, value)
+    except InputError:
+        raise InputError(
+            f"`{name}` is {value!r}. Pass a whole number of steps from 1 up, or a time such as "
+            "`datetime.timedelta(minutes=10)`. Or leave it out, and it is chosen for you."
+        ) from None
 
 
 def _count_to_keep(keep: Any) -> int:

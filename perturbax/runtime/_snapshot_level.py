@@ -80,6 +80,9 @@ class SnapshotLevel:
             return due
         return due._replace(snapshot=False)
 
+    def busy(self) -> set[str]:
+        return {"full", "patch", "snapshot"} if self.background.kinds else set()
+
     def shards(self, due: Due, layout: StateLayout) -> Shards:
         return self.taker.shards(self._placed[1]) if due.snapshot and self._placed else ()
 

@@ -18,6 +18,8 @@ def is_url(directory: str | os.PathLike) -> bool:
 def open_store(directory: str | os.PathLike) -> Store:
     """The store at a path or a URL. A later change of the working directory does not move it."""
     text = os.fspath(directory).removeprefix("file://")
+    if not text:
+        raise InputError('The directory is "". Name a folder, or pass "." for the current one.')
     if re.match(r"(gs|s3):(?!//)", text):
         raise InputError(
             f"{text} would be a local folder. For a bucket write {text[:3]}//bucket/folder, as a "

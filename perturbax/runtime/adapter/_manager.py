@@ -60,6 +60,7 @@ class AdaptedManager(Manager):
         """
         self.wait()
         job, saver, lookout = self._join()
+        job.durable.overlaps = False  # A step that Orbax's policy drops must go at once.
         with lookout.quiet(), reading(self.store.root):
             newest, ledger, seen = survey(job, probe=probe)
             if not self._has_just_saved(newest):
@@ -79,7 +80,7 @@ class AdaptedManager(Manager):
         return ledger
 
     def due(self, step: int) -> Due:
-        return self._schedule.due(step)
+        return self._due(step)
 
     def pass_step(self, step: int, *, is_final: bool) -> None:
         """Nothing is saved at this step, so another rank that waits in a save is to be told."""
@@ -99,7 +100,7 @@ class AdaptedManager(Manager):
 
     def begin(self, step: int, state: PyTree, obsolete: Sequence[str], **options: Any) -> Response:
         """`save`, and once that is committed, remove the `obsolete` folders of plain Orbax's."""
-        self._given = None  # A step that is saved again must not inherit its old metrics.
+        self._given = self._restored = None  # A step that is saved again inherits nothing.
         schedule = copy.copy(self._schedule)
         if schedule.due(step).repeats:
             self._schedule.restart(step - 1, step)

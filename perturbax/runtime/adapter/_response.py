@@ -56,5 +56,5 @@ def after(background: Background, step: int, then: Callable[[], None] = lambda: 
             else:
                 outcome.set_result(None)
 
-    background.submit("mark", step, mark)
+    background.submit_last(step, mark)
     return outcome

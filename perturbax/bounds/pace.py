@@ -1,0 +1,128 @@
+"""The intervals that a running Manager chooses: the planner's model, on what it has measured."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from perturbax.bounds._forecast import Job, Patching, forecast
+from perturbax.bounds._quantities import seconds, show_time
+
+__all__ = ["Measured", "Pace", "Patching", "choose_pace", "seconds", "show_time"]
+
+# A restore replays at most so many patches, which together have at most this share of the state.
+_MOST_PATCHES, _MOST_SHARE = 6, 0.45
+# A gain of less than this share of the wall time is not worth more work in the background.
+_NEGLIGIBLE = 5e-4
+_SHORTEST = 0.01  # Seconds between saves.
+_COMPILING, _REPLAY_RATE = 0.3, 3e8  # Seconds, and bytes of a rank's state a second, for a chain.
+
+
+class Measured(NamedTuple):
+    """What is known of a job. Times are in seconds."""
+
+    step: float
+    mtbf: float
+    restart: float
+    outages: float  # The share of failures that snapshots do not cover.
+    size: float  # The bytes of one rank's state.
+    pause: float  # Of a save.
+    full_write: float
+    patch_write: float
+    snapshot_write: float
+    patch_share: float
+
+
+class Pace(NamedTuple):
+    """Seconds of training between the saves of each level; 0 for one that is not used."""
+
+    full: float
+    patch: float
+    snapshot: float
+    most_patches: int  # In a chain.
+    lost: float  # The predicted share of wall time,
+    paused: float  # and the part of it in saves.
+
+
+def choose_pace(
+    measured: Measured,
+    *,
+    rounding: float | None,
+    with_snapshots: bool,
+    max_overhead: float,
+    patch_every: float | None = None,
+    snapshot_every: float | None = None,
+) -> Pace:
+    """The intervals that lose least time, and hold up the loop for at most `max_overhead` of it.
+
+    Args:
+        rounding: As in `Patching`; None without a policy.
+        patch_every: Seconds, if that interval is given; likewise `snapshot_every`.
+    """
+    m, job = measured, _as_job(measured)
+    most = min(_MOST_PATCHES, int(_MOST_SHARE / m.patch_share)) if rounding is not None else 0
+    # A full checkpoint does not take the place of a patch, so a chain has one more than this.
+    lengths = np.arange(1, max(most, 2)) if patch_every else np.arange(max(most, 1))
+    every = _steps(m, patch_every, 64)[:, None, None]
+    patches, work = lengths[None, :, None], every * m.step
+    fits = (patches + 1) * work >= m.full_write + patches * m.patch_write
+    fits &= (patches == 0) | (work >= m.patch_write)
+    rows = []
+    for tolerate in [1] if snapshot_every else range(1 + with_snapshots):
+        often = _steps(m, snapshot_every, 24)[None, None] if tolerate else every
+        grid = {"every": every, "patches": patches, "snapshot_every": often}
+        found = forecast(
+            job, patching=Patching(m.patch_share, rounding or 0.0), tolerate=tolerate, **grid
+        )
+        paused = 1 - 1 / (1 + m.pause / work + tolerate * m.pause / (often * m.step))
+        is_free = not tolerate or bool(snapshot_every)
+        keeps_up = fits & (is_free | ((often <= every) & (often * m.step >= m.snapshot_write)))
+        effort = (1 + patches / 2) / (every * (patches + 1)) + tolerate / (2 * often)
+        columns = found.lost, paused, keeps_up, effort, every, patches, often * tolerate
+        rows.append(np.stack([x.ravel() for x in np.broadcast_arrays(*columns)]))
+    lost, paused, keeps_up, effort, *settings = np.concatenate(rows, axis=1)
+
+    allowed = np.ones(len(lost), bool)
+    for rule in keeps_up > 0, paused <= max_overhead:  # A given interval may break either.
+        allowed = allowed & rule if (allowed & rule).any() else allowed
+    least = lost[allowed].min()
+    allowed &= lost <= least + _NEGLIGIBLE * abs(1 - least)
+    best = np.where(allowed, effort, np.inf).argmin()
+    steps, count, snapshot = (float(x[best]) for x in settings)
+    times = steps * (count + 1) * m.step, steps * m.step * (count > 0), snapshot * m.step
+    return Pace(*times, most, float(lost[best]), float(paused[best]))
+
+
+def _steps(m: Measured, given: float | None, count: int) -> np.ndarray:
+    """The intervals to consider, in steps."""
+    if given:
+        return np.array([max(given / m.step, 1)])
+    writes = np.array(
+        [m.full_write, m.snapshot_write, m.full_write / _MOST_PATCHES + m.patch_write]
+    )
+    shortest = max(m.step, _SHORTEST)
+    longest = max(2 * m.mtbf, 2 * writes.max(), 1000 * m.pause, shortest)
+    times = np.concatenate([np.geomspace(shortest, longest, count), writes.clip(shortest)])
+    return np.unique(np.ceil(times / m.step - 1e-9))
+
+
+def _as_job(m: Measured) -> Job:
+    # One write alone does not say how much of it is latency. A patch and a full one together do.
+    per_byte = max(m.full_write - m.patch_write, 0) / max(1 - m.patch_share, 0.1)
+    transfer = min(per_byte, m.full_write)
+    return Job(
+        hosts=1,
+        group_size=1,
+        step=m.step,
+        mtbf=m.mtbf,
+        outages=m.outages,
+        spread=0.0,
+        restart=m.restart,
+        transfer=transfer,
+        full_latency=m.full_write - transfer,
+        patch_latency=max(m.patch_write - m.patch_share * transfer, 0),
+        full_pause=m.pause,
+        patch_pause=m.pause,
+        snapshot_pause=m.pause,
+        patch_cost=None,
+        replay=_COMPILING + m.size / _REPLAY_RATE,
+    )
