@@ -1,6 +1,6 @@
-"""Wall time to a target loss under the same random kills, beside Orbax, with storage throttled.
+"""Time lost to the same random kills, beside Orbax, on three hosts with throttled storage.
 
-    python benchmarks/headline.py [--seeds 10] [--parallel 7] [--only SCENARIO] [--out DIR]
+    python benchmarks/headline.py [--seeds 10] [--parallel 5] [--only SCENARIO] [--out DIR]
 
 A small transformer really trains on Tiny Shakespeare, saves, gets SIGKILL and restarts. Two things
 are staged, so that hours of a large job fit into minutes. Each step is padded to STEP seconds, as
@@ -10,237 +10,188 @@ only after its bytes have taken their time. Kills come at the same wall times fo
 
 import argparse
 import concurrent.futures
-import dataclasses
 import itertools
-import logging
 import math
 import shutil
 import threading
 import time
 from pathlib import Path
+from typing import NamedTuple
 
 import common
 import jax
 import numpy as np
-import orbax.checkpoint as ocp
-from jax.flatten_util import ravel_pytree
+from headline_job import (
+    BOTH,
+    CONTINUOUS,
+    DALY,
+    EVALUATE_EVERY,
+    FULL,
+    NOTHING,
+    NUM_HOSTS,
+    PATCHES,
+    STEP,
+    Job,
+    make_model,
+    train,
+)
 
-import perturbax as px
-from perturbax.durable import inspect_directory
-from perturbax.durable.stores import Folder
-from perturbax.experiments.results import new_figure, save_figure, size_on_disk, write_results
+from perturbax.experiments.results import new_figure, save_figure, write_results
 from perturbax.launch.processes import forked, running
-from perturbax.models.transformer import Corpus, Decoder, Trainer
 
-STEP, NUM_STEPS, EVALUATE_EVERY = 0.2, 600, 5
-MTBF, RESTART = 60.0, 3.0  # Seconds. The restart is only the planner's guess; real ones are timed.
-WIPES = 0.25  # The share of kills that take the snapshots too.
-# Each scenario's seconds to write the whole state, and whether the kills come.
-SCENARIOS = {"Slow storage": (8.0, True), "Fast storage": (0.4, True), "No kills": (8.0, False)}
-CONTENDERS = "Orbax, Daly's interval", "Orbax, back to back", "Patches", "Patches and snapshots"
+NUM_STEPS, MTBF, QUIET_STEPS = 600, 60.0, round(600 / STEP)
+WRITES = {"Slow storage": 8.0, "Fast storage": 0.4}  # Seconds for the whole state.
+QUIET = "No kills"  # On slow storage, for ten minutes, at the default `mtbf`.
+CONTENDERS = DALY, CONTINUOUS, PATCHES, BOTH
+HOSTS = [f"host{n}" for n in range(NUM_HOSTS)]
 turn = threading.Lock()
 
 
-@dataclasses.dataclass(frozen=True)
-class Job:
-    folder: Path
-    cache: Path
-    contender: str
-    seed: int
-    target: float
-    bandwidth: float
-    settings: dict
-
-    def transfer(self, size, *, writing):
-        time.sleep(size / self.bandwidth)
-        with (self.folder / "written").open("a") as file:
-            print(size * writing, file=file)
-
-
-def make_model(cache):
-    """The first state, a step and the held-out loss. The parameters are one flat array."""
-    jax.config.update("jax_platforms", "cpu")
-    jax.config.update("jax_compilation_cache_dir", str(cache))
-    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
-    logging.disable(logging.WARNING)
-    corpus = Corpus.of(common.shakespeare())
-    trainer = Trainer(Decoder(corpus.num_symbols))
-    shapes = jax.eval_shape(trainer.init, 0)["params"]
-    flat, unravel = ravel_pytree(jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), shapes))
-    loss = lambda params, batch: trainer.loss(unravel(params), batch)  # noqa: E731
-    update = jax.jit(lambda s, batch: trainer.update(s, jax.grad(loss)(s["params"], batch)))
-    evaluate = jax.jit(lambda state: loss(state["params"], corpus.held_out()))
-    init = jax.jit(lambda seed: trainer.start(ravel_pytree(trainer.init(seed)["params"])[0]))
-    step = lambda state, n, seed: update(state, corpus.batch(n, seed=seed))  # noqa: E731
-    return trainer.start(flat), init, step, evaluate
-
-
-def with_orbax(job, template, init):
-    finalize = ocp.StandardCheckpointHandler.finalize
-
-    def slowly(handler, folder):
-        job.transfer(size_on_disk(Path(folder)), writing=True)
-        finalize(handler, folder)
-
-    ocp.StandardCheckpointHandler.finalize = slowly
-    options = ocp.CheckpointManagerOptions(max_to_keep=2, cleanup_tmp_directories=True)
-    plain = ocp.CheckpointManager(job.folder / "run", options=options)
-
-    def save(step, state):
-        if step % job.settings["every"] == 0:
-            plain.save(step, args=ocp.args.StandardSave(state))
-
-    if (first := plain.latest_step()) is None:
-        return init(), 0, save
-    job.transfer(size_on_disk(job.folder / "run" / str(first)), writing=False)
-    return plain.restore(first, args=ocp.args.StandardRestore(template)), first, save
-
-
-def with_perturbax(job, template, init):
-    write, one_at_a_time = Folder.write, threading.Lock()
-
-    def slowly(store, key, *parts, **options):
-        write(store, key, *parts, **options)
-        with one_at_a_time:  # Writes share the bandwidth.
-            job.transfer(sum(map(len, parts)), writing=True)
-
-    Folder.write = slowly
-    options = dict(job.settings)
-    options["policy"] = (bits := options.pop("bits")) and px.checkpoint.delta(bits)
-    if "snapshots" in job.contender:
-        options |= {"local_dir": job.folder / "local", "snapshot_every": 2}
-    manager = px.Manager(job.folder / "run", **options)
-    state, report = manager.restore(template, init=init)
-    if report.source in ("full", "patches"):
-        chains = inspect_directory(job.folder / "run", quick=True).chains
-        chain = next(chain for chain in chains if chain.step <= report.step)
-        job.transfer(chain.full_bytes + chain.patch_bytes * (not report.exact), writing=False)
-    return state, report.step, manager.save
-
-
-def train(job):
-    template, init, step, evaluate = make_model(job.cache)
-    protect = with_orbax if "Orbax" in job.contender else with_perturbax
-    state, first, save = protect(job, template, lambda: init(job.seed))
-    state = jax.device_put(state, jax.devices()[0])
-    for n in itertools.count(first):
-        end = time.monotonic() + STEP
-        state = jax.block_until_ready(step(state, n, job.seed))
-        reached = (n + 1) % EVALUATE_EVERY == 0 and evaluate(state) <= job.target
-        time.sleep(max(end - time.monotonic(), 0))
-        if reached:
-            (job.folder / "reached").touch()
-            return
-        save(n + 1, state)
+class Run(NamedTuple):
+    seconds: float  # From the end of its very first step, which is the same work for all.
+    written: float
+    kills: int
+    steps: int  # That it took, repeated ones included.
+    saving: float
+    restarting: float  # From each life's last step to the start of the next one's first.
 
 
 def race(job, with_kills):
-    """The seconds to the target, the bytes written, and the kills that came."""
-    with turn:  # Runs start apart, so that their restarts seldom compete for the cores.
+    with turn:  # Runs start apart, so that their starts seldom compete for the cores.
         time.sleep(4)
-    rng, begin, due = np.random.default_rng(job.seed), time.monotonic(), 0.0
+    rng, due = np.random.default_rng(job.seed), None
     job.folder.mkdir()
     (job.folder / "written").touch()
-    launch, done = forked(job.folder / "log", train, job), job.folder / "reached"
+    launch, done = forked(job.folder / "log", train, job), job.folder / "done"
     for kills in itertools.count():
-        due += rng.exponential(MTBF) if with_kills else math.inf
-        with running(launch, ["host"], kills) as ((rank,), _):
-            while (elapsed := time.monotonic() - begin) < due and not done.exists():
-                if rank.poll() is not None and not done.exists():
+        gap = rng.exponential(MTBF) if with_kills else math.inf
+        due = due and due + gap
+        with running(launch, HOSTS, kills) as (ranks, _):
+            while not done.exists() and time.monotonic() < (due or math.inf):
+                if any(rank.poll() is not None for rank in ranks):
                     raise RuntimeError((job.folder / "log").read_text())
+                if due is None and (job.folder / "steps").exists():
+                    due = time.monotonic() + gap
                 time.sleep(0.05)
         if done.exists():
-            return elapsed, sum(map(int, (job.folder / "written").read_text().split())), kills
-        if rng.random() < WIPES:
-            shutil.rmtree(job.folder / "local", ignore_errors=True)
+            return summarise(job.folder, kills)
+        takes_all, host = (kills + job.seed) % 4 == 3, rng.choice(HOSTS)
+        shutil.rmtree(job.folder / "local" / ("" if takes_all else host), ignore_errors=True)
 
 
-def choose_settings(size, write):
-    """The planner's, which write no more bytes than Daly's interval does."""
-    job = {"hosts": 1, "step_time": STEP, "mtbf": MTBF, "restart": RESTART}
-    plan = px.bounds.plan(state_size=size, bandwidth=size / write, **job)
-    ours = {"full_every": plan.full_every, "patch_every": plan.patch_every, "bits": plan.bits}
-    often = {"every": math.ceil((write + 0.4) / STEP)}  # With time for Orbax's own work.
-    return dict(zip(CONTENDERS, [{"every": plan.daly_every}, often, ours, ours], strict=True))
+def summarise(folder, kills):
+    life, _, end, pause = np.loadtxt(folder / "steps", ndmin=2).T
+    down = (np.diff(end) - STEP)[np.diff(life) > 0].sum()
+    written = sum(map(float, (folder / "written").read_text().split()))
+    return Run(end[-1] - end[0], written, kills, len(end), pause.sum(), down)
 
 
 def find_targets(cache, seeds):
     """For each seed, the fault-free loss around NUM_STEPS; and the bytes of the state."""
+    jax.config.update("jax_platforms", "cpu")
     template, init, step, evaluate = make_model(cache)
     targets = []
     for seed in seeds:
         state, losses = init(seed), []
-        for n in range(NUM_STEPS + 40):
-            state = step(state, n, seed)
-            losses += [float(evaluate(state))] if n >= NUM_STEPS - 40 and n % 5 == 0 else []
+        for n in range(1, NUM_STEPS + 41):
+            state = step(state, n - 1, seed)
+            losses += [evaluate(state)] if n > NUM_STEPS - 40 and n % EVALUATE_EVERY == 0 else []
         targets.append(float(np.mean(losses)))
-    return targets, sum(x.nbytes for x in jax.tree.leaves(template))
+    return targets, sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(template))
 
 
-def draw(out, runs):
-    figure, panels = new_figure(1, len(runs), panel=(4.4, 2.6), sharex=True, sharey=True)
+def ratio(ours, theirs):
+    """Of the means, with a 95% interval from resampling the seeds."""
+    draws = np.random.default_rng(0).integers(len(ours), size=(10_000, len(ours)))
+    low, high = np.percentile(ours[draws].mean(1) / theirs[draws].mean(1), [2.5, 97.5])
+    return f"{ours.mean() / theirs.mean():.2f} ({low:.2f} to {high:.2f})"
+
+
+def rows(runs, clean):
+    for scenario, results in runs.items():
+        lost = {name: some.seconds - clean.seconds for name, some in results.items()}
+        rival = min(DALY, CONTINUOUS, key=lambda name: lost[name].mean())
+        for name, some in results.items():
+            parts = [some.saving, some.restarting, (some.steps - clean.steps) * STEP]
+            parts.append(lost[name] - sum(parts))
+            yield [
+                scenario,
+                name,
+                "{:.1f} ± {:.1f}".format(*common.interval(lost[name])),
+                "1" if name == rival else ratio(lost[name], lost[rival]),
+                *(f"{x.mean():.1f}" for x in parts),
+                some.kills.sum(),
+                f"{some.written.sum() / results[rival].written.sum():.2f}",
+            ]
+
+
+def draw(out, runs, clean):
+    figure, panels = new_figure(1, len(runs), panel=(4.4, 2.6), sharey=True)
     for axes, (scenario, results) in zip(panels, runs.items(), strict=True):
-        times = np.array([[run[0] for run in results[name]] for name in CONTENDERS])
-        axes.barh(CONTENDERS, times.mean(1), color=["0.6", "0.6", "C0", "C0"])
-        axes.plot(times, np.arange(len(times))[:, None] + 0 * times, "k.", markersize=3)
-        for row, mean in enumerate(times.mean(1)):
-            axes.text(5, row, f"{mean:.0f} s", color="white", va="center")
-        title = f"{scenario}: a full write in {SCENARIOS[scenario][0]:g} s"
-        axes.set(xlabel="Seconds to the target loss")
-        axes.set_title(title, fontsize=10)
+        lost = np.array([results[name].seconds - clean.seconds for name in CONTENDERS])
+        axes.barh(CONTENDERS, lost.mean(1), color=["0.6", "0.6", "C0", "C0"])
+        axes.plot(lost, np.arange(len(lost))[:, None] + 0 * lost, "k.", markersize=3)
+        axes.set(xlabel="Seconds lost on the way to the target loss")
+        axes.set_title(f"{scenario}: a full write in {WRITES[scenario]:g} s", fontsize=10)
     panels[0].invert_yaxis()
     save_figure(out, "headline", figure)
 
 
-def rows(runs):
-    for scenario, results in runs.items():
-        daly = np.array(results[CONTENDERS[0]])
-        for name, some in results.items():
-            times, written, kills = np.array(some).T
-            change = "{:+.1f} ± {:.1f}".format(*common.interval(times - daly[:, 0]))
-            ratio = written.sum() / daly[:, 1].sum()
-            yield [
-                scenario,
-                name,
-                f"{times.mean():.1f}",
-                change,
-                f"{kills.sum():.0f}",
-                f"{ratio:.2f}",
-            ]
+def with_kills(start, targets, scenarios, out):
+    pending = {}
+    for seed, target in enumerate(targets):
+        pending[None, NOTHING, seed] = start(NOTHING, seed, target, math.inf, 0.0, None)
+        for scenario, name in itertools.product(scenarios, CONTENDERS):
+            write = WRITES[scenario]
+            pending[scenario, name, seed] = start(name, seed, target, math.inf, write, MTBF)
+
+    def collect(*key):
+        some = [pending[*key, seed].result() for seed in range(len(targets))]
+        return Run(*map(np.array, zip(*some, strict=True)))
+
+    clean = collect(None, NOTHING)
+    runs = {x: {name: collect(x, name) for name in CONTENDERS} for x in scenarios}
+    print(f"Without kills or checkpoints, the target takes {clean.seconds.mean():.0f} s.\n")
+    header = ["Scenario", "", "Seconds lost", "Of the rival's", "Saving", "Restarting"]
+    header += ["Repeating", "Other", "Kills", "Bytes, of the rival's"]
+    common.table(header, rows(runs, clean))
+    write_results(out, "headline", jax.tree.map(np.ndarray.tolist, {"runs": runs, "clean": clean}))
+    draw(out, runs, clean)
+
+
+def without_kills(start):
+    names, write = (NOTHING, FULL, PATCHES, BOTH), WRITES["Slow storage"]
+    pending = [start(name, 0, -math.inf, QUIET_STEPS, write, None) for name in names]
+    runs = [future.result() for future in pending]
+    cells = (
+        [name, f"{x.seconds:.2f}", f"{x.seconds / runs[0].seconds - 1:+.2%}", f"{x.saving:.2f}"]
+        for name, x in zip(names, runs, strict=True)
+    )
+    common.table([QUIET, "Seconds", "Overhead", "In `save`, s"], cells)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seeds", type=int, default=10)
-    parser.add_argument("--parallel", type=int, default=7, help="runs at a time; they mostly sleep")
+    parser.add_argument("--parallel", type=int, default=5, help="runs at a time; they mostly sleep")
     parser.add_argument("--out", type=Path, default=Path("results/headline"))
-    parser.add_argument("--only", choices=SCENARIOS, nargs="+", default=SCENARIOS)
+    parser.add_argument("--only", choices=[*WRITES, QUIET], nargs="+", default=[*WRITES, QUIET])
     args = parser.parse_args()
-    chosen = {name: SCENARIOS[name] for name in args.only}
+    scenarios, numbers = [x for x in args.only if x != QUIET], itertools.count()
     with common.scratch() as folder, concurrent.futures.ThreadPoolExecutor(args.parallel) as pool:
-        targets, size = find_targets(cache := folder / "cache", range(args.seeds))
-        settings = {name: choose_settings(size, write) for name, (write, _) in chosen.items()}
-        print(f"State: {size:,} bytes. Settings: {settings}\n", flush=True)
-        for bits in {each["Patches"]["bits"] for each in settings.values()} - {None}:
-            brief = {
-                "full_every": 9,
-                "patch_every": 1,
-                "bits": bits,
-            }  # To fill the compiler's cache.
-            race(Job(folder / f"warm{bits}", cache, "Patches", 0, math.inf, math.inf, brief), False)
-        pending = {scenario: {name: [] for name in CONTENDERS} for scenario in chosen}
-        cases = itertools.product(chosen.items(), enumerate(targets), CONTENDERS)
-        for n, ((scenario, (write, kills)), (seed, target), name) in enumerate(cases):
-            if kills or seed < 2:  # Without kills, runs hardly differ.
-                own = settings[scenario][name]
-                job = Job(folder / str(n), cache, name, seed, target, size / write, own)
-                pending[scenario][name].append(pool.submit(race, job, kills))
-        runs = jax.tree.map(lambda future: future.result(), pending)
-    runs = {scenario: {name: runs[scenario][name] for name in CONTENDERS} for scenario in chosen}
-    header = ["Scenario", "", "Seconds", "Against Daly's", "Kills", "Bytes, of Daly's"]
-    common.table(header, rows(runs))
-    write_results(args.out, "headline", {"state_bytes": size, "settings": settings, "runs": runs})
-    draw(args.out, runs)
+        targets, size = find_targets(cache := folder / "cache", range(args.seeds * bool(scenarios)))
+        print(f"The state has {size:,} bytes.", flush=True)
+
+        def start(name, seed, target, last_step, write, mtbf):
+            place = folder / f"{next(numbers)}, {name}, {write}, {seed}"
+            job = Job(place, cache, name, seed, target, last_step, write, size, mtbf)
+            return pool.submit(race, job, mtbf is not None and last_step == math.inf)
+
+        start(BOTH, 0, -math.inf, 60, 2.0, MTBF).result()  # To fill the compiler's cache.
+        if scenarios:
+            with_kills(start, targets, scenarios, args.out)
+        if QUIET in args.only:
+            without_kills(start)
 
 
 if __name__ == "__main__":

@@ -5,18 +5,24 @@ import multiprocessing
 import os
 import shutil
 import signal
+import threading
 import time
+import types
 
 import jax
 import numpy as np
 import orbax.checkpoint as ocp
 import pytest
+from disks import PACK, before_writes
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding
 from states import assert_same_bits, normal
 
 import perturbax as px
-from perturbax.checkpoint import apply, delta, priority, random
+from perturbax.checkpoint import apply, delta, lossless, priority, random
+from perturbax.cluster import JaxCoordinator
+from perturbax.durable import Writer
+from perturbax.runtime import _durable_level, _pacer
 
 
 def main(script, folder):
@@ -200,3 +206,51 @@ def a_data_worker_dies_of_the_notice(folder, rank):
     state, report = px.Manager(folder / "run", full_every=100).restore(at(0))
     assert (report.step, report.source) == (3, "full")
     assert_same_bits(own(state), own(at(3)))
+
+
+def a_chain_goes_on(folder, rank):
+    """Rank 1 is late to hear of each commit. Both must still patch the same chain."""
+
+    def state(step):
+        return {"w": put(normal(0, 8, 512) + 0.1 * normal(step, 8, 512), "x")}
+
+    options = {"full_every": 7, "policy": lossless(), "patch_every": 1, "keep": None}
+    _durable_level._QUICK, write_full = 0.0, Writer.write_full
+    Writer.write_full = lambda *a, **k: (write_full(*a, **k), time.sleep(0.05 * rank))[0]
+    before_writes(PACK, lambda: time.sleep(0.05))
+    for last, local in (10, None), (17, folder / "local"), (19, folder / "local"), (27, None):
+        with px.Manager(folder / "run", local_dir=local, **options) as manager:
+            for step in range(manager.restore(state(0))[1].step + 1, last + 1):
+                manager.save(step, state(step))
+        for each in px.history(folder / "run"):
+            found = px.load(folder / "run", state(0), step=each.step)[0]
+            assert_same_bits(own(found), own(state(each.step)))
+        assert each.step == last
+    assert [x.step for x in px.history(folder / "run") if x.kind == "full"] == [1, 7, 14, 21]
+
+
+def automatic_intervals(folder, rank):
+    """Rank 1's clock runs fast, and its storage is slow."""
+    clock, talks, decide = time.monotonic, [], JaxCoordinator.decide
+    _pacer.time = types.SimpleNamespace(monotonic=lambda: (1 + 2 * rank) * clock())
+    before_writes(PACK, lambda: time.sleep(0.2 * rank))
+
+    def counting(self, *args):
+        talks.extend([step] * (threading.current_thread() is threading.main_thread()))
+        return decide(self, *args)
+
+    options = {"policy": delta(2), "local_dir": folder / "local", "max_overhead": 0.05}
+    with px.Manager(folder / "run", mtbf="30s", **options) as manager:
+        manager.restore(at(0))
+        JaxCoordinator.decide, saved, step = counting, [], 0
+        while len(saved) < 6:
+            step += 1
+            if rank == 0:
+                manager.should_save(step)
+            saved += [step] * manager.save(step, at(step))
+            meet()
+        multihost_utils.assert_equal(np.array([*saved, manager.metrics["plan/full_every"]]))
+        assert len(set(talks)) < step / 2
+        state, report = manager.restore(at(0))
+    assert report.step == step
+    assert_same_bits(own(state), own(at(step)))

@@ -22,13 +22,15 @@ class Pacer:
     def restart(self, full_age: float) -> None:
         """After a recovery. `full_age` is as for a `Timetable`."""
         self._timetable = Timetable(self._job.settings, self._tuner, full_age)
-        self._step, self._next, self._alarm = -1, 0, 0.0  # The last meeting's step; the next's.
+        self._step, self._next, self._alarm = -1, 0, 0.0  # The last step, and the next meeting.
         self._meeting: float | None = None  # Its seconds, until its save is over.
 
     def is_due(self, step: int) -> bool:
-        """Whether to meet. A lone process need not trust its guess at the step time."""
+        """Whether to meet, once a step. A lone process need not trust its guess at the step time."""
+        before, self._step = self._step, step
+        self._meeting = self._meeting if step == before else None
         is_late = self._job.peers.size == 1 and time.monotonic() >= self._alarm
-        return step >= self._next or (step != self._step and (is_late or step < self._step))
+        return step != before and (step >= self._next or step < before or is_late)
 
     def meet(self, step: int) -> Agenda:
         job, metrics, start = self._job, self._metrics, time.monotonic()
@@ -46,7 +48,7 @@ class Pacer:
         if agenda.figures:
             metrics.costs.add("step", agenda.figures["plan/step_seconds"])
         now = time.monotonic()
-        self._step, self._next, self._alarm = step, agenda.next_step, now + agenda.wait
+        self._next, self._alarm = agenda.next_step, now + agenda.wait
         self._meeting = now - start if agenda.levels else None
         self._paused += now - start
         metrics.met(now - start)
@@ -61,7 +63,7 @@ class Pacer:
             if self._unused[level] == _RETRY:
                 self._metrics.costs.forget(level, f"{level}/bytes", f"{level}/gap")
         meeting, self._meeting = self._meeting, None
-        if meeting is None or due.step != self._step:
+        if meeting is None:
             return pause
         self._paused += pause
         return pause + meeting

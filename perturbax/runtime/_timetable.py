@@ -12,7 +12,7 @@ from perturbax.formats import Tally
 from perturbax.runtime._settings import ManagerSettings
 from perturbax.runtime._tuner import Tuner
 
-_EARLY = 0.05  # A level is due this share of its interval before its time,
+_EARLY = 0.04  # A level is due this share of its interval before its time,
 _ALONG = 0.25  # or this share, if it can share the capture of another.
 _SAVED_UP = 4  # The most pauses' worth of `max_overhead` that can be put by.
 _GROWTH = 3  # A guess at the step time is trusted for so many times the steps that it is from.
@@ -90,7 +90,7 @@ class Timetable:
                 self._tuner.explain(step, tally)
 
         times = self._times(every, self._last, seen, most, now)
-        levels = self._choose(times, every, seen.busy, now + step_time / 2)
+        levels = self._choose(times, every, seen.busy, now, step_time)
         last = self._last | dict.fromkeys(levels, now)
         if "full" in levels and costs.get("full", 0) < every.get("patch", 0):
             last["patch"] = self._last["patch"] = now  # It will be durable before a patch is due.
@@ -150,12 +150,17 @@ class Timetable:
         return times
 
     def _choose(
-        self, times: Mapping[str, float], every: Mapping[str, float], busy: set[str], now: float
+        self,
+        times: Mapping[str, float],
+        every: Mapping[str, float],
+        busy: set[str],
+        now: float,
+        step_time: float,
     ) -> set[str]:
         free = {
             x for x in times if x not in busy and (self._credit >= 0 or x not in self._automatic)
         }
-        levels = {x for x in free if times[x] <= now + _EARLY * every[x]}
+        levels = {x for x in free if times[x] <= now + max(_EARLY * every[x], step_time / 2)}
         if levels:
             along = free & self._automatic
             levels |= {x for x in along if x == "snapshot" or times[x] <= now + _ALONG * every[x]}

@@ -7,6 +7,7 @@ import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from datetime import timedelta
 
 import jax
 import jax.numpy as jnp
@@ -47,8 +48,9 @@ def test_the_choice_of_state(tmp_path, last, options, step, source):
 def test_a_run_remembers_an_approximate_recovery(tmp_path):
     save(tmp_path, range(1, 8), **EXACT_PATCHES)
     save(tmp_path, [7], **EXACT_PATCHES)
+    save(tmp_path, [8, 9, 10], **EXACT_PATCHES)
     report = load(tmp_path)[1]
-    assert (report.step, report.exact, report.ever_approximate) == (7, True, True)
+    assert (report.step, report.exact, report.ever_approximate) == (10, True, True)
 
 
 def test_steps_may_skip_and_force_saves_now(tmp_path):
@@ -179,18 +181,21 @@ def test_slow_storage_holds_up_the_loop_instead_of_filling_memory(tmp_path, monk
             assert len(written) >= n - 1
 
 
-def test_patches_wait_behind_a_slow_full_checkpoint_up_to_half_a_state(tmp_path, monkeypatch):
-    go, policy = threading.Event(), px.checkpoint.delta(2)
+def test_patches_wait_behind_a_first_full_checkpoint_up_to_half_a_state(tmp_path, monkeypatch):
+    go, policy = threading.Event(), px.checkpoint.round_robin(1 / 8)
     before_writes(PACK, lambda: go.wait(60), monkeypatch.setattr)
+    state = lambda step: (
+        np.random.default_rng(step).integers(2**30, size=2**16, dtype="i4").view("f4")
+    )
     with px.Manager(tmp_path, full_every=100, policy=policy, patch_every=1) as manager:
-        # One chunk of 72 bytes for each 1,024, and as much room again: 3 patches are under half.
-        for step in range(4):
-            manager.save(step, small(step))
+        for step in range(4):  # Each patch is an eighth of the state, which hardly compresses.
+            manager.save(step, state(step))
         assert manager.metrics["full/count"] == 0
         threading.Timer(0.2, go.set).start()
-        manager.save(4, small(4))
+        for step in 4, 5:
+            manager.save(step, state(step))
         assert manager.metrics["patch/count"] >= 1
-        assert manager.restore(small(0))[1].step == 4
+        assert manager.restore(state(0))[1].step == 5
 
 
 def test_nan_is_refused_unless_allowed(tmp_path):
@@ -271,6 +276,15 @@ def deleted():
     ("act", "message"),
     [
         (lambda m: m(full_every=0), "`full_every` is 0"),
+        (lambda m: m(full_every="10min"), r"`full_every` is '10min'.*timedelta\(minutes=10\)"),
+        (lambda m: m(snapshot_every=timedelta(0)), "`snapshot_every` is"),
+        (lambda m: m(mtbf="6"), "`mtbf` is '6'. Write a time with its unit"),
+        (lambda m: m(mtbf=timedelta(0)), "`mtbf` is 0.0"),
+        (lambda m: m(max_overhead=2), "0.02 for 2%"),
+        (lambda m: m(max_overhead="2%"), "0.02 for 2%"),
+        (lambda m: px.Manager(""), "Name a folder"),
+        (lambda m: m().restore(small(0), init=small(0)), "`init` is no function"),
+        (lambda m: m().restore(small(0), exact="no"), "`exact` is 'no'"),
         (lambda m: m(keep=1.5), "`keep` is 1.5"),
         (lambda m: m(timeout=0), "`timeout` is 0"),
         (lambda m: m(patch_every=2), "needs a `policy`"),

@@ -12,7 +12,7 @@ from pathlib import Path
 import orbax.checkpoint as ocp
 import pytest
 from disks import before_each_change, read_tree, write_tree
-from hypothesis import HealthCheck, settings
+from hypothesis import HealthCheck, Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition, rule
 from runs import Freezer
@@ -40,10 +40,18 @@ class Saved:
     value: int  # Rises with every save, so a step that is saved twice can be told apart.
     damaged: bool = False
     aside_since: int | None = None  # How many checkpoints had fallen due when it was set aside.
+    parent: "Saved | None" = None  # Of a patch.
     # Of a full checkpoint:
+    mesh: object = None
+    life: int = 0  # How many jobs had claimed the directory.
     due: bool = False
     num_due: int = 0
     true: bool = True  # Whether no approximate recovery came before it.
+
+    @property
+    def line(self):
+        """All that is read for it."""
+        return [*(self.parent.line if self.parent else ()), self]
 
 
 @dataclasses.dataclass
@@ -59,9 +67,7 @@ class Model:
         self.num_due = new.num_due = self.num_due + new.due
         roots = (chain[0] for chain in self.chains)
         new.due |= any(x.due and x.step == new.step and x.aside_since is None for x in roots)
-        for saved in itertools.chain(*self.chains):
-            if saved.step > follows and saved.aside_since is None:
-                saved.aside_since = self.num_due
+        self.set_aside(follows)
         self.chains.append([new])
         live = [chain[0] for chain in reversed(self.chains) if chain[0].aside_since is None]
         newest = 1 if self.protects else KEEP
@@ -81,20 +87,37 @@ class Model:
         dropped = [chain[0] for chain in waiting[:-KEEP] if chain not in furthest]
         for chain in self.chains:
             root = chain[0]
-            while chain and not (
-                (waits(chain[-1]) and root not in dropped)
-                or (chain[-1].aside_since is None and root in stay)
-                or chain[-1] in protected
-            ):
-                chain.pop()
+            stays = (
+                x
+                for x in chain
+                if (waits(x) and root not in dropped)
+                or (x.aside_since is None and root in stay)
+                or x in protected
+            )
+            needed = {each.value for x in stays for each in x.line}
+            chain[:] = [x for x in chain if x.value in needed]
         self.chains = list(filter(None, self.chains))
+
+    def add_patch(self, new):
+        new.parent = self.tip(new.step - 1)
+        self.set_aside(new.step - 1)
+        next(chain for chain in self.chains if chain[0] is new.parent.line[0]).append(new)
+
+    def set_aside(self, follows):
+        for saved in itertools.chain(*self.chains):
+            if saved.step > follows and saved.aside_since is None:
+                saved.aside_since = self.num_due
+
+    def tip(self, step):
+        """The newest live save up to `step`."""
+        live = (x for x in itertools.chain(*self.chains) if x.aside_since is None)
+        return max((x for x in live if x.step <= step), key=lambda x: x.value, default=None)
 
     def options(self, *, aside=False):
         """What can be restored, and whether it is exact."""
         found = [(x, True) for x in self.snapshots if not x.damaged]
-        for chain in self.chains:
-            sound = next((n for n, x in enumerate(chain) if x.damaged), len(chain))
-            found += [(x, n == 0) for n, x in enumerate(chain[:sound])]
+        for x in itertools.chain(*self.chains):
+            found += [] if any(each.damaged for each in x.line) else [(x, x.parent is None)]
         return [(x.step, x.value, exact) for x, exact in found if aside or x.aside_since is None]
 
     def best(self):
@@ -109,7 +132,7 @@ class History(RuleBasedStateMachine):
     def __init__(self):
         super().__init__()
         self.root = Path(tempfile.mkdtemp())
-        self.manager, self.mesh, self.value = None, None, 0
+        self.manager, self.mesh, self.value, self.life = None, None, 0, 0
 
     def teardown(self):
         self.stop()
@@ -144,21 +167,47 @@ class History(RuleBasedStateMachine):
         self.stop()
         self.manager = self.make_manager()
         self.report = report = self.restore_with(self.manager, step)
-        self.step, self.first = report.step, True
+        self.step, self.first, self.is_rollback = report.step, True, step is not None
         return report.step, report.extra or 0, report.exact
 
+    def expected_kind(self):
+        """Of the next durable save; "any" where damage or a run of crashes leaves it open."""
+        model, step = self.model, self.step + 1
+        if step % FULL_EVERY == 0:
+            return "full"
+        if any(x.damaged for x in itertools.chain(*model.chains)):
+            return "any"
+        if not self.first:
+            return "patch" if step % PATCH_EVERY == 0 else None
+        root = (tip := model.tip(self.step)) and tip.line[0]
+        if not root or self.is_rollback or root.mesh != self.mesh:
+            return "full"
+        return "patch" if self.life - root.life < 8 else "any"
+
     def save(self):
-        self.step, self.value = self.step + 1, self.value + 1
+        expected, before = self.expected_kind(), self.manager.metrics
+        self.step, self.value, self.life = self.step + 1, self.value + 1, self.life + self.first
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Saving step .* rolls the run back")
             self.manager.save(self.step, small(self.value, self.mesh), extra=self.value)
         self.manager.wait()
-        if self.first or self.step % FULL_EVERY == 0:
-            due = self.step % FULL_EVERY == 0 or (self.first and self.report.source == "fresh")
-            new = Saved(self.step, self.value, due=due, true=not self.report.ever_approximate)
+        after, new = self.manager.metrics, Saved(self.step, self.value)
+        kind = next(
+            (x for x in ("full", "patch") if after[f"{x}/count"] > before[f"{x}/count"]), None
+        )
+        is_owed = not self.first and self.owes_full  # A crash had cut it short.
+        assert kind == "full" if is_owed else expected in (kind, "any")
+        if kind == "full":
+            new.due = self.step % FULL_EVERY == 0 or is_owed
+            new.due |= self.first and self.report.source == "fresh"
+            new.true, new.mesh, new.life = not self.report.ever_approximate, self.mesh, self.life
             self.model.add_full(new, self.step - 1)
-        elif self.step % PATCH_EVERY == 0:
-            self.model.chains[-1].append(Saved(self.step, self.value))
+        elif kind == "patch":
+            self.model.add_patch(new)
+        fulls = [chain[0].step for chain in self.model.chains if chain[0].aside_since is None]
+        self.owes_full = (
+            self.first and kind != "full" and fulls[-1] // FULL_EVERY < self.step // FULL_EVERY
+        )
         earlier = [] if self.first else self.model.snapshots[-1:]
         self.model.snapshots, self.first = [*earlier, Saved(self.step, self.value)], False
 
@@ -288,7 +337,8 @@ class History(RuleBasedStateMachine):
         if found != self.model.best():  # The save is whole or absent.
             self.model = dataclasses.replace(before, snapshots=[])
         self.restart()
-        self.save()  # It ends the clean-up that the crash may have cut short.
+        self.is_rollback, self.manager._schedule.may_patch = True, False
+        self.save()  # In full: that ends the clean-up that the crash may have cut short.
 
 
 @pytest.fixture(autouse=True)
@@ -298,5 +348,8 @@ def no_syncs(monkeypatch):
 
 TestHistory = History.TestCase
 TestHistory.settings = settings(
-    max_examples=15, stateful_step_count=12, suppress_health_check=list(HealthCheck)
+    max_examples=15,
+    stateful_step_count=12,
+    suppress_health_check=list(HealthCheck),
+    phases=[Phase.generate],  # Shrinking a failure takes many minutes.
 )

@@ -18,6 +18,8 @@ from perturbax.launch.supervisor import Supervisor
         "metrics_and_asking",
         "notice_with_a_handler_and_two_managers",
         "a_data_worker_dies_of_the_notice",
+        "a_chain_goes_on",
+        "automatic_intervals",
     ],
 )
 def test_a_script(tmp_path, script):
