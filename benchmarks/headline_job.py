@@ -1,4 +1,4 @@
-"""One rank of a job in `headline.py`: a small transformer, a throttled store, and a checkpointer."""
+"""One rank of a job in `headline.py`: a small transformer, slow storage, and a checkpointer."""
 
 import dataclasses
 import fcntl
@@ -8,11 +8,13 @@ import os
 import struct
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import common
 import jax
 import numpy as np
 import orbax.checkpoint as ocp
+from jax._src import compiler
 from jax.flatten_util import ravel_pytree
 from jax.sharding import Mesh, NamedSharding
 
@@ -64,6 +66,8 @@ def make_model(cache):
     """A template, `init`, a step and the held-out loss. Hosts share out the batch and the state."""
     jax.config.update("jax_compilation_cache_dir", str(cache))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    # On CPU each rank has entries of its own, but JAX lets only rank 0 write any.
+    compiler.distributed = SimpleNamespace(global_state=SimpleNamespace(process_id=0, client=None))
     logging.disable(logging.WARNING)
     mesh, corpus = Mesh(np.array(jax.devices()), ("hosts",)), Corpus.of(common.shakespeare())
     trainer = Trainer(Decoder(corpus.num_symbols))

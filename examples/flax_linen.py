@@ -43,7 +43,6 @@ state = jax.jit(init, out_shardings=shardings)()
 
 with px.Manager(
     directory,
-    full_every=500,
     policy=px.checkpoint.delta(2),
     local_dir=sys.argv[3] if len(sys.argv) > 3 else None,
 ) as manager:

@@ -27,7 +27,7 @@ def train_step(model, optimizer, batch):
 
 
 both = {"model": model, "optimizer": optimizer}
-with px.Manager(directory, full_every=400, policy=px.checkpoint.delta(2)) as manager:
+with px.Manager(directory, policy=px.checkpoint.delta(2)) as manager:
     state, report = manager.restore(nnx.state(both))
     nnx.update(both, state)
     print(f"Starting at {report}")

@@ -31,7 +31,7 @@ def train_step(params, batch):
     return jax.tree.map(lambda x, grad: x - 0.5 * grad, params, jax.grad(loss)(params, *batch))
 
 
-with px.Manager(directory, full_every=500, policy=px.checkpoint.delta(2)) as manager:
+with px.Manager(directory, policy=px.checkpoint.delta(2)) as manager:
     params, report = manager.restore({"w": jnp.zeros((64, 16))})
     if report.source != "fresh":
         # A position belongs to one way of splitting the data among the processes.

@@ -22,7 +22,7 @@ def train_step(state):
 
 state = {"params": jnp.zeros((64, 64)), "momentum": jnp.zeros((64, 64)), "key": jax.random.key(1)}
 
-with px.Manager(directory, full_every=500, policy=px.checkpoint.delta(2)) as manager:
+with px.Manager(directory, policy=px.checkpoint.delta(2)) as manager:
     state, report = manager.restore(state)
     print(f"Starting at {report}")
     for step in range(report.step, num_steps):

@@ -163,9 +163,8 @@ class Judge:
     def _cautions(self, option: Option, everything: list[Option], stock: Stock | None) -> list[str]:
         """What the user may not expect of this choice."""
         request, where, cautions = self._request, self._catalog.where(), []
-        if (request.exact or request.is_lossless) and (
-            option.remains or option.chain[-1]
-        ).stamp.ever_approximate:
+        wants_truth = (request.exact or request.is_lossless) and not request.is_load
+        if wants_truth and (option.remains or option.chain[-1]).stamp.ever_approximate:
             cautions.append(
                 f"Step {option.step} has the very bits that were saved, but the run had been "
                 "through an approximate recovery before. `perturbax inspect` shows if an older "

@@ -26,7 +26,7 @@ class Pacer:
         self._meeting: float | None = None  # Its seconds, until its save is over.
 
     def is_due(self, step: int) -> bool:
-        """Whether to meet, once a step. A lone process need not trust its guess at the step time."""
+        """Whether to meet, once a step. A lone process can go by its own clock too."""
         before, self._step = self._step, step
         self._meeting = self._meeting if step == before else None
         is_late = self._job.peers.size == 1 and time.monotonic() >= self._alarm

@@ -1,5 +1,6 @@
 """A Manager that is given no intervals, or gives them as times, on a real clock."""
 
+import itertools
 import logging
 import threading
 import time
@@ -60,7 +61,7 @@ def test_a_time_as_the_interval(tmp_path):
     with px.Manager(tmp_path, full_every=timedelta(seconds=0.3), keep=None) as job:
         train(job, 0, lambda _: job.metrics["full/count"] >= 4)
     times = [each.time for each in px.history(tmp_path)]
-    assert all(b - a > 0.2 for a, b in zip(times, times[1:], strict=False))
+    assert all(b - a > 0.2 for a, b in itertools.pairwise(times))
     assert job.metrics["plan/full_every"] == 0
 
 

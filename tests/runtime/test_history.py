@@ -184,9 +184,10 @@ def test_slow_storage_holds_up_the_loop_instead_of_filling_memory(tmp_path, monk
 def test_patches_wait_behind_a_first_full_checkpoint_up_to_half_a_state(tmp_path, monkeypatch):
     go, policy = threading.Event(), px.checkpoint.round_robin(1 / 8)
     before_writes(PACK, lambda: go.wait(60), monkeypatch.setattr)
-    state = lambda step: (
-        np.random.default_rng(step).integers(2**30, size=2**16, dtype="i4").view("f4")
-    )
+
+    def state(step):
+        return np.random.default_rng(step).integers(2**30, size=2**16, dtype="i4").view("f4")
+
     with px.Manager(tmp_path, full_every=100, policy=policy, patch_every=1) as manager:
         for step in range(4):  # Each patch is an eighth of the state, which hardly compresses.
             manager.save(step, state(step))
