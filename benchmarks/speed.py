@@ -8,6 +8,7 @@ Saves are timed from the call until durable, taking turns, after one round that 
 import argparse
 import collections
 import contextlib
+import functools
 
 import common
 import jax
@@ -57,7 +58,9 @@ def saves_and_restores(state, folder, rounds):
             timed(times, "Orbax", lambda: plain.restore(plain.latest_step(), args=args))  # noqa: B023
             timed(times, "Full", lambda: full.restore(state)[0])
             for name, manager in chains.items():
-                timed(times, f"Full and 48 of {name}", lambda: manager.restore(state)[0])  # noqa: B023
+                for count in 6, 48:  # The most under automatic intervals, and under `full_every`.
+                    restore = functools.partial(manager.restore, state, step=count)
+                    timed(times, f"Full and {count} of {name}", restore)
         report("Restore", times)
     return state
 

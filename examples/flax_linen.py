@@ -41,11 +41,8 @@ train_step = jax.jit(
 )
 state = jax.jit(init, out_shardings=shardings)()
 
-with px.Manager(
-    directory,
-    policy=px.checkpoint.delta(2),
-    local_dir=sys.argv[3] if len(sys.argv) > 3 else None,
-) as manager:
+local_dir = sys.argv[3] if len(sys.argv) > 3 else None
+with px.Manager(directory, policy=px.checkpoint.delta(2), local_dir=local_dir) as manager:
     state, report = manager.restore(state)
     print(f"Starting at {report}")
     for step in range(report.step, num_steps):
