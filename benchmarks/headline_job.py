@@ -62,6 +62,20 @@ class Job:
             print(*values, file=file)
 
 
+# Ranks are forked from a process that has imported this, so a restart need not do it again.
+CORPUS = Corpus.of(common.shakespeare())
+TRAINER = Trainer(Decoder(CORPUS.num_symbols))
+
+
+def first_state(seed):
+    """The parameters are one flat array."""
+    flat = ravel_pytree(TRAINER.init(seed)["params"])[0]
+    return TRAINER.start(jax.numpy.pad(flat, (0, -len(flat) % NUM_HOSTS)))
+
+
+PARAMS, STATE = jax.eval_shape(TRAINER.init, 0)["params"], jax.eval_shape(first_state, 0)
+
+
 def make_model(cache):
     """A template, `init`, a step and the held-out loss. Hosts share out the batch and the state."""
     jax.config.update("jax_compilation_cache_dir", str(cache))
@@ -69,15 +83,9 @@ def make_model(cache):
     # On CPU each rank has entries of its own, but JAX lets only rank 0 write any.
     compiler.distributed = SimpleNamespace(global_state=SimpleNamespace(process_id=0, client=None))
     logging.disable(logging.WARNING)
-    mesh, corpus = Mesh(np.array(jax.devices()), ("hosts",)), Corpus.of(common.shakespeare())
-    trainer = Trainer(Decoder(corpus.num_symbols))
-    shapes = jax.eval_shape(trainer.init, 0)["params"]
-    leaves, treedef = jax.tree.flatten(shapes)
+    mesh, corpus, trainer = Mesh(np.array(jax.devices()), ("hosts",)), CORPUS, TRAINER
+    leaves, treedef = jax.tree.flatten(PARAMS)
     ends = np.cumsum([x.size for x in leaves])
-
-    def first(seed):
-        flat = ravel_pytree(trainer.init(seed)["params"])[0]
-        return trainer.start(jax.numpy.pad(flat, (0, -len(flat) % NUM_HOSTS)))
 
     def loss(own, tokens):
         parts = jax.numpy.split(jax.lax.all_gather(own, "hosts", tiled=True), ends)
@@ -91,7 +99,7 @@ def make_model(cache):
     mean_loss = jax.jit(split(lambda *args: jax.lax.pmean(loss(*args), "hosts"), jax.P()))
     place = lambda x: NamedSharding(mesh, jax.P("hosts") if x.ndim else jax.P())  # noqa: E731
     put = lambda x: jax.make_array_from_callback(x.shape, place(x), x.__getitem__)  # noqa: E731
-    template = jax.tree.map(lambda x: x.update(sharding=place(x)), jax.eval_shape(first, 0))
+    template = jax.tree.map(lambda x: x.update(sharding=place(x)), STATE)
     shardings, held_out = jax.tree.map(place, template), put(corpus.held_out(HELD_OUT))
     update = jax.jit(
         lambda state, tokens: trainer.update(state, gradient(state["params"], tokens)),
@@ -99,7 +107,7 @@ def make_model(cache):
     )
     return (
         template,
-        jax.jit(first, out_shardings=shardings),
+        jax.jit(first_state, out_shardings=shardings),
         lambda state, n, seed: update(state, put(corpus.batch(n, seed=seed, size=BATCH))),
         lambda state: float(mean_loss(state["params"], held_out)),
     )

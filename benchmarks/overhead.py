@@ -46,7 +46,9 @@ def train(folder, local, megabytes, minutes, start, core):
             if manager:
                 manager.save(step, state)
     found = {"steps": step, "seconds": time.perf_counter() - begin}
-    (folder / f"{bool(manager)}.json").write_text(json.dumps(found | (manager.metrics if manager else {})))
+    (folder / f"{bool(manager)}.json").write_text(
+        json.dumps(found | (manager.metrics if manager else {}))
+    )
 
 
 def main():

@@ -46,19 +46,19 @@ class Forecast(NamedTuple):
     feasible: Any  # Whether each write ends before the next is due.
 
 
-class Patching(NamedTuple):
+class PatchCosts(NamedTuple):
     """What a policy's patches are like."""
 
     share: float  # Of the state's bytes.
     rounding: float  # As in `ROUNDING_COST`.
 
     @classmethod
-    def of(cls, bits: int) -> "Patching":
+    def of(cls, bits: int) -> "PatchCosts":
         return cls((bits + 0.25) / 32, ROUNDING_COST[bits])
 
 
 def forecast(
-    job: Job, *, every: Any, patches: Any, patching: Patching, snapshot_every: Any, tolerate: int
+    job: Job, *, every: Any, patches: Any, patching: PatchCosts, snapshot_every: Any, tolerate: int
 ) -> Forecast:
     """Price a durable save `every` so many steps, with that many `patches` after each full one.
 

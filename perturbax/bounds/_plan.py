@@ -9,7 +9,7 @@ import numpy as np
 
 from perturbax.bounds._checks import number
 from perturbax.bounds._daly import daly_interval, daly_run_time
-from perturbax.bounds._forecast import ROUNDING_COST, Forecast, Job, Patching, forecast
+from perturbax.bounds._forecast import ROUNDING_COST, Forecast, Job, PatchCosts, forecast
 from perturbax.bounds._quantities import seconds, show_time, size
 from perturbax.counts import whole_number
 from perturbax.errors import InputError
@@ -186,7 +186,7 @@ def _choose(job: Job, widths: list[int]) -> Plan:
 
 
 def _forecast(job: Job, *, bits: int, **settings: Any) -> Forecast:
-    return forecast(job, patching=Patching.of(bits), **settings)
+    return forecast(job, patching=PatchCosts.of(bits), **settings)
 
 
 def _search(

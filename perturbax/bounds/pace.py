@@ -1,13 +1,14 @@
 """The intervals that a running Manager chooses: the planner's model, on what it has measured."""
 
+import dataclasses
 from typing import NamedTuple
 
 import numpy as np
 
-from perturbax.bounds._forecast import Job, Patching, forecast
+from perturbax.bounds._forecast import Job, PatchCosts, forecast
 from perturbax.bounds._quantities import seconds, show_time
 
-__all__ = ["Measured", "Pace", "Patching", "choose_pace", "seconds", "show_time"]
+__all__ = ["Measured", "Pace", "PatchCosts", "choose_pace", "seconds", "show_time"]
 
 # A restore replays at most so many patches, which together have at most this share of the state.
 _MOST_PATCHES, _MOST_SHARE = 6, 0.45
@@ -55,7 +56,7 @@ def choose_pace(
     """The intervals that lose least time, and hold up the loop for at most `max_overhead` of it.
 
     Args:
-        rounding: As in `Patching`; None without a policy.
+        rounding: As in `PatchCosts`; None without a policy.
         patch_every: Seconds, if that interval is given; likewise `snapshot_every`.
     """
     m, job = measured, _as_job(measured)
@@ -70,10 +71,12 @@ def choose_pace(
     for tolerate in [1] if snapshot_every else range(1 + with_snapshots):
         often = _steps(m, snapshot_every, 24)[None, None] if tolerate else every
         grid = {"every": every, "patches": patches, "snapshot_every": often}
+        # Every durable save shares its capture with a snapshot, if there are any.
+        priced = dataclasses.replace(job, full_pause=0.0, patch_pause=0.0) if tolerate else job
         found = forecast(
-            job, patching=Patching(m.patch_share, rounding or 0.0), tolerate=tolerate, **grid
+            priced, patching=PatchCosts(m.patch_share, rounding or 0.0), tolerate=tolerate, **grid
         )
-        paused = 1 - 1 / (1 + m.pause / work + tolerate * m.pause / (often * m.step))
+        paused = 1 - 1 / (1 + m.pause / (np.minimum(every, often) * m.step))
         is_free = not tolerate or bool(snapshot_every)
         keeps_up = fits & (is_free | ((often <= every) & (often * m.step >= m.snapshot_write)))
         effort = (1 + patches / 2) / (every * (patches + 1)) + tolerate / (2 * often)

@@ -43,7 +43,10 @@ def _reprieve(history: History, kept: set[Name], keep: int) -> set[Name]:
     if not fulls or fulls[0].counts:
         return set()
     surplus = {record.name for record in fulls if record.counts} - kept
-    if steps := sorted(name.step for name in surplus):
+    # A chain that got patches beside a later full checkpoint was spared for that, not by `keep`.
+    newest = next(record.name for record in fulls if record.counts) if surplus else fulls[0].name
+    spared = {chain[0].name for name, chain in history.chains.items() if name > newest}
+    if steps := sorted(name.step for name in surplus - spared):
         _log.warning(
             "With keep=%d, the next full checkpoint that falls due removes the steps %s. To save "
             "them, stop this job and pass keep=None, or the `keep` that the run had.",

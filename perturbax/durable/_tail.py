@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from msgspec import Struct, msgpack
 
+from perturbax.durable import _places
 from perturbax.durable._history import History
 from perturbax.durable._patchers import Patcher
 from perturbax.durable._read import ChainReader, Route
@@ -22,6 +23,7 @@ class Tail(Struct, frozen=True):
     layout: str  # A digest of its schema and its blocks.
     full_step: int  # Of the run's newest full checkpoint, which need not be the chain's,
     full_time: float  # and when that was saved.
+    is_hidden: bool  # Whether its job died before it could show it to plain Orbax.
 
     def fits(self, schema: Schema, patcher: Patcher) -> bool:
         coding = self.route.entries[-1].coding
@@ -33,13 +35,17 @@ def find_tail(store: Store, history: History, chain: Sequence[Record]) -> Tail |
     later = [epoch for epoch in history.listing.epochs if epoch > chain[0].name.epoch]
     if len(later) >= _MOST_WRITERS or any(record.version == 1 for record in chain):
         return None
-    route, newest = Route.of(store, chain), history.fulls[0].stamp
+    route, newest = Route.of(store, chain), history.fulls[0]
     try:
         index = ChainReader(store, route).index
+        label = _places.read_label(store, newest.name.step)
     except (DamageError, OSError):  # If the recovery needs this file, it will say so.
         return None
-    blocks = index.blocks
-    return blocks and Tail(route, _digest(index.schema, blocks), newest.step, newest.time)
+    if index.blocks is None:
+        return None
+    is_hidden = label != newest.name
+    layout = _digest(index.schema, index.blocks)
+    return Tail(route, layout, newest.stamp.step, newest.stamp.time, is_hidden)
 
 
 def _digest(schema: Schema, blocks: StoredBlockMap) -> str:

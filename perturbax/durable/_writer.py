@@ -21,6 +21,7 @@ from perturbax.cluster import Members, Peers
 from perturbax.durable import _chunks, _keys, _places
 from perturbax.durable._catalog import Catalog, Listing
 from perturbax.durable._cleanup import Cleaner, Removal
+from perturbax.durable._history import History
 from perturbax.durable._patchers import Patcher
 from perturbax.durable._retention import Keep
 from perturbax.durable._view import Outline
@@ -29,6 +30,7 @@ from perturbax.errors import InputError, StorageError, SupersededError
 from perturbax.formats import Capture, Name, PatchHeader, Record, Schema, Stamp, digest, frame
 
 _log = logging.getLogger("perturbax")
+_HOUR = 3600
 
 
 @dataclasses.dataclass
@@ -59,8 +61,16 @@ class Writer:
     """
 
     def __init__(
-        self, catalog: Catalog, members: Members, epoch: str, keep: Keep, *, with_snapshots: bool
+        self,
+        catalog: Catalog,
+        members: Members,
+        epoch: str,
+        keep: Keep,
+        *,
+        with_snapshots: bool,
+        is_automatic: bool = False,
     ) -> None:
+        self._is_automatic = is_automatic
         self.epoch, self._catalog = epoch, catalog
         self._peers, self._patch_peers = map(members.peers.fork, ("durable", "patches"))
         self._hosts = members.names if with_snapshots else ()
@@ -113,7 +123,9 @@ class Writer:
             self._plain_steps = (
                 tuple(x.step for x in history.plain) if thorough else self._plain_steps
             )
-            num_counted = history.num_counted + counts
+            num_counted = history.num_counted + (
+                counts and self._ages_the_rest(history, capture.stamp)
+            )
             aside = {x: num_counted for x in history.records if x.step > follows and x < name}
             old = next((r for r in history.fulls if r.name.step == name.step), None)
             stamp, same = capture.stamp, old if repeats else None
@@ -219,6 +231,16 @@ class Writer:
 
         if unfinished := peers.lead(purpose, self._guarded(name, mark), list[Removal]):
             self._tidy(lambda: self._cleaner.remove(unfinished))
+
+    def _ages_the_rest(self, history: History, stamp: Stamp) -> bool:
+        """Whether a checkpoint that counts brings what waits for `keep` of them nearer its end.
+
+        Automatic ones may come every second, so of those only one in each hour of training does.
+        """
+        counted = next((r.stamp.tally for r in history.fulls if r.counts), None)
+        if not (self._is_automatic and counted and stamp.tally and stamp.tally.cause == "due"):
+            return True
+        return stamp.tally.up // _HOUR != counted.up // _HOUR
 
     def _check_free(self, step: int, listing: Listing) -> None:
         store, folder = self._catalog.store, _keys.step_folder(step)

@@ -4,12 +4,15 @@ import contextlib
 import logging
 import time
 import warnings
+from collections.abc import Mapping
 
+from perturbax.durable import Writer
 from perturbax.errors import InputError
 from perturbax.formats import Allow, Schema, match_template
 from perturbax.layout.leaves import Leaf
 from perturbax.runtime._arrays import Arrays
 from perturbax.runtime._saver import Latest
+from perturbax.runtime._settings import Interval
 
 _log = logging.getLogger("perturbax")
 _LEAST_PAUSES = 3  # And a second in all, before their share of the time is judged.
@@ -57,8 +60,10 @@ class Advice:
                 step,
             )
 
-    def paused(self, seconds: float) -> None:
-        """Note a save under intervals that the script has fixed. A process's first is no guide."""
+    def paused(self, seconds: float, intervals: Mapping[str, Interval]) -> None:
+        """Note a save. A process's first is no guide to the rest."""
+        if not (given := [f"{level}_every={x}" for level, x in intervals.items() if x]):
+            return
         now = time.monotonic()
         if self._began is None:
             self._began = now
@@ -68,9 +73,18 @@ class Advice:
         if self._pauses >= _LEAST_PAUSES and self._paused >= 1 and share > 0.1 and self._may_warn:
             self._may_warn = False
             _log.warning(
-                "Saving has taken %.0f%% of this job's time. Save less often, or leave out the "
-                "intervals, and they are chosen to take at most `max_overhead`.",
-                100 * share,
+                "Saving has taken %.0f%% of this job's time, with %s. Save less often, or leave "
+                "out all intervals, and they are chosen to take at most `max_overhead`.",
+                *(100 * share, ", ".join(given)),
+            )
+
+    def ended(self, step: int | None, writer: Writer | None) -> None:
+        """Note the end of a job with automatic intervals, whose last `save` was of `step`."""
+        if step is not None and writer and writer.last and writer.last.step < step:
+            _log.warning(
+                "The job ended at step %d, but durable storage has step %d. Pass force=True to "
+                "the last `save`.",
+                *(step, writer.last.step),
             )
 
     def _check_dtypes(self, step: int, schema: Schema) -> None:

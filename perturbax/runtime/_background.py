@@ -39,7 +39,9 @@ class Background:
         """Those that have work."""
         return {kind for kind, _ in self._unfinished()}
 
-    def submit(self, kind: str, step: int, job: _Job, after: Callable[[], object] = int) -> None:
+    def submit(
+        self, kind: str, step: int, job: _Job, after: Callable[[], object] = lambda: None
+    ) -> None:
         """Run `job` once `after` has returned. That wait does not count as its time."""
         future = self._threads[kind].submit(self._run, kind, step, job, after)
         self._jobs = [*self._unfinished(), (kind, future)]

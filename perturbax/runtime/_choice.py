@@ -57,7 +57,8 @@ def choose(options: Sequence[Option], patch_every: int | None, step: int | None)
     """The newest option, or an exact one that is at most a patch interval older.
 
     What is set aside counts only if its `step` is asked for, and no live save has that step.
-    Without `patch_every`, the interval is that before the newest option's last patch.
+    Without `patch_every`, it may be older by what the newest option's rounding is likely to cost: a
+    quarter of the steps before its last patch.
     """
     options = [option for option in options if step in (None, option.step)]
     options = [x for x in options if not x.is_aside] or (options if step is not None else [])
@@ -66,7 +67,7 @@ def choose(options: Sequence[Option], patch_every: int | None, step: int | None)
     newest = max(options, key=lambda option: option.age)
     if patch_every is None:
         steps = [record.name.step for record in newest.chain[-2:]]
-        patch_every = steps[-1] - steps[0] if steps else 0
+        patch_every = (steps[-1] - steps[0]) // 4 if steps else 0
     close = [o for o in options if o.exact and 0 <= newest.step - o.step <= patch_every]
     return max(close, key=lambda option: option.age, default=newest)
 

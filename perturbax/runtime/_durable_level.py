@@ -110,6 +110,8 @@ class DurableLevel:
 
     def busy(self) -> set[str]:
         patching, writing, chain = self._patching, self.background.kinds, self._chain
+        if isinstance(self._settings.patch_every, int) and not patching.is_reading:
+            return writing & {"full"}  # The loop waits for such patches in any case.
         if patching.is_busy:
             return {"full", "patch"} | (set() if patching.is_reading else {"snapshot"})
         is_open = chain is not None and patching.added_to(chain).root is not None

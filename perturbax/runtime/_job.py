@@ -100,4 +100,5 @@ class Job:
             epoch,
             self.settings.keep,
             with_snapshots=bool(self.snapshots),
+            is_automatic=self.settings.full_every is None,
         )

@@ -301,6 +301,7 @@ class Manager:
             last_full=tail.full_step if tail else None,
             is_changed=bool(report.cast or report.missing or report.unused),
         )
+        self._schedule.owes_full |= bool(tail and tail.is_hidden)
         if self._pacer:
             self._pacer.restart(max(decision.stamp.time - tail.full_time, 0) if tail else 0.0)
 
@@ -311,7 +312,7 @@ class Manager:
             lookout.passed(step, is_final=False)
             with lookout.quiet():
                 agenda = self._pacer.meet(step)
-            schedule.called = step, agenda.levels
+            schedule.called = agenda.levels
             schedule.may_patch &= agenda.may_patch
         return schedule.due(step, force=force, ending=ending)
 
@@ -329,8 +330,8 @@ class Manager:
         self._metrics.paused(due.step, now - start)
         pause = self._pacer.saved(due, now - ready) if self._pacer else now - ready
         job.account.paused(pause)
-        if job.settings.full_every is not None and job.peers.rank == 0:
-            self._advice.paused(pause)
+        if job.peers.rank == 0:
+            self._advice.paused(pause, job.settings.intervals)
         return due
 
     def _join(self) -> _Joined:
@@ -363,6 +364,12 @@ class Manager:
             elif not is_failing:
                 joined.lookout.take_leave()
             joined.saver.wait()
+            if (
+                not is_failing
+                and joined.job.settings.full_every is None
+                and not joined.job.peers.rank
+            ):
+                self._advice.ended(self._schedule.last, joined.job.durable.writer)
         finally:
             joined.saver.close()
             self._joined = self._given = self._pacer = None

@@ -16,7 +16,8 @@ class Pacer:
 
     def __init__(self, job: Job, metrics: Metrics) -> None:
         self._job, self._metrics, self._tuner = job, metrics, Tuner(job.settings)
-        self._paused, self._unused = 0.0, {"patch": 0, "snapshot": 0}
+        self._unused = {"patch": 0, "snapshot": 0}
+        self._paused, self._is_automatic = 0.0, False  # As in a `Reading`; whether its save is.
         self.restart(0.0)
 
     def restart(self, full_age: float) -> None:
@@ -28,7 +29,6 @@ class Pacer:
     def is_due(self, step: int) -> bool:
         """Whether to meet, once a step. A lone process can go by its own clock too."""
         before, self._step = self._step, step
-        self._meeting = self._meeting if step == before else None
         is_late = self._job.peers.size == 1 and time.monotonic() >= self._alarm
         return step != before and (step >= self._next or step < before or is_late)
 
@@ -50,7 +50,8 @@ class Pacer:
         now = time.monotonic()
         self._next, self._alarm = agenda.next_step, now + agenda.wait
         self._meeting = now - start if agenda.levels else None
-        self._paused += now - start
+        self._paused = now - start
+        self._is_automatic = any(job.settings.intervals[x] is None for x in agenda.levels)
         metrics.met(now - start)
         return agenda
 
@@ -65,5 +66,5 @@ class Pacer:
         meeting, self._meeting = self._meeting, None
         if meeting is None:
             return pause
-        self._paused += pause
+        self._paused += pause * self._is_automatic
         return pause + meeting

@@ -64,13 +64,7 @@ class Patching:
 
     def start(self, begin: Callable[[], None]) -> None:
         """Move the references to a new chain, whose patches will wait for its full checkpoint."""
-        self._handover = None
-
-        def run() -> None:
-            self._error = None
-            self._guarded(begin)
-
-        self._newest = self._thread.submit(run)
+        self._handover, self._newest = None, self._thread.submit(self._begin, begin)
 
     def start_later(self, old: Chain, new: Chain, begin: Callable[[], None], wait: float) -> None:
         """As `start`, but only at `hand_over`. For `wait` seconds, patches wait for that."""
@@ -87,8 +81,9 @@ class Patching:
         """Move the references to the end of a stored chain, or else give that up."""
         assert chain.patcher is not None
         patcher, entries = chain.patcher, heritage.tail.route.entries
-        route, held = heritage.tail.route, [heritage.pieces] * (heritage.schema == schema)
-        begin, must_read = patcher.start(state), not any(held)
+        route, begin = heritage.tail.route, patcher.start(state)
+        must_read = heritage.pieces is None or heritage.schema != schema
+        held = [] if must_read else [heritage.pieces]  # Let go of as soon as they are used.
         wanted: list[list[Box]] = [[] for _ in schema.leaves]
         for i, n in sorted(set(patcher.shards(starting=True))):
             wanted[i].append(schema.leaves[i].box(n))
@@ -118,17 +113,25 @@ class Patching:
         self, newest: Chain, make: Callable[[], _T]
     ) -> tuple[Callable[[], Chain], Callable[[], _T]]:
         """Returns what waits for the chain that the patch is of, and what waits for the patch."""
-        handover = self._handover
-
-        def choose() -> Chain:
-            return self._choose(handover) if handover else newest
+        handover, chosen = self._handover, concurrent.futures.Future[Chain]()
 
         def update() -> list[_T]:
+            """One job, so that the references cannot move between the choice and the patch."""
+            try:
+                chosen.set_result(chain := self._choose(handover) if handover else newest)
+            except Exception as error:
+                self._error = error
+                chosen.set_exception(error)
+                raise
             if self._error:
                 raise self._error
-            if (chain := chosen.result()).is_settled.is_set() and not chain.root:
+            if chain.is_settled.is_set() and not chain.root:
                 return []
-            return [self._guarded(make, again=True)]  # type: ignore
+            try:
+                return [make()]
+            except Exception as error:
+                self._error = error
+                raise
 
         def wait_for_chain() -> Chain:
             (chain := chosen.result()).is_settled.wait()
@@ -136,7 +139,6 @@ class Patching:
                 raise self._error
             return chain
 
-        chosen = self._thread.submit(choose)
         self._newest = made = self._thread.submit(update)
         return wait_for_chain, lambda: made.result().pop()
 
@@ -167,14 +169,12 @@ class Patching:
     def _switch(self, handover: _Handover) -> None:
         start, handover.start = handover.start, None
         if start:
-            self._guarded(start)
+            self._begin(start)
 
-    def _guarded(self, call: Callable[[], _T], *, again: bool = False) -> _T | None:
-        """Keeps an error for the patches that follow, and raises it `again` if asked."""
+    def _begin(self, start: Callable[[], None]) -> None:
+        """Set the references anew. An error is kept for the patches that follow."""
         try:
-            return call()
+            start()
+            self._error = None
         except Exception as error:
             self._error = error
-            if again:
-                raise
-            return None

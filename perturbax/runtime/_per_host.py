@@ -26,10 +26,12 @@ class PerHost(Generic[_T]):
     value: _T
 
     def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, _T]], None]:
+        """For JAX, to which it is a pytree."""
         return [(jax.tree_util.GetAttrKey(PER_HOST), self.value)], None
 
     @classmethod
     def tree_unflatten(cls, _: None, children: Sequence[_T]) -> Self:
+        """For JAX."""
         return cls(*children)
 
 

@@ -34,7 +34,7 @@ class Schedule:
     may_patch: bool = False  # Whether the first save may go on with the chain that was restored.
     is_changed: bool = False  # Whether what was restored is not what was saved.
     owes_full: bool = False  # Whether one that fell due before the restart was never finished.
-    called: tuple[int, frozenset[str]] = (-1, frozenset())  # A step, and what the clock has due.
+    called: frozenset[str] = frozenset()  # What is due by the clock, until it is saved.
 
     def restart(
         self,
@@ -48,7 +48,7 @@ class Schedule:
         self.restored, self.reached, self.last = restored, reached, None
         self.may_patch, self.is_changed = last_full is not None, is_changed
         self.owes_full = self.may_patch and _passes(self.settings.full_every, last_full, reached)
-        self.called = -1, frozenset()
+        self.called = frozenset()
 
     def due(self, step: int, *, force: bool = False, ending: bool = False) -> Due:
         """A level is due when `step` reaches or passes a multiple of its interval, or is `called`.
@@ -57,7 +57,7 @@ class Schedule:
             force: The script wants a full checkpoint.
             ending: So does a preemption notice. Like a restart's, that one does not count.
         """
-        last, called = self.last, self.called[1] if self.called[0] == step else ()
+        last, called = self.last, self.called
         before = self.restored if last is None else last
         levels = {
             level
@@ -89,7 +89,7 @@ class Schedule:
     def saved(self, step: int, *, in_full: bool) -> None:
         self.last = self.reached = step
         self.owes_full &= not in_full
-        self.called = -1, frozenset()
+        self.called = frozenset()
 
 
 def _passes(interval: Interval, before: int | None, step: int) -> bool:

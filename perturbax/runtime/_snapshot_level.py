@@ -45,6 +45,7 @@ class SnapshotLevel:
         self.link, self.taker = link, Taker(folder, members, link)
         self.background = Background("snapshots", metrics)
         self._is_suspended = False  # For lack of room. Each full checkpoint looks again.
+        self._is_by_steps = isinstance(settings.snapshot_every, int)
         self._members, self._durable = members, durable
         self._placed: tuple[StateLayout, Placement] | None = None
         self._has_room_for: StateLayout | None = None
@@ -81,7 +82,9 @@ class SnapshotLevel:
         return due._replace(snapshot=False)
 
     def busy(self) -> set[str]:
-        return {"full", "patch", "snapshot"} if self.background.kinds else set()
+        if self._is_by_steps or not self.background.kinds:  # The loop waits for those in any case.
+            return set()
+        return {"full", "patch", "snapshot"}
 
     def shards(self, due: Due, layout: StateLayout) -> Shards:
         return self.taker.shards(self._placed[1]) if due.snapshot and self._placed else ()

@@ -5,17 +5,19 @@ It reads no clock and talks to nobody.
 
 from collections.abc import Collection, Mapping
 from datetime import timedelta
+from math import inf
 
 from msgspec import Struct
 
 from perturbax.formats import Tally
+from perturbax.runtime._budget import Budget
 from perturbax.runtime._settings import ManagerSettings
 from perturbax.runtime._tuner import Tuner
 
 _EARLY = 0.04  # A level is due this share of its interval before its time,
 _ALONG = 0.25  # or this share, if it can share the capture of another.
-_SAVED_UP = 4  # The most pauses' worth of `max_overhead` that can be put by.
 _GROWTH = 3  # A guess at the step time is trusted for so many times the steps that it is from.
+_TRUSTED = 8  # The steps that an earlier job's step time counts for.
 _QUICKEST_WRITE = 0.01
 
 
@@ -24,7 +26,7 @@ class Reading(Struct, array_like=True):
 
     busy: set[str]  # The levels that could not take a save without waiting.
     num_patches: int  # In the chain that the next would go on.
-    paused: float  # Seconds so far, in meetings and the saves that they called for.
+    paused: float  # Seconds in the last meeting, and in the automatic save that it called for.
     costs: dict[str, float]
 
     @classmethod
@@ -48,20 +50,49 @@ class Agenda(Struct, array_like=True):
     figures: dict[str, float] = {}  # Of the plan.
 
 
+class _StepTime:
+    """The seconds that a step takes, from the spans between meetings. Older ones fade."""
+
+    def __init__(self, step: int, now: float, inherited: float | None) -> None:
+        self._step, self._time = step, now
+        self.num_steps = _TRUSTED if inherited else 0  # That it is known from.
+        self._steps, self._seconds = float(self.num_steps), self.num_steps * (inherited or 0.0)
+
+    @property
+    def seconds(self) -> float:
+        return max(self._seconds / max(self._steps, 1), 1e-9)
+
+    def note(self, step: int, now: float, paused: float) -> float:
+        """Returns the length of the span that ends now."""
+        steps, elapsed, self._step, self._time = step - self._step, now - self._time, step, now
+        if steps > 0:
+            fade = 0.5 * (self.num_steps > 1)  # A first span is mostly the first save.
+            self._steps = fade * self._steps + steps
+            self._seconds = fade * self._seconds + max(elapsed - paused, 0)
+            self.num_steps += steps
+        return elapsed
+
+    def steps_in(self, seconds: float) -> int:
+        return max(min(round(seconds / self.seconds), _GROWTH * self.num_steps), 1)
+
+
 class Timetable:
     """For one job, from its first save on.
 
     Args:
-        full_age: The seconds of training in the chain that the job may go on with.
+        full_age: The seconds of training since the newest full checkpoint, if the job may go on
+            with a chain.
     """
 
     def __init__(self, settings: ManagerSettings, tuner: Tuner, full_age: float = 0.0) -> None:
-        self._settings, self._tuner, self._full_age = settings, tuner, full_age
-        self._automatic = {level for level, x in settings.intervals.items() if x is None}
+        self._tuner, self._full_age, intervals = tuner, full_age, settings.intervals.items()
+        self._automatic = {level for level, x in intervals if x is None}
+        self._given = {
+            level: x.total_seconds() for level, x in intervals if isinstance(x, timedelta)
+        }
+        self._budget, self._pace = Budget(settings.max_overhead), _StepTime(0, 0.0, None)
         self._last: dict[str, float] = {}  # When each level was last saved.
-        self._mark: tuple[int, float, float] | None = None  # The last meeting's step, time, pauses.
-        self._steps = self._seconds = 0.0  # Sums that fade, whose ratio is the step time.
-        self._num_steps, self._credit = 0, 0.0
+        self._blocked: dict[str, float] = {}  # Since when each has been due and busy.
 
     def saved(self, levels: Collection[str], now: float) -> None:
         if not self._last:
@@ -71,63 +102,44 @@ class Timetable:
     def decide(self, step: int, now: float, seen: Reading, tally: Tally) -> Agenda:
         if not self._last:
             return self._open(step, now, seen, tally)
-        step_time = self._measure(step, now, seen)
-        every = {
-            level: x.total_seconds()
-            for level, x in self._settings.intervals.items()
-            if isinstance(x, timedelta)
-        }
-        costs, most, pause, figures = seen.costs, None, 0.0, {}
+        elapsed = self._pace.note(step, now, seen.paused)
+        every, most, pause, figures = dict(self._given), None, 0.0, {}
         if self._automatic:
             # While the first is being written, all that is known is that it takes longer than this.
-            writing = max(now - self._last["full"], _QUICKEST_WRITE) * ("full" in seen.busy)
-            costs = {"full": writing or _QUICKEST_WRITE} | costs
-            measured, pace = self._tuner.plan(step_time, costs, tally)
+            writing = (now - self._last["full"]) * ("full" in seen.busy)
+            costs = {"full": max(writing, _QUICKEST_WRITE)} | seen.costs
+            measured, pace = self._tuner.plan(self._pace.seconds, costs, tally)
             every |= {level: x for level in self._automatic if (x := getattr(pace, level))}
             most, pause, figures = pace.most_patches, measured.pause, self._tuner.figures()
-            self._credit = min(self._credit, _SAVED_UP * pause)
-            if "full" in seen.costs:
+            self._budget.note(elapsed, seen.paused, pause)
+            if "full" in seen.costs and self._pace.num_steps > _TRUSTED:
                 self._tuner.explain(step, tally)
 
         times = self._times(every, self._last, seen, most, now)
-        levels = self._choose(times, every, seen.busy, now, step_time)
+        levels = self._choose(times, every, seen.busy, now)
+        self._blocked = {
+            x: self._blocked.get(x, now) for x in seen.busy if times.get(x, inf) <= now
+        }
+        if levels & self._automatic:
+            self._budget.spend(now, pause)
+        if "full" in levels and seen.costs.get("full", 0) < every.get("patch", 0):
+            self._last["patch"] = now  # It will be durable before a patch is due.
         last = self._last | dict.fromkeys(levels, now)
-        if "full" in levels and costs.get("full", 0) < every.get("patch", 0):
-            last["patch"] = self._last["patch"] = now  # It will be durable before a patch is due.
-        after = Reading(seen.busy | levels, seen.num_patches + ("patch" in levels), 0.0, costs)
+        after = Reading(seen.busy | levels, seen.num_patches + ("patch" in levels), 0, seen.costs)
         times = self._times(every, last, after, most, now)
-        for level in times:
-            times[level] = max(times[level], self._free_at(level, after, last, now))
-            if level in self._automatic:
-                owed = pause * (1 + bool(levels)) - self._credit
-                times[level] = max(times[level], now + owed / self._settings.max_overhead)
-        wait = min(times.values()) - now
-        ahead = min(round(wait / step_time), _GROWTH * self._num_steps)
-        return Agenda(frozenset(levels), step + max(ahead, 1), wait, figures=figures)
+        wait = min(max(times[x], self._ready_at(x, after, last, now)) for x in times) - now
+        return Agenda(frozenset(levels), step + self._pace.steps_in(wait), wait, figures=figures)
 
     def _open(self, step: int, now: float, seen: Reading, tally: Tally) -> Agenda:
         """The first save is due in any case. The run's last job may have left its costs."""
-        may_patch = True
-        if "patch" in self._automatic and {"full", "step"} <= seen.costs.keys():
-            pace = self._tuner.plan(max(seen.costs["step"], 1e-9), seen.costs, tally)[1]
-            may_patch = pace.patch > 0 and seen.num_patches < pace.most_patches
-        elif "patch" in self._automatic:
-            may_patch = seen.num_patches == 0
-        self._mark = step, now, seen.paused
-        return Agenda(frozenset(), step + 1, may_patch=may_patch)
-
-    def _measure(self, step: int, now: float, seen: Reading) -> float:
-        """Take in the time since the last meeting, and return the seconds of a step."""
-        assert self._mark is not None
-        (before, then, paused), self._mark = self._mark, (step, now, seen.paused)
-        elapsed, paused = now - then, seen.paused - paused
-        self._credit += self._settings.max_overhead * elapsed - paused
-        if step > before:
-            fade = 0.5 * (self._num_steps > 1)  # The first span has the first save in it.
-            self._steps = fade * self._steps + step - before
-            self._seconds = fade * self._seconds + max(elapsed - paused, 0)
-            self._num_steps += step - before
-        return max(self._seconds / max(self._steps, 1), 1e-9)
+        self._pace = _StepTime(step, now, seen.costs.get("step"))
+        may_patch, wait = "patch" not in self._automatic or not seen.num_patches, 0.0
+        if self._automatic and {"full", "step"} <= seen.costs.keys():
+            pace = self._tuner.plan(self._pace.seconds, seen.costs, tally)[1]
+            wait = min(filter(None, [pace.full, pace.patch, pace.snapshot, *self._given.values()]))
+            if "patch" in self._automatic:
+                may_patch = pace.patch > 0 and seen.num_patches < pace.most_patches
+        return Agenda(frozenset(), step + self._pace.steps_in(wait), wait, may_patch)
 
     def _times(
         self,
@@ -150,26 +162,20 @@ class Timetable:
         return times
 
     def _choose(
-        self,
-        times: Mapping[str, float],
-        every: Mapping[str, float],
-        busy: set[str],
-        now: float,
-        step_time: float,
+        self, times: Mapping[str, float], every: Mapping[str, float], busy: set[str], now: float
     ) -> set[str]:
-        free = {
-            x for x in times if x not in busy and (self._credit >= 0 or x not in self._automatic)
-        }
-        levels = {x for x in free if times[x] <= now + max(_EARLY * every[x], step_time / 2)}
-        if levels:
-            along = free & self._automatic
+        soon = {x: now + max(_EARLY * every[x], self._pace.seconds / 2) for x in times}
+        free = times.keys() - busy
+        free -= {x for x in free & self._automatic if soon[x] < self._budget.opens}
+        if levels := {x for x in free if times[x] <= soon[x]}:
+            along = (times.keys() - busy) & self._automatic
             levels |= {x for x in along if x == "snapshot" or times[x] <= now + _ALONG * every[x]}
         return levels - {"patch"} if "full" in levels else levels
 
-    def _free_at(self, level: str, seen: Reading, last: Mapping[str, float], now: float) -> float:
-        """When to look again at a level. The longer it is overdue, the less often."""
+    def _ready_at(self, level: str, seen: Reading, last: Mapping[str, float], now: float) -> float:
+        """When a level may next be able to save. The longer it is held up, the later to look."""
+        ready = self._budget.opens if level in self._automatic else now
         if level not in seen.busy:
-            return now
-        # It waits for its own last save, or else for the newest, whose work is soon done.
-        end = last[level] + seen.costs.get(level, 0)
-        return max(end, now + (now - max(last.values())) / 8)
+            return ready
+        again = now + (now - self._blocked.get(level, now)) / 2
+        return max(ready, again, last[level] + seen.costs.get(level, 0))

@@ -5,7 +5,7 @@ import math
 from collections.abc import Mapping
 from datetime import timedelta
 
-from perturbax.bounds.pace import Measured, Pace, Patching, choose_pace, show_time
+from perturbax.bounds.pace import Measured, Pace, PatchCosts, choose_pace, show_time
 from perturbax.checkpoint.policy import settings_of
 from perturbax.formats import Tally
 from perturbax.runtime._account import estimate_failures
@@ -66,7 +66,7 @@ class Tuner:
         found = {f"{level}_every": round(getattr(pace, level) / m.step) for level in _NAMES}
         found |= {"mtbf": m.mtbf, "step_seconds": m.step, "pause_seconds": m.pause}
         found |= {"write_seconds": m.full_write, "overhead": pace.paused, "time_lost": pace.lost}
-        return {f"plan/{key}": value for key, value in found.items()}
+        return {f"plan/{key}": float(value) for key, value in found.items()}
 
     def explain(self, step: int, tally: Tally) -> None:
         """Log the plan, if it is much unlike the last one that was logged."""
@@ -75,31 +75,33 @@ class Tuner:
         if self._logged and not _differ(pace[:3], self._logged[:3], _NEWS):
             return
         self._logged, figures = pace, self.figures()
+        levels = self._settings.intervals
         saves = [
-            f"{_NAMES[level]} every {figures[f'plan/{level}_every']:,} steps ({show_time(every)})"
-            if (every := getattr(pace, level))
-            else f"never {_NAMES[level]}, which would not pay"
-            for level in self._settings.intervals
+            f"{_NAMES[x]} every {show_time(every)} (steps: {figures[f'plan/{x}_every']:,.0f})"
+            for x in levels
+            if (every := getattr(pace, x))
         ]
+        unused = " or ".join(_NAMES[x] for x in levels if not getattr(pace, x))
         line = (
-            f"Saving {', '.join(saves)}: a step takes {show_time(m.step)}, a save pauses for "
-            f"{show_time(m.pause)}, a full checkpoint is written in {show_time(m.full_write)}, and "
-            f"a failure is expected every {show_time(m.mtbf)} ({tally.failures} so far). The run "
-            f"has lost {show_time(tally.saving)} to saving, {show_time(tally.restarting)} to "
-            f"restarting and {show_time(tally.repeating)} to repeating work."
+            f"Saving {', '.join(saves)}{f'; {unused} would not pay' * bool(unused)}. A step takes "
+            f"{show_time(m.step)}, a save pauses for {show_time(m.pause)}, a full checkpoint is "
+            f"written in {show_time(m.full_write)}, and a failure is expected every "
+            f"{show_time(m.mtbf)} ({tally.failures} so far). The run has lost "
+            f"{show_time(tally.saving)} to saving, {show_time(tally.restarting)} to restarting and "
+            f"{show_time(tally.repeating)} to repeating work."
         )
         fields = {key.removeprefix("plan/"): value for key, value in figures.items()}
         _log.info(line, extra={"perturbax": {"event": "plan", "step": step, **fields}})
 
 
-def _expected_of(settings: ManagerSettings) -> Patching:
+def _expected_of(settings: ManagerSettings) -> PatchCosts:
     assert settings.policy is not None
     policy = settings_of(settings.policy)
     if settings.is_lossless:
-        return Patching(_LOSSLESS_SHARE, 0.0)
-    share, rounding = Patching.of(policy.bits) if policy.bits else (1.0, 0.0)
+        return PatchCosts(_LOSSLESS_SHARE, 0.0)
+    share, rounding = PatchCosts.of(policy.bits) if policy.bits else (1.0, 0.0)
     # What a patch leaves out is older by half of a round through all blocks, or of a chain.
-    return Patching(share * policy.fraction, rounding + min((1 / policy.fraction - 1) / 2, 3))
+    return PatchCosts(share * policy.fraction, rounding + min((1 / policy.fraction - 1) / 2, 3))
 
 
 def _differ(these: tuple[float, ...], those: tuple[float, ...], factor: float) -> bool:

@@ -104,5 +104,6 @@ def test_any_number_of_infinities_can_turn_finite(tmp_path):
 
 def test_a_lossless_manager_takes_no_approximate_state(tmp_path):
     run(tmp_path, delta(2), list(normal(0, 4, 8, 256)))
-    _, report = px.Manager(tmp_path, policy=lossless(), **OFTEN).restore(normal(0, 8, 256))
+    with pytest.warns(UserWarning, match="though patches .* reach step 3"):
+        _, report = px.Manager(tmp_path, policy=lossless(), **OFTEN).restore(normal(0, 8, 256))
     assert (report.step, report.source) == (0, "full")

@@ -123,6 +123,7 @@ def test_the_last_true_checkpoint_outlasts_a_crash_loop(tmp_path):
     options = EXACT_PATCHES | {"full_every": 100}
     save(tmp_path, [1], **options)
     for first in range(2, 40, 7):  # Step 2 is a restart's, and all after it have a patched past.
+        options["policy"] = px.checkpoint.round_robin(1, offload=False)  # Each starts a new chain.
         save(tmp_path, range(first, first + 7), **options)
     assert not assert_loads(tmp_path, 2, step=2).ever_approximate
     with pytest.warns(UserWarning, match="had been through an approximate recovery"):

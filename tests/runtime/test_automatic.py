@@ -98,4 +98,51 @@ def test_fixed_intervals_that_take_much_time_get_one_warning(tmp_path, monkeypat
     with px.Manager(tmp_path, full_every=1) as job:
         for step in range(16):
             job.save(step, small(step))
-    assert caplog.text.count("leave out the intervals") == 1
+    assert caplog.text.count("with full_every=1. Save less often") == 1
+
+
+@pytest.mark.parametrize(
+    "given",
+    [
+        {"policy": px.checkpoint.lossless(), "patch_every": 1},
+        {"snapshot_every": 1},
+        {"snapshot_every": timedelta(milliseconds=1)},
+    ],
+    ids=["patches", "snapshots", "snapshots by time"],
+)
+def test_a_level_that_never_rests_does_not_starve_the_full_checkpoints(tmp_path, given):
+    local = {} if "policy" in given else {"local_dir": tmp_path / "local"}
+    with px.Manager(tmp_path / "run", mtbf="3s", max_overhead=0.3, **given, **local) as job:
+        step = train(job, 0, lambda _: job.metrics["full/count"] >= 4)
+    assert job.metrics["full/step"] > step / 2
+
+
+def test_what_is_due_stays_due_until_it_is_saved(tmp_path, caplog):
+    with px.Manager(tmp_path, mtbf="5s", max_overhead=0.3) as job:
+        for step in itertools.takewhile(lambda _: job.metrics["full/count"] < 3, range(30_000)):
+            time.sleep(0.002)
+            if job.should_save(step) and job.metrics["full/count"] == job.metrics["save/count"]:
+                job.save(step + 1, small(step))
+        assert job.metrics["full/count"] >= 3
+        job._pacer._next = job._pacer._alarm = 1e18
+        job.save(step + 1, small(0))
+        job.save(step + 2, small(0))
+    assert "Pass force=True to the last `save`" in caplog.text
+
+
+def test_a_patch_long_after_its_full_checkpoint_is_restored(tmp_path):
+    options = {"policy": px.checkpoint.delta(2)}
+    with px.Manager(tmp_path, full_every=10**6, patch_every=5000, **options) as job:
+        for step in 1, 5000:
+            job.save(step, small(step))
+    assert px.Manager(tmp_path, **options).restore(small(0))[1].step == 5000
+
+
+def test_frequent_checkpoints_do_not_hurry_away_what_a_rollback_set_aside(tmp_path):
+    with px.Manager(tmp_path, mtbf="5s", max_overhead=0.3) as job:
+        job.save(10**6, small(7))
+        with pytest.warns(UserWarning, match="rolls the run back"):
+            job.save(1, small(1))
+        train(job, 1, lambda _: job.metrics["full/count"] >= 6)
+    assert len(px.history(tmp_path)) == 2
+    assert_same_bits(px.load(tmp_path, small(0), step=10**6)[0], small(7))

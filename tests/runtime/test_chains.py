@@ -1,5 +1,6 @@
 """A chain goes on: after a restart, and while the next one's full checkpoint is being written."""
 
+import itertools
 import shutil
 import threading
 import time
@@ -14,7 +15,7 @@ from states import assert_same_bits, make_mesh, normal, small
 
 import perturbax as px
 from perturbax.checkpoint import apply, delta, lossless, priority, round_robin
-from perturbax.durable import inspect_directory
+from perturbax.durable import Writer, inspect_directory
 from perturbax.durable.stores import Folder
 
 EVERY_STEP = EXACT_PATCHES | {"patch_every": 1}
@@ -221,6 +222,41 @@ def test_a_restart_makes_up_for_a_full_checkpoint_that_was_cut_short(tmp_path, h
     assert not list(tmp_path.glob("spare/*"))
     for step in 13, 16:
         assert_loads(tmp_path, step, step=step, **EVERY_STEP)
+
+
+def test_a_restart_makes_up_for_a_checkpoint_that_orbax_was_never_shown(tmp_path, monkeypatch):
+    save(tmp_path, [9], **EVERY_STEP)
+    with monkeypatch.context() as patched:
+        patched.setattr(Writer, "clean_up", lambda *_, **__: None)
+        save(tmp_path, [10], **EVERY_STEP)
+    assert full_steps(tmp_path) == [9]
+    save(tmp_path, [11, 12], **EVERY_STEP)
+    assert full_steps(tmp_path) == [10, 12]
+
+
+def test_a_commit_at_any_moment_leaves_each_patch_on_its_own_chain(tmp_path, hold, monkeypatch):
+    """The full checkpoint is committed while the loop is between any two calls to the policy."""
+    for moment in range(3):
+        with manager(tmp_path / str(moment), policy=lossless(), patch_every=1) as job:
+            job.save(9, small(9))
+            job.wait()
+            hold.clear()
+            job.save(10, small(10))
+            thread, calls = job._joined.job.durable._patching._thread, itertools.count()
+
+            def submit(*call, submit=thread.submit, calls=calls, moment=moment):
+                future = submit(*call)
+                if next(calls) == moment:
+                    future.result()
+                    hold.set()
+                    until(lambda: job.metrics["full/count"] == 2)
+                return future
+
+            monkeypatch.setattr(thread, "submit", submit)
+            for step in range(11, 15):
+                job.save(step, small(step))
+        for step in range(11, 15):
+            assert_same_bits(px.load(tmp_path / str(moment), small(0), step=step)[0], small(step))
 
 
 def test_a_failed_full_checkpoint_leaves_the_patches_beside_it(tmp_path, hold, monkeypatch):

@@ -25,11 +25,12 @@ class Simulated:
     step_time: float = 1.0
     pause: float = 0.1
     write: float = 30.0
+    meeting: float = 0.0
 
     def __post_init__(self):
         settings = ManagerSettings(**self.options)
         self.table, self.levels = Timetable(settings, Tuner(settings)), set(settings.intervals)
-        self.now = self.paused = 0.0
+        self.now = self.paused = self.unreported = 0.0
         self.step = self.next = self.num_patches = self.longest = 0
         self.saves, self.meetings, self.costs, self.ends = [], [], {"bytes": 1e6}, {}
 
@@ -51,7 +52,8 @@ class Simulated:
                 del self.ends[level]
         busy = {*self.ends} | ({"full"} if "patch" in self.ends else set())
         busy |= {"patch"} if "full" not in self.costs else set()
-        seen = Reading(busy, self.num_patches, self.paused, dict(self.costs))
+        seen = Reading(busy, self.num_patches, self.unreported, dict(self.costs))
+        self.now, self.unreported = self.now + self.meeting, self.meeting
         agenda = self.table.decide(self.step, self.now, seen, Tally())
         assert not agenda.levels & busy and agenda.next_step > self.step
         self.meetings.append(self.now)
@@ -60,7 +62,8 @@ class Simulated:
             self.table.saved(levels, self.now)
             self.saves.append((self.now, levels))
             self.now, self.paused = self.now + self.pause, self.paused + self.pause
-            self.costs["pause"] = self.pause
+            self.unreported += self.pause * (len(self.saves) > 1)
+            self.costs["pause"] = self.pause + self.meeting
             took = {"full": self.write, "patch": 0.07 * self.write + 0.02, "snapshot": 0.02}
             self.ends |= {level: (self.now + took[level], took[level]) for level in levels}
             self.num_patches += "patch" in levels
@@ -107,6 +110,13 @@ def test_it_follows_storage_that_turns_slow_and_fast_again():
             assert not found["patch"] and gap(found["full"]) < 2
         else:
             assert write <= gap(found["full"]) < 3 * write and gap(found["patch"]) < write / 2
+
+
+def test_neither_a_stall_nor_dear_meetings_end_the_saves():
+    job = Simulated({"mtbf": 600}, pause=0.001, write=0.5, meeting=0.005)
+    job.run(3)
+    job.unreported = 500.0
+    assert np.diff([3, *job.run(3600)["full"], 3600]).max() < 30
 
 
 def test_snapshots_are_taken_where_they_pay():
