@@ -13,6 +13,7 @@ import concurrent.futures
 import itertools
 import math
 import shutil
+import sys
 import threading
 import time
 from pathlib import Path
@@ -74,7 +75,8 @@ def race(job, with_kills):
                     due = time.monotonic() + gap
                 time.sleep(0.05)
         if done.exists():
-            return summarise(job.folder, kills)
+            print(job.folder.name, run := summarise(job.folder, kills), file=sys.stderr, flush=True)
+            return run
         takes_all, host = (kills + job.seed) % 4 == 3, rng.choice(HOSTS)
         shutil.rmtree(job.folder / "local" / ("" if takes_all else host), ignore_errors=True)
 
@@ -83,7 +85,7 @@ def summarise(folder, kills):
     life, _, end, pause = np.loadtxt(folder / "steps", ndmin=2).T
     down = (np.diff(end) - STEP)[np.diff(life) > 0].sum()
     written = sum(map(float, (folder / "written").read_text().split()))
-    return Run(end[-1] - end[0], written, kills, len(end), pause.sum(), down)
+    return Run(float(end[-1] - end[0]), written, kills, len(end), float(pause.sum()), float(down))
 
 
 def find_targets(cache, seeds):
