@@ -58,7 +58,7 @@ def saves_and_restores(state, folder, rounds):
             timed(times, "Orbax", lambda: plain.restore(plain.latest_step(), args=args))  # noqa: B023
             timed(times, "Full", lambda: full.restore(state)[0])
             for name, manager in chains.items():
-                for count in 6, 48:  # The most under automatic intervals, and under `full_every`.
+                for count in 6, 48:  # The most that automatic intervals and `full_every` give.
                     restore = functools.partial(manager.restore, state, step=count)
                     timed(times, f"Full and {count} of {name}", restore)
         report("Restore", times)

@@ -10,12 +10,15 @@ from perturbax.bounds._quantities import seconds, show_time
 
 __all__ = ["Measured", "Pace", "PatchCosts", "choose_pace", "seconds", "show_time"]
 
-# A restore replays at most so many patches, which together have at most this share of the state.
+# A restore replays at most so many patches. Reading and decoding them adds at most this share to
+# the time of the full checkpoint, which is taken to be read as fast as it was written.
 _MOST_PATCHES, _MOST_SHARE = 6, 0.45
 # A gain of less than this share of the wall time is not worth more work in the background.
 _NEGLIGIBLE = 5e-4
 _SHORTEST = 0.01  # Seconds between saves.
-_COMPILING, _REPLAY_RATE = 0.3, 3e8  # Seconds, and bytes of a rank's state a second, for a chain.
+# Seconds for a chain; the bytes of a rank's state that a dense patch is replayed on in a second.
+_COMPILING, _REPLAY_RATE = 0.3, 7e8
+_DENSE = 1 / 16  # A patch of a smaller share of the state is taken to leave some of it alone.
 
 
 class Measured(NamedTuple):
@@ -60,7 +63,8 @@ def choose_pace(
         patch_every: Seconds, if that interval is given; likewise `snapshot_every`.
     """
     m, job = measured, _as_job(measured)
-    most = min(_MOST_PATCHES, int(_MOST_SHARE / m.patch_share)) if rounding is not None else 0
+    each = m.patch_share + _decoding(m) / max(m.full_write, 1e-9)
+    most = min(_MOST_PATCHES, int(_MOST_SHARE / each)) if rounding is not None else 0
     # A full checkpoint does not take the place of a patch, so a chain has one more than this.
     lengths = np.arange(1, max(most, 2)) if patch_every else np.arange(max(most, 1))
     every = _steps(m, patch_every, 64)[:, None, None]
@@ -95,6 +99,11 @@ def choose_pace(
     return Pace(*times, most, float(lost[best]), float(paused[best]))
 
 
+def _decoding(m: Measured) -> float:
+    """The seconds to replay one patch."""
+    return m.size * min(m.patch_share / _DENSE, 1) / _REPLAY_RATE
+
+
 def _steps(m: Measured, given: float | None, count: int) -> np.ndarray:
     """The intervals to consider, in steps."""
     if given:
@@ -127,5 +136,5 @@ def _as_job(m: Measured) -> Job:
         patch_pause=m.pause,
         snapshot_pause=m.pause,
         patch_cost=None,
-        replay=_COMPILING + m.size / _REPLAY_RATE,
+        replay=_COMPILING + _decoding(m) * _MOST_PATCHES / 2,
     )

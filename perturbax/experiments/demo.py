@@ -66,9 +66,8 @@ def run_demo(
         Kill(round(share * num_steps), ranks)
         for share, ranks in zip(_FAILURES[-len(victims) :], victims, strict=True)
     ]
-    # Every start writes a full checkpoint, and Orbax gets those bytes too.
-    num_full = 1 + len(kills) + num_steps // FULL_EVERY
-    size = num_full + _PATCH_SHARE * (num_steps // PATCH_EVERY)
+    num_patches = len(kills) + num_steps // PATCH_EVERY  # Every restart adds one.
+    size = 1 + num_steps // FULL_EVERY + _PATCH_SHARE * num_patches
     orbax_every = max(num_steps // round(size / _ORBAX_SHARE), 1)
     launch = forked(out / "ranks.log", _demo_worker.main, out, num_steps, orbax_every, num_hosts)
     events: list[dict[str, Any]] = []

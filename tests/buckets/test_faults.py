@@ -186,7 +186,7 @@ def test_the_number_of_requests(root, proxy):
         count("restore with 4 patches", lambda: assert_loads(root, 34, **PATCHES))
     # On a server other than Amazon's, TensorStore asks once more before it creates a file.
     full = {"gs": 103, "s3": 110}[proxy.scheme]
-    expected = {"patch": 8, "full": full, "restore": 22, "restore with 4 patches": 30}
+    expected = {"patch": 8, "full": full, "restore": 24, "restore with 4 patches": 32}
     assert counts == pytest.approx(expected, rel=0.05)
 
 

@@ -100,6 +100,14 @@ def test_chains_stay_short_and_few_meetings_are_idle(mtbf, write):
     assert len(job.meetings) <= 1.5 * len(job.saves) + 4
 
 
+@pytest.mark.parametrize(("write", "most"), [(4, 0), (20, 3), (2000, 6)])
+def test_chains_are_shorter_where_decoding_is_slow_beside_storage(write, most):
+    job = Simulated(DELTA | {"mtbf": 100 * write}, pause=0.01, write=write)
+    job.costs["bytes"] = 1e9  # A patch is replayed in 1.4 s, and read in 7% of `write`.
+    job.run(300 * write)
+    assert bool(most) <= job.longest <= most
+
+
 def test_it_follows_storage_that_turns_slow_and_fast_again():
     job = Simulated(DELTA | {"mtbf": 60}, 0.2, pause=0.01, write=0.3)
     for write in 0.3, 8.0, 0.3:
