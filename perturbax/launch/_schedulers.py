@@ -1,0 +1,217 @@
+"""A process's place in its job, as the variables that its scheduler set describe it."""
+
+import re
+import zlib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+
+from perturbax.errors import InputError
+
+ADDRESS, RANK, RANKS = "JAX_COORDINATOR_ADDRESS", "PERTURBAX_RANK", "PERTURBAX_RANKS"
+UNKNOWN = -1
+_INDEX = "JOB_COMPLETION_INDEX"  # Kubernetes sets it in the pods of an indexed Job.
+_LEFT_TO_JAX = (ADDRESS, _INDEX, "TPU_WORKER_HOSTNAMES", "TPU_PROCESS_ADDRESSES")
+_LOOPBACK = "127.0.0.1"
+_FIRST_PORT = 61440  # From here up, Linux gives no port to outgoing connections.
+_SAY_WHERE = (
+    f"Set {ADDRESS} to HOST:PORT of rank 0, {RANKS} to the number of processes and {RANK} to this "
+    "one's number, from 0."
+)
+
+
+@dataclass(frozen=True)
+class Seat:
+    """One process's place in a job of several.
+
+    Either `rank`, `size` and `address` are all known, or only JAX's own detection can find them,
+    by asking Kubernetes or a TPU's metadata server. Then `address` is None, and `rank` and `size`
+    are `UNKNOWN` (-1).
+
+    Attributes:
+        rank: This process's number. On TPU, `jax.process_index()` may be another.
+        size: The number of processes.
+        address: "host:port" of the coordinator, which rank 0 runs. An IPv6 host is in brackets.
+            A port that is chosen here is even, so that the next one is no other job's.
+        local_devices: The GPUs that this process uses, or None for all that it sees.
+        job: The same on all ranks and on a replacement, such as Slurm's job id. It may be empty.
+    """
+
+    rank: int
+    size: int
+    address: str | None
+    local_devices: tuple[int, ...] | None
+    job: str
+
+
+@dataclass(frozen=True)
+class _Task:
+    """What a launcher says of the process that it started."""
+
+    launcher: str
+    rank: int
+    size: int
+    local_rank: int | None = None  # Among those on its host, if each is to take one GPU.
+    host: str | None = None  # Rank 0's.
+    launch: str = ""  # Differs between launches that may share a host.
+    fix: str = f"Set {ADDRESS} to HOST:PORT of rank 0 for every process."
+
+
+def find_seat(environ: Mapping[str, str]) -> Seat | None:
+    """The seat that `environ` describes, or None if the process is alone.
+
+    It reads nothing but `environ`, in which an empty variable counts as unset.
+
+    Raises:
+        InputError: The process is one of several, but cannot know where to meet the others.
+    """
+    environ = {name: value for name, value in environ.items() if value.strip()}
+    # `mpirun` comes before Slurm: inside an allocation it starts its daemons with `srun`, and the
+    # ranks inherit the numbers that Slurm gave to those.
+    finders = _explicit, _open_mpi, _hydra, _slurm, _pmi
+    task = next(filter(None, (find(environ) for find in finders)), None)
+    job = environ.get("SLURM_JOB_ID", "")
+    if task is None:
+        if any(name in environ for name in _LEFT_TO_JAX):
+            return Seat(UNKNOWN, UNKNOWN, None, None, job)
+        return None
+    if not 0 <= task.rank < task.size:
+        raise InputError(
+            f"According to {task.launcher}, this is rank {task.rank} of {task.size}. Ranks count "
+            "from 0, and must be below the number of processes."
+        )
+    if task.size == 1:
+        return None
+    return Seat(task.rank, task.size, _address(task, environ), _devices(task, environ), job)
+
+
+def connect(seat: Seat, **options: Any) -> None:
+    """Call `jax.distributed.initialize` for `seat`, with any further `options` that it takes.
+
+    Raises:
+        InputError: The seat was left to JAX's detection, which found no job.
+    """
+    if seat.address is not None:
+        if seat.address.startswith(f"{_LOOPBACK}:"):  # JAX would listen on every interface.
+            options.setdefault("coordinator_bind_address", seat.address)
+        jax.distributed.initialize(
+            seat.address,
+            seat.size,
+            seat.rank,
+            seat.local_devices,
+            cluster_detection_method="deactivate",
+            **options,
+        )
+        return
+    try:
+        jax.distributed.initialize(**options)
+    except ValueError as error:
+        raise InputError(
+            f"This process seems to be one of a job's, but JAX cannot find the others: {error} "
+            f"{_SAY_WHERE} If it is to run alone, set {RANKS}=1."
+        ) from error
+
+
+def _explicit(environ: Mapping[str, str]) -> _Task | None:
+    if RANK not in environ and RANKS not in environ:
+        return None
+    size = _number(environ, RANKS)
+    if size == 1 and RANK not in environ:
+        return _Task(RANKS, 0, 1)
+    name = _INDEX if RANK not in environ and _INDEX in environ else RANK
+    return _Task(f"{name} and {RANKS}", _number(environ, name), size)
+
+
+def _open_mpi(environ: Mapping[str, str]) -> _Task | None:
+    if "OMPI_COMM_WORLD_SIZE" not in environ:
+        return None
+    rank, size, local_rank, local_size = (
+        _number(environ, f"OMPI_COMM_WORLD_{name}")
+        for name in ("RANK", "SIZE", "LOCAL_RANK", "LOCAL_SIZE")
+    )
+    # Only Open MPI 4 says where `mpirun` is, which JAX too takes for rank 0's host.
+    uri = environ.get("OMPI_MCA_orte_hnp_uri", "")
+    found = re.search(r"tcp://([^,:]+)|tcp6://\[([^],]+)", uri)
+    host = found and (found[1] or f"[{found[2]}]")
+    return _Task(
+        "Open MPI",
+        rank,
+        size,
+        local_rank,
+        _LOOPBACK if local_size == size else host,
+        environ.get("PMIX_NAMESPACE", uri),
+        f"Name rank 0's host and a free port: `mpirun -x {ADDRESS}=HOST:PORT ...`.",
+    )
+
+
+def _hydra(environ: Mapping[str, str]) -> _Task | None:
+    """The `mpiexec` of MPICH and Intel MPI. It names neither a host nor the launch."""
+    if "PMI_SIZE" not in environ or "MPI_LOCALNRANKS" not in environ:
+        return None
+    size = _number(environ, "PMI_SIZE")
+    return _Task(
+        "mpiexec",
+        _number(environ, "PMI_RANK"),
+        size,
+        _number(environ, "MPI_LOCALRANKID"),
+        fix=f"Name rank 0's host and a free port: `mpiexec -genv {ADDRESS} HOST:PORT ...`.",
+    )
+
+
+def _slurm(environ: Mapping[str, str]) -> _Task | None:
+    if "SLURM_STEP_NODELIST" not in environ:  # A batch script is not a step of several tasks.
+        return None
+    # In the shell of `salloc`, SLURM_NTASKS counts the tasks that a step could have.
+    count = "SLURM_STEP_NUM_TASKS" if "SLURM_STEP_NUM_TASKS" in environ else "SLURM_NTASKS"
+    # The first host of "rack[1-2]-gpu[07,09-12],login" is rack1-gpu07.
+    hosts = re.sub(r"\[(\w+)[^]]*]", r"\1", environ["SLURM_STEP_NODELIST"])
+    return _Task(
+        "Slurm",
+        _number(environ, "SLURM_PROCID"),
+        _number(environ, count),
+        _number(environ, "SLURM_LOCALID"),
+        hosts.partition(",")[0],
+        f"{environ.get('SLURM_JOB_ID')}.{environ.get('SLURM_STEP_ID')}",
+    )
+
+
+def _pmi(environ: Mapping[str, str]) -> _Task | None:
+    if "PMI_SIZE" not in environ:
+        return None
+    return _Task("PMI", _number(environ, "PMI_RANK"), _number(environ, "PMI_SIZE"))
+
+
+def _address(task: _Task, environ: Mapping[str, str]) -> str:
+    if ADDRESS in environ:
+        address = environ[ADDRESS].strip()
+        host, _, port = address.rpartition(":")
+        if not (host and port.isdecimal() and 0 < int(port) < 2**16):
+            raise InputError(f"{ADDRESS} is {address!r}. Set it to HOST:PORT of rank 0.")
+        return address
+    if task.host is None:
+        raise InputError(
+            f"According to {task.launcher}, this is rank {task.rank} of {task.size}, but nothing "
+            f"says where rank 0 is. {task.fix} If the processes are independent, each with a "
+            f"directory of its own, set {RANKS}=1."
+        )
+    if "JAX_COORDINATOR_PORT" in environ:
+        return f"{task.host}:{_number(environ, 'JAX_COORDINATOR_PORT')}"
+    return f"{task.host}:{_FIRST_PORT + 2 * (zlib.crc32(task.launch.encode()) % 2048)}"
+
+
+def _devices(task: _Task, environ: Mapping[str, str]) -> tuple[int, ...] | None:
+    if chosen := environ.get("JAX_LOCAL_DEVICE_IDS"):
+        if not re.fullmatch(r" *\d+ *(, *\d+ *)*", chosen):
+            raise InputError(f"JAX_LOCAL_DEVICE_IDS is {chosen!r}. Set it to numbers, as in 0,1.")
+        return tuple(map(int, chosen.split(",")))
+    return None if task.local_rank is None else (task.local_rank,)
+
+
+def _number(environ: Mapping[str, str], name: str) -> int:
+    if name not in environ:
+        raise InputError(f"This process is one of a job's, but {name} is not set. {_SAY_WHERE}")
+    if not environ[name].strip().isdecimal():
+        raise InputError(f"{name} is {environ[name]!r}. Set it to a whole number, from 0.")
+    return int(environ[name])
