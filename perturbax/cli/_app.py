@@ -1,8 +1,10 @@
 """Collects the commands, and turns errors into one line and an exit status."""
 
 import sys
+from typing import Any
 
 import typer
+from typer.core import TyperGroup
 
 from perturbax.cli import (
     _demo,
@@ -17,7 +19,25 @@ from perturbax.cli import (
 from perturbax.cli._text import complain
 from perturbax.errors import PerturbaxError
 
+
+class _Commands(TyperGroup):
+    """The root of the commands. Typer's help would show `<bool>` as if a flag took a value."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        _hide_flag_types(self, ctx)
+        return super().parse_args(ctx, args)
+
+
+def _hide_flag_types(command: Any, ctx: Any) -> None:
+    for option in command.get_params(ctx):  # These include `--help`.
+        if getattr(option, "is_flag", False):
+            option.metavar = ""
+    for each in getattr(command, "commands", {}).values():
+        _hide_flag_types(each, ctx)
+
+
 app = typer.Typer(
+    cls=_Commands,
     help="Make failures in JAX training cheap.",
     no_args_is_help=True,
     add_completion=False,

@@ -31,7 +31,7 @@ def demo(
     hosts: Annotated[
         int | None,
         typer.Option(
-            help="4 processes on CPU, or 1 with all devices. By default 1 on accelerators."
+            help="Run 4 processes on CPU, or 1 with all devices (the default on accelerators)."
         ),
     ] = None,
 ) -> None:

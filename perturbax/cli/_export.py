@@ -22,7 +22,7 @@ def export(
     run: Annotated[str, typer.Argument(help="A run or a checkpoint, of perturbax or of Orbax.")],
     out: Annotated[str, typer.Argument(help="A new folder, or a new file NAME.safetensors.")],
     step: Annotated[
-        int | None, typer.Option(min=0, help="Any restorable step; by default the last exact one.")
+        int | None, typer.Option(min=0, help="The step to export; by default the newest exact one.")
     ] = None,
     only: Annotated[
         list[str] | None,
@@ -32,7 +32,8 @@ def export(
         str | None, typer.Option(help="Convert floating-point arrays to this, such as bfloat16.")
     ] = None,
     kind: Annotated[
-        Kind | None, typer.Option("--format", help="By default, what the name of OUT says.")
+        Kind | None,
+        typer.Option("--format", help="By default orbax, unless OUT ends in .safetensors."),
     ] = None,
 ) -> None:
     """Write one step as a plain Orbax checkpoint, or as a safetensors file."""

@@ -24,7 +24,7 @@ def inspect(
     quick: Annotated[bool, typer.Option("--quick", help="Check large files by size only.")] = False,
     tree: Annotated[bool, typer.Option("--tree", help="Also list the state's leaves.")] = False,
     step: Annotated[
-        int | None, typer.Option(min=0, help="List those of this step, and not of the newest.")
+        int | None, typer.Option(min=0, help="List the leaves of this step, instead of the newest.")
     ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
 ) -> None:

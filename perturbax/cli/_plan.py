@@ -25,26 +25,34 @@ def _measured(text: str) -> Any:
 
 @app.command()
 def plan(
-    state_size: Annotated[str, typer.Option(help="The whole state, such as 80GB.")],
-    hosts: Annotated[int, typer.Option(help="Machines in the job.")],
-    step_time: Annotated[str, typer.Option(help="One training step, such as 1.5s.")],
-    bandwidth: Annotated[str, typer.Option(help="To storage, for all hosts, such as 2GB/s.")],
+    state_size: Annotated[str, typer.Option(help="Size of the whole state, such as 80GB.")],
+    hosts: Annotated[int, typer.Option(help="Number of hosts in the job.")],
+    step_time: Annotated[str, typer.Option(help="Time of one training step, such as 1.5s.")],
+    bandwidth: Annotated[
+        str, typer.Option(help="Rate to storage for all hosts together, such as 2GB/s.")
+    ],
     mtbf: Annotated[
         str | None, typer.Option(help="Mean time between the job's failures, such as 6h.")
     ] = None,
     host_mtbf: Annotated[
-        str | None, typer.Option(help="Or between one host's failures, such as 1y.")
+        str | None, typer.Option(help="Mean time between one host's failures, such as 1y.")
     ] = None,
     outages: Annotated[float, _assumed("Share of failures that take every host.")] = 0.05,
     spread: Annotated[float, _assumed("Chance that a failure takes one more host.")] = 0.1,
     group_size: Annotated[int, _assumed("Hosts that share checksums.")] = 8,
-    host_bandwidth: Annotated[str, _assumed("At which a host copies its shards.")] = "10GB/s",
-    shards: Annotated[int, _assumed("In the whole state: split leaves times devices.")] = 0,
+    host_bandwidth: Annotated[str, _assumed("Rate at which a host copies its shards.")] = "10GB/s",
+    shards: Annotated[int, _assumed("Shards in the state: split leaves times devices.")] = 0,
     bits: Annotated[int | None, _assumed("Consider only delta with this many bits.")] = None,
-    restart: Annotated[str, _measured("From a failure to the next step, less reading.")] = "60s",
-    full_pause: Annotated[str | None, _measured("The loop's wait for a full checkpoint.")] = None,
-    patch_pause: Annotated[str | None, _measured("Its wait for a patch.")] = None,
-    snapshot_pause: Annotated[str | None, _measured("Its wait for a snapshot, tolerate=1.")] = None,
+    restart: Annotated[
+        str, _measured("Time from a failure to the next step, without reading storage.")
+    ] = "60s",
+    full_pause: Annotated[
+        str | None, _measured("How long a full checkpoint holds up the loop.")
+    ] = None,
+    patch_pause: Annotated[str | None, _measured("How long a patch holds up the loop.")] = None,
+    snapshot_pause: Annotated[
+        str | None, _measured("How long a snapshot holds up the loop, with tolerate=1.")
+    ] = None,
     patch_cost: Annotated[
         float | None, _measured("Steps lost by recovering from a fresh patch of --bits bits.")
     ] = None,

@@ -25,9 +25,11 @@ def pcg(
         ),
     ] = "bcsstk17",
     trials: Annotated[int, typer.Option(min=1, help="Runs per code and number of failures.")] = 1,
-    shards: Annotated[int, typer.Option(min=1, max=120, help="Copies of the matrix.")] = 15,
+    shards: Annotated[
+        int, typer.Option(min=1, max=120, help="Devices, each with a copy of the matrix.")
+    ] = 15,
     failures: Annotated[int, typer.Option(min=1, max=16, help="Most shards lost at once.")] = 5,
-    iterations: Annotated[int, typer.Option(min=1, help="Length of a run.")] = 2000,
+    iterations: Annotated[int, typer.Option(min=1, help="Iterations in a run.")] = 2000,
     interval: Annotated[int, typer.Option(min=1, help="Iterations between checkpoints.")] = 100,
     seed: Seed = 0,
 ) -> None:
@@ -46,7 +48,9 @@ def pcg(
 
 @app.command()
 def conditioning(
-    data: Annotated[Path | None, typer.Option(help="Not read: this needs no data.")] = None,
+    data: Annotated[
+        Path | None, typer.Option(help="Ignored: this experiment needs no data.")
+    ] = None,
     out: Out = Path("results/conditioning"),
     trials: Annotated[int, typer.Option(min=1, help="Loss patterns per point.")] = 1000,
     seed: Seed = 0,

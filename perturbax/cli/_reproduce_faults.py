@@ -38,10 +38,13 @@ Trials = Annotated[int, typer.Option(min=1, max=100_000, help="Trials for each p
 Examples = Annotated[
     int | None,
     typer.Option(
-        min=0, help="Images, rows, users or documents; 0 for all. By default, the model's subset."
+        min=0,
+        help="How many images, rows, users or documents to use; 0 for all. By default, a subset.",
     ),
 ]
-Seed = Annotated[int, typer.Option(min=0, max=2**31 - 1, help="Of starts, failures and losses.")]
+Seed = Annotated[
+    int, typer.Option(min=0, max=2**31 - 1, help="Seed of the starts, failures and losses.")
+]
 
 
 @app.command()
@@ -58,7 +61,9 @@ def bounds(
     trials: Annotated[
         int | None,
         typer.Option(
-            min=1, max=100_000, help="For each fault. By default 1,000 on the quadratic, else 100."
+            min=1,
+            max=100_000,
+            help="Trials per fault: by default 1,000 on the quadratic, else 100.",
         ),
     ] = None,
     examples: Examples = None,
