@@ -1,9 +1,12 @@
 """Writes api.md from the public names' signatures and docstrings: `make api`."""
 
 import dataclasses
+import enum
 import importlib
 import inspect
 import pkgutil
+import re
+import typing
 from pathlib import Path
 
 import perturbax.models
@@ -11,9 +14,36 @@ import perturbax.models
 PAGE = Path(__file__).with_name("api.md")
 INTRODUCTION = """# API reference
 
-Every public name, with its signature and what it is for; `help()` has the arguments in full. What
-is not listed here is private. `perturbax --help` lists the commands. `make api` writes this page.
+This page lists every public name with its arguments. What is not listed here is private. `help()`
+has further notes and examples, and `perturbax COMMAND --help` describes each command's options.
+`make api` writes this page from the docstrings.
 """
+PYTREE_METHODS = "tree_flatten_with_keys", "tree_unflatten"  # Only JAX calls these.
+
+
+class Entry(typing.NamedTuple):
+    """A public function, class, method or property."""
+
+    name: str
+    signature: str  # Empty for what users do not call.
+    doc: str
+    arguments: list[str]  # Its parameters or fields, which `doc` must describe.
+
+    @property
+    def summary(self):
+        return " ".join(self.doc.split("\n\n")[0].split())
+
+    def section(self, title):
+        """The items under `title:` in the docstring, each joined into one line."""
+        found = re.search(rf"^{title}:\n((?: {{4}}.*\n?)+)", self.doc, re.MULTILINE)
+        items = re.split(r"\n(?= {4}\S)", found[1]) if found else []
+        return [" ".join(item.split()) for item in items]
+
+    @property
+    def described(self):
+        """What the docstring says of each argument or field, by its name."""
+        items = self.section("Args") + self.section("Attributes")
+        return {name: text.strip() for name, _, text in (item.partition(":") for item in items)}
 
 
 def modules():
@@ -22,13 +52,8 @@ def modules():
     return [importlib.import_module(f"perturbax{name}") for name in names if "._" not in name]
 
 
-def summary(thing):
-    doc = thing.__doc__ if inspect.isclass(thing) else inspect.getdoc(thing)
-    return " ".join((doc or "").split("\n\n")[0].split()).replace("|", r"\|")
-
-
-def signature(function):
-    """Without annotations, whose text depends on the versions of Python and JAX."""
+def function_entry(name, function, doc=None):
+    """Its signature has no annotations, whose text depends on the versions of Python and JAX."""
 
     def plain(p):
         default = p.default
@@ -37,40 +62,62 @@ def signature(function):
         return p.replace(annotation=p.empty, default=default)
 
     parameters = inspect.signature(function).parameters.values()
-    return str(inspect.Signature([plain(p) for p in parameters if p.name not in ("self", "cls")]))
+    parameters = [plain(p) for p in parameters if p.name not in ("self", "cls")]
+    arguments = [str(p).partition("=")[0] for p in parameters]
+    doc = inspect.cleandoc(doc or function.__doc__ or "")
+    return Entry(name, str(inspect.Signature(parameters)), doc, arguments)
 
 
-def class_rows(name, cls):
-    own = {k: v for k, v in vars(cls).items() if not k.startswith("_")}
-    is_data = dataclasses.is_dataclass(cls)
-    fields = [f.name for f in dataclasses.fields(cls)] if is_data else getattr(cls, "_fields", ())
-    fields = [field for field in fields if not field.startswith("_")]
-    made_by_users = "__init__" in vars(cls) and not is_data and cls.__init__.__name__ == "__init__"
-    text = summary(cls)
-    if fields and "fields are private" not in text:
-        text += " Fields: " + ", ".join(f"`{field}`" for field in fields) + "."
-    yield name + (signature(cls.__init__) if made_by_users else ""), text
-    for key, member in own.items():
+def fields(cls):
+    if dataclasses.is_dataclass(cls):
+        return [field.name for field in dataclasses.fields(cls)]
+    if issubclass(cls, enum.Enum):
+        return list(cls.__members__)
+    return list(cls.__annotations__ if typing.is_typeddict(cls) else getattr(cls, "_fields", ()))
+
+
+def class_entries(name, cls):
+    doc, init = inspect.cleandoc(cls.__doc__ or ""), vars(cls).get("__init__")
+    public = [field for field in fields(cls) if not field.startswith("_")]
+    if re.search(r"Its (fields are|constructor is) private", doc):
+        yield Entry(name, "", doc, [])
+    elif not fields(cls) and init and init.__name__ == "__init__":
+        yield function_entry(name, init, doc)
+    else:
+        yield Entry(name, "", doc, public)
+    for key, member in vars(cls).items():
+        if key.startswith("_") or key in public or key in PYTREE_METHODS:
+            continue
         if isinstance(member, property):
-            yield f"{name}.{key}", summary(member)
-        elif key not in fields and (inspect.isfunction(member) or isinstance(member, classmethod)):
-            yield f"{name}.{key}{signature(getattr(cls, key))}", summary(getattr(cls, key))
+            yield Entry(f"{name}.{key}", "", inspect.getdoc(member) or "", [])
+        elif callable(method := getattr(cls, key)):
+            if method.__name__ == key:
+                yield function_entry(f"{name}.{key}", method)
+            else:
+                yield Entry(f"{name}.{key}", "", f"Another name for `{method.__name__}`.", [])
+
+
+def entries(module):
+    for name in module.__all__:
+        thing = getattr(module, name)
+        if inspect.isclass(thing):
+            yield from class_entries(name, thing)
+        elif not inspect.ismodule(thing):
+            yield function_entry(name, thing)
 
 
 def render():
     lines = [INTRODUCTION]
     for module in modules():
-        lines += [f"## `{module.__name__}`\n", f"{summary(module)}\n", "| Name | |\n|---|---|"]
-        for name in module.__all__:
-            thing = getattr(module, name)
-            if inspect.ismodule(thing):
-                continue
-            if inspect.isclass(thing):
-                rows = class_rows(name, thing)
-            else:
-                rows = [(name + signature(thing), summary(thing))]
-            lines += [f"| `{head}` | {text} |" for head, text in rows]
-        lines.append("")
+        summary = Entry("", "", module.__doc__, []).summary
+        lines += [f"## `{module.__name__}`\n", f"{summary}\n"]
+        for entry in entries(module):
+            lines.append(f"**`{entry.name}{entry.signature}`**<br>\n{entry.summary}\n")
+            items = [f"- `{name}`: {text}" for name, text in entry.described.items()]
+            if returns := entry.section("Returns"):
+                items.append(f"- *Returns:* {' '.join(returns)}")
+            items += [f"- *Raises* {item}" for item in entry.section("Raises")]
+            lines += [*items, ""] if items else []
     return "\n".join(lines)
 
 

@@ -1,4 +1,4 @@
-"""The manual's code runs, its links lead somewhere, and its reference is up to date."""
+"""The manual's code runs, its links lead somewhere, and it describes every public argument."""
 
 import re
 import runpy
@@ -8,6 +8,7 @@ from pathlib import Path
 import jax
 import pytest
 import typer.main
+from typer.testing import CliRunner
 
 from perturbax.cli._app import app
 
@@ -15,6 +16,7 @@ ROOT = Path(__file__).parent.parent
 PAGES = {
     path: path.read_text("utf-8") for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 }
+UNCHECKED = "Checkpointer.", "Manager.should_save", "PerHost"
 
 
 def blocks(text, language):
@@ -54,8 +56,59 @@ def test_every_link_leads_to_a_file_and_a_heading():
             assert anchor in slugs, (page.name, target, anchor)
 
 
+@pytest.fixture(scope="module")
+def api():
+    return runpy.run_path(str(ROOT / "docs" / "make_api.py"))
+
+
+def undocumented(entry):
+    """What the docstring leaves out, and what it describes that does not exist."""
+    described = {name for name, text in entry.described.items() if text}
+    return sorted(described ^ set(entry.arguments)) + ["a summary"] * (not entry.summary)
+
+
 @pytest.mark.usefixtures("nnx")
-def test_the_api_reference_is_up_to_date_and_describes_everything():
-    page = runpy.run_path(str(ROOT / "docs" / "make_api.py"))["render"]()
-    assert page == PAGES[ROOT / "docs" / "api.md"], "Run `make api`."
-    assert not re.findall(r"^\| `(.*)` \|  \|$", page, re.MULTILINE)
+def test_the_api_reference_is_up_to_date(api):
+    assert api["render"]() == PAGES[ROOT / "docs" / "api.md"], "Run `make api`."
+
+
+@pytest.mark.usefixtures("nnx")
+def test_every_public_name_and_argument_is_documented(api):
+    gaps = {
+        f"{module.__name__}.{entry.name}": undocumented(entry)
+        for module in api["modules"]()
+        for entry in api["entries"](module)
+        if undocumented(entry) and not entry.name.startswith(UNCHECKED)
+    }
+    assert not gaps, "Describe each under `Args:` or `Attributes:`."
+
+
+def test_an_undocumented_argument_is_noticed(api):
+    def function(described, mentioned, *rest, empty):
+        """Speaks of `mentioned` only in passing.
+
+        Args:
+            described: On two lines, of which the second looks like
+                mentioned: an item.
+            empty:
+            renamed: It no longer exists.
+        """
+
+    entry = api["function_entry"]("function", function)
+    assert undocumented(entry) == ["*rest", "empty", "mentioned", "renamed"]
+
+
+def commands(command, words=()):
+    yield pytest.param(words, command, id=" ".join(["perturbax", *words]))
+    for name, each in getattr(command, "commands", {}).items():
+        yield from commands(each, (*words, name))
+
+
+@pytest.mark.parametrize(("words", "command"), list(commands(typer.main.get_command(app))))
+def test_help_describes_every_option_and_shows_no_value_for_a_flag(words, command):
+    assert command.help
+    assert not [option.name for option in command.params if not option.help]
+    result = CliRunner().invoke(app, [*words, "--help"], env={"COLUMNS": "200"})
+    assert result.exit_code == 0
+    assert "Show this message" in result.output
+    assert "bool" not in result.output.lower()

@@ -15,7 +15,12 @@ from perturbax.errors import InputError
 
 
 def log_discounted_size(rate: float, perturbation_norms: ArrayLike) -> Any:
-    """The logarithm of `Δ = Σ rate^-l · ‖δ[l]‖`: all the faults, as one fault at step 0."""
+    """The logarithm of `Δ = Σ rate^-l · ‖δ[l]‖`: all the faults, as one fault at step 0.
+
+    Args:
+        rate: The factor, between 0 and 1, by which a step shrinks the distance to the optimum.
+        perturbation_norms: The size of the fault at each step, along the last axis.
+    """
     terms = _log_terms(rate, perturbation_norms)
     return np.logaddexp.reduce(terms, axis=-1, initial=-np.inf)
 
@@ -24,6 +29,11 @@ def error_envelope(rate: float, initial_error: float, perturbation_norms: ArrayL
     """The greatest distance from the optimum that a faulty run can have, at each step.
 
     Steps run from 0 to the number of norms.
+
+    Args:
+        rate: The factor, between 0 and 1, by which a step shrinks the distance to the optimum.
+        initial_error: The distance to the optimum at step 0.
+        perturbation_norms: The size of the fault at each step, along the last axis.
 
     >>> error_envelope(0.5, 8.0, [0.0, 2.0, 0.0]).round(6).tolist()
     [8.0, 4.0, 3.0, 1.5]
@@ -37,11 +47,17 @@ def error_envelope(rate: float, initial_error: float, perturbation_norms: ArrayL
 def iteration_cost(rate: float, initial_error: float, perturbation_norms: ArrayLike) -> Any:
     """The most extra iterations that the faults can cost: `log(1 + Δ/e0) / log(1/rate)`.
 
-    `perturbation_norms[..., l]` is the size of the fault at step `l`, and leading axes are separate
-    runs. `e0` is `initial_error`, and `Δ` is the sum of those sizes, each times `rate^-l`.
+    `e0` is `initial_error`, and `Δ` is the sum of the faults' sizes, with that at step `l`
+    multiplied by `rate^-l`.
 
     The cost is counted from the fault-free run's own bound, `log(e0/ε) / log(1/rate)`. It bounds
     the difference between two real runs only if the fault-free one contracts at exactly `rate`.
+
+    Args:
+        rate: The factor, between 0 and 1, by which a step shrinks the distance to the optimum.
+        initial_error: The distance to the optimum at step 0.
+        perturbation_norms: The size of the fault at each step, along the last axis. Leading axes
+            are separate runs.
 
     >>> round(float(iteration_cost(0.5, 1.0, [0.0, 0.0, 0.75])), 6)
     2.0
@@ -52,13 +68,25 @@ def iteration_cost(rate: float, initial_error: float, perturbation_norms: ArrayL
 
 
 def error_floor(rate: float, norm: float) -> float:
-    """The error below which a fault of size `norm` in every step can hold a run for ever."""
+    """The error below which a fault of size `norm` in every step can hold a run for ever.
+
+    Args:
+        rate: The factor, between 0 and 1, by which a step shrinks the distance to the optimum.
+        norm: The size of the fault in every step.
+    """
     rate = contraction(rate)
     return rate * number("norm", norm, zero=True) / (1 - rate)
 
 
 def steady_iteration_cost(rate: float, initial_error: float, norm: float, target: float) -> float:
-    """The most extra iterations to an error of `target`, with a fault of `norm` in every step."""
+    """The most extra iterations to an error of `target`, with a fault of `norm` in every step.
+
+    Args:
+        rate: The factor, between 0 and 1, by which a step shrinks the distance to the optimum.
+        initial_error: The distance to the optimum at step 0.
+        norm: The size of the fault in every step.
+        target: The error to reach, which must be above `error_floor`.
+    """
     floor = error_floor(rate, norm)
     initial_error, target = number("initial_error", initial_error), number("target", target)
     if target <= floor:
@@ -74,8 +102,11 @@ def steady_iteration_cost(rate: float, initial_error: float, norm: float, target
 def partial_recovery_norm(full_norm: float, fraction: float) -> float:
     """The root mean square size of the fault when a uniformly random `fraction` is restored.
 
-    `full_norm` is the size of a full rollback, which no partial one exceeds. The result is at
-    least the expected size, so it can stand for that in the other bounds.
+    The result is at least the expected size, so it can stand for that in the other bounds.
+
+    Args:
+        full_norm: The size of a full rollback, which no partial one exceeds.
+        fraction: The share of the state that is restored.
     """
     if number("fraction", fraction, zero=True) > 1:
         raise InputError(f"`fraction` is {fraction!r}. Pass the share lost, from 0 to 1.")

@@ -15,7 +15,14 @@ def daly_run_time(solve: float, interval: float, dump: float, restart: float, mt
     """The expected time to do `solve` of work, with a plain checkpoint after each `interval`.
 
     That is the sum of the solve, dump, rework and restart times, with failures that arrive as a
-    Poisson process and can strike during dumps and restarts too.
+    Poisson process and can strike during dumps and restarts too. Times are in any one unit.
+
+    Args:
+        solve: The time that the work takes without checkpoints or failures.
+        interval: The working time between checkpoints.
+        dump: The time for which one checkpoint blocks training.
+        restart: The time from a failure until work goes on.
+        mtbf: The mean time between the whole job's failures.
     """
     solve, interval = number("solve", solve), number("interval", interval)
     dump, restart = number("dump", dump, zero=True), number("restart", restart, zero=True)
@@ -28,7 +35,11 @@ def daly_run_time(solve: float, interval: float, dump: float, restart: float, mt
 def daly_interval(dump: float, mtbf: float) -> float:
     """The work between plain checkpoints that loses least time: about `sqrt(2 · dump · mtbf)`.
 
-    It minimises `daly_run_time`. Times are in any one unit, and `mtbf` is the whole job's.
+    It minimises `daly_run_time`. Times are in any one unit.
+
+    Args:
+        dump: The time for which one checkpoint blocks training.
+        mtbf: The mean time between the whole job's failures.
 
     >>> round(daly_interval(dump=60, mtbf=86400))
     3180

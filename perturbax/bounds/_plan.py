@@ -31,12 +31,22 @@ class Plan:
     """Settings for a `Manager`, and the shares of wall time that the job is predicted to lose.
 
     Attributes:
-        bits: For `policy=checkpoint.delta(bits)`. None, like `patch_every`, if patches do not pay.
-        snapshot_every: None, with a `tolerate` of 0, if snapshots do not pay.
-        time_lost: With these settings: the sum of the next three.
+        full_every: Steps between full checkpoints.
+        bits: For `policy=checkpoint.delta(bits)`. None if patches do not pay.
+        patch_every: Steps between patches. None if patches do not pay.
+        snapshot_every: Steps between snapshots. None if snapshots do not pay.
+        tolerate: How many hosts of a group may die with nothing lost. 0 if snapshots do not pay.
+        time_lost: The share of wall time lost with these settings, which is the sum of the next
+            three.
+        time_saving: The share for which saves hold up the loop.
+        time_restarting: The share spent on restarts.
+        time_reworking: The share spent on repeating lost work.
         bytes_ratio: The bytes written to durable storage, over those of Daly's plan. At most 1.
         daly_every: Daly's optimum for plain checkpoints that block training, in steps.
-        background_every: The best for plain checkpoints written in the background, likewise.
+        daly_time_lost: The share of wall time lost with `daly_every`.
+        background_every: The best interval for plain checkpoints written in the background, in
+            steps.
+        background_time_lost: The share of wall time lost with `background_every`.
     """
 
     full_every: int
@@ -86,19 +96,25 @@ def plan(
     The arguments from `restart` on are what a drill measures.
 
     Args:
-        state_size: Of the whole state, with replicas counted once.
-        bandwidth: To durable storage, for all hosts together.
-        mtbf: The mean time between the job's failures. Give this or `host_mtbf`, each host's.
+        state_size: The size of the whole state, with replicas counted once.
+        hosts: The number of hosts in the job.
+        step_time: The time that one training step takes.
+        bandwidth: The rate to and from durable storage, for all hosts together.
+        mtbf: The mean time between the job's failures. Give this or `host_mtbf`.
+        host_mtbf: The mean time between one host's failures.
         outages: The share of failures that take every host's snapshots.
-        spread: The chance that any other failure takes a second host of its group; then a third.
-        group_size: The hosts that share checksums.
-        host_bandwidth: At which a host copies its shards. It sets the pauses not measured.
-        shards: In the whole state: its split leaves times their devices. Each adds to the time
-            that a full checkpoint takes.
+        spread: The chance that any other failure takes a second host of its group, and then a
+            third.
+        group_size: The number of hosts that share checksums.
+        host_bandwidth: The rate at which a host copies its shards. It sets the pauses that you do
+            not give.
+        shards: The number of shards in the whole state: its split leaves times their devices. Each
+            adds to the time that a full checkpoint takes.
         bits: Consider only `delta(bits)`.
-        restart: From a failure to the next step, without reading durable storage.
-        full_pause: How long a full checkpoint holds up the loop; likewise for the next two, of
-            which `snapshot_pause` is with `tolerate=1`.
+        restart: The time from a failure to the next step, less any reading of durable storage.
+        full_pause: How long a full checkpoint holds up the loop.
+        patch_pause: How long a patch holds up the loop.
+        snapshot_pause: How long a snapshot holds up the loop, with `tolerate=1`.
         patch_cost: The steps that recovery from a fresh patch of `bits` bits costs.
 
     >>> found = plan(state_size="80GB", hosts=64, step_time="1.5s", bandwidth="2GB/s", mtbf="6h")

@@ -18,9 +18,10 @@ def estimate_rate(errors: ArrayLike, *, worst: bool = False) -> float:
     Steps from the first error of 0 on are ignored. Leave out any that rounding has stalled.
 
     Args:
-        worst: Give the greatest ratio of successive errors, the least rate at which the
-            assumption holds along this run. By default, fit a line to the errors' logarithms,
-            which noise disturbs less.
+        errors: The distance to the optimum at each step.
+        worst: Give the greatest ratio of successive errors, the least rate at which the assumption
+            holds along this run. By default, fit a line to the errors' logarithms, which noise
+            disturbs less.
 
     >>> round(estimate_rate([8.0, 4.0, 2.0, 1.0]), 6)
     0.5
@@ -49,7 +50,12 @@ class RateState(NamedTuple):
 
 
 class RateTracker(NamedTuple):
-    """`carry = init(params)`; after each step, `carry, rate = update(carry, params)`."""
+    """A pure `init` and `update` pair that estimates the contraction rate; see `rate_tracker`.
+
+    Attributes:
+        init: `carry = init(params)`, before the first step.
+        update: `carry, rate = update(carry, params)`, after each step.
+    """
 
     init: Callable[[Any], RateState]
     update: Callable[[RateState, Any], tuple[RateState, jax.Array]]
@@ -64,6 +70,9 @@ def rate_tracker(window: float = 50) -> RateTracker:
     does. The estimate is the slope of their logarithms, by least squares with weights that decay
     over about `window` steps. It is NaN until two steps have moved, and about 1 when steps have
     stopped shrinking, as those of SGD at a constant rate do.
+
+    Args:
+        window: About how many recent steps the estimate rests on.
     """
     if number("window", window) <= 1:
         raise InputError(f"`window` is {window!r}. Pass a number of steps above 1.")

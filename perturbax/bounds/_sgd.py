@@ -27,6 +27,7 @@ def sgd_error_envelope(
 
     Args:
         step_sizes: `α[k]`: the learning rate times the loss's strong convexity, in (0, 1).
+        initial_error: The root mean square distance to the optimum at step 0.
         perturbation_norms: The root mean square size of each step's fault; 0 past the last given.
         noise: A bound on the gradient's root mean square norm, over the strong convexity.
     """
@@ -54,7 +55,15 @@ def sgd_iteration_cost(
     *,
     noise: float,
 ) -> int:
-    """How many steps the faults delay the fall of `sgd_error_envelope` to `target`, for good."""
+    """How many steps the faults delay the fall of `sgd_error_envelope` to `target`, for good.
+
+    Args:
+        step_sizes: `α[k]`: the learning rate times the loss's strong convexity, in (0, 1).
+        initial_error: The root mean square distance to the optimum at step 0.
+        perturbation_norms: The root mean square size of each step's fault; 0 past the last given.
+        target: The error to reach. The envelope must end at or below it.
+        noise: A bound on the gradient's root mean square norm, over the strong convexity.
+    """
     target = number("target", target)
 
     def steps(norms: ArrayLike) -> int:

@@ -24,16 +24,16 @@ class Options(TypedDict, total=False):
         blocks: The unit of saving: "tile" (the default: up to 256 consecutive values of a shard),
             "row" (one index of axis 0) or "leaf"; or a function `(path, leaf)` that returns one of
             these. `leaf` has the array's global `shape` and its `dtype`, but no values.
-        ties: By default each optimizer leaf is saved with the parameter that it mirrors. A
-            mapping from a follower's path to its leader's path, or to None, corrects that; a
-            function of the path replaces it.
+        ties: By default each optimizer leaf is saved with the parameter that it mirrors. A mapping
+            from a follower's path to its leader's path, or to None, corrects that; a function of
+            the path replaces it.
         exact: A function `(path, leaf)`, as for `blocks`. Where it is true, every patch brings the
             leaf up to date exactly, as `lossless` does. If that is nowhere, a warning is logged.
-        exact_below: So it does with leaves of fewer values than this. The default is 256.
-        seed: Of the random projections and draws.
-        offload: Whether reference copies live in host memory. A `Manager` runs the whole policy
-            on the host unless this is False. `Policy.update` keeps them on the devices unless it
-            is True, and then they visit the devices a leaf at a time.
+        exact_below: Leaves of fewer values than this are always saved exactly. The default is 256.
+        seed: The seed of the random projections and draws. The default is 0.
+        offload: Whether reference copies live in host memory. A `Manager` runs the whole policy on
+            the host unless this is False. `Policy.update` keeps them on the devices unless it is
+            True, and then they visit the devices a leaf at a time.
     """
 
     blocks: BlockKind | Callable[[str, Any], BlockKind]
@@ -59,12 +59,13 @@ def priority(
 
     Args:
         fraction: The share of blocks in each patch, rounded up.
-        scope: Rank each device's blocks apart, without communication, or all together.
-        reference: Estimate distances from a few random projections of each block, or measure
-            them against a full copy of the parameters.
+        scope: "device" ranks each device's blocks apart, without communication. "global" ranks all
+            blocks together.
+        reference: "projection" estimates distances from a few random projections of each block.
+            "copy" measures them against a full copy of the parameters.
         distance: `distance(path, new, old)` scores two `[num_blocks, width]` arrays as
-            `[num_blocks]`; a block's scores on several shards add up. It needs
-            `reference="copy"`. The default is the squared Euclidean distance.
+            `[num_blocks]`; a block's scores on several shards add up. It needs `reference="copy"`.
+            The default is the squared Euclidean distance.
         **options: See `Options`.
 
     >>> import jax.numpy as jnp
@@ -83,12 +84,22 @@ def priority(
 
 
 def round_robin(fraction: float, **options: Unpack[Options]) -> Policy:
-    """Save, exactly, each device's next `fraction` of blocks in turn."""
+    """Save, exactly, each device's next `fraction` of blocks in turn.
+
+    Args:
+        fraction: The share of blocks in each patch.
+        **options: The keywords that every policy takes; see `Options`.
+    """
     return _policy(Settings("round_robin", fraction), options)
 
 
 def random(fraction: float, **options: Unpack[Options]) -> Policy:
-    """Save, exactly, a `fraction` of each device's blocks, drawn anew for each patch."""
+    """Save, exactly, a `fraction` of each device's blocks, drawn anew for each patch.
+
+    Args:
+        fraction: The share of blocks in each patch.
+        **options: The keywords that every policy takes; see `Options`.
+    """
     return _policy(Settings("random", fraction), options)
 
 
@@ -109,8 +120,10 @@ def delta(
     Args:
         bits: 1, 2, 4 or 8. Stored, a patch of a float32 state that moves everywhere is about
             `bits / 32` of it. In memory it has a byte for each value.
-        fraction: If given, only this share of blocks is saved, chosen as by `priority` with
-            `scope` and `distance`.
+        fraction: If given, only this share of blocks is saved: those that moved most.
+        scope: With a `fraction`, "device" ranks each device's blocks apart, and "global" all
+            together.
+        distance: With a `fraction`, a function that scores the blocks, as for `priority`.
         **options: See `Options`.
     """
     _check_choice("bits", bits, (1, 2, 4, 8))

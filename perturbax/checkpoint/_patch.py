@@ -35,9 +35,13 @@ class Patch:
 
 
 def apply(saved: PyTree, patch: Patch) -> PyTree:
-    """The running checkpoint `saved`, brought up to date with `patch`.
+    """Bring a running checkpoint up to date with a patch, and return it.
 
     Apply every patch of a chain, in order, starting from the state that `policy.init` was given.
+
+    Args:
+        saved: The running checkpoint: the chain's first state, with all earlier patches applied.
+        patch: The chain's next patch, from `Policy.update`.
     """
     block_map = patch.block_map
     values = check_state(block_map, saved)
@@ -56,11 +60,13 @@ def apply(saved: PyTree, patch: Patch) -> PyTree:
 
 
 def partial_restore(state: PyTree, saved: PyTree, lost: PyTree) -> PyTree:
-    """`state`, with what was `lost` taken from the running checkpoint `saved`.
+    """Return `state`, with its lost parts taken from a running checkpoint.
 
-    `lost` holds masks as `layout.select` takes them: for whole leaves, rows or boxes, or those
-    that `layout.lost_devices` and `layout.lost_hosts` return. Lost values may be anything, NaN
-    included.
+    Args:
+        state: The damaged state. Its lost values may be anything, NaN included.
+        saved: The running checkpoint, a tree like `state`.
+        lost: Masks that are true for what was lost, as `layout.select` takes them.
+            `layout.lost_devices` and `layout.lost_hosts` make them.
 
     >>> import jax.numpy as jnp
     >>> state, saved = {"w": jnp.array([1.0, jnp.nan])}, {"w": jnp.array([5.0, 6.0])}

@@ -33,10 +33,12 @@ class Policy:
     _settings: Settings
 
     def init(self, state: PyTree, *, shardings: PyTree = None) -> PolicyState:
-        """Start a chain of patches at `state`.
+        """Start a chain of patches, and return the carry for the first `update`.
 
-        `shardings`, a prefix of the state's tree, is needed only under `jit` on a mesh with auto
-        axes, where the state's own cannot be seen.
+        Args:
+            state: The state that the first patch will build on.
+            shardings: The state's shardings, as a prefix of its tree. They are needed only under
+                `jit` on a mesh with auto axes, where the state's own cannot be seen.
         """
         settings, values = self._settings, jax.tree.leaves(state)
         block_map, references = map_blocks(settings, state, shardings), {}
@@ -50,9 +52,12 @@ class Policy:
     def update(
         self, carry: PolicyState, state: PyTree, *, donate: bool = False
     ) -> tuple[PolicyState, Patch]:
-        """The next carry, and the patch that brings the running checkpoint towards `state`.
+        """Return the next carry, and a patch that moves the running checkpoint towards `state`.
 
-        With `donate`, an eager call reuses the memory of `carry`, which must not be used again.
+        Args:
+            carry: What `init` or the previous `update` returned.
+            state: The current state, with the structure, shapes and dtypes that `init` was given.
+            donate: Let an eager call reuse the memory of `carry`, which must not be used again.
         """
         carry, patch = self._update_blocks(carry, state, donate)
         values = jax.tree.leaves(state)

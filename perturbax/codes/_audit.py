@@ -38,10 +38,15 @@ class Status(enum.IntEnum):
 
 
 class RepairInfo(NamedTuple):
-    """The outcome of `Code.repair`, as arrays, so that it can leave `jit`."""
+    """The outcome of `Code.repair`, as arrays, so that it can leave `jit`.
 
-    status: jax.Array  # A `Status`.
-    piece: jax.Array  # The corrupt piece, numbered as in `lost`; -1 unless it was repaired.
+    Attributes:
+        status: A `Status`.
+        piece: The corrupt piece, numbered as in `lost`; -1 unless it was repaired.
+    """
+
+    status: jax.Array
+    piece: jax.Array
 
 
 def agree(leaves: list[CodedLeaf], plan: Plan) -> jax.Array:

@@ -21,11 +21,17 @@ PyTree = Any
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Code:
-    """Adds `num_checksums` checksums to `num_data` shards, so that any that many can be lost.
+    """A code that adds checksums to shards, so that as many pieces as checksums can be lost.
 
     Build one with `exact` or `gaussian`. Shards and checksums are the *pieces* of a stripe: data
     shard `i` is piece `i`, and checksum `j` is piece `num_data + j`. Methods are pure and work
     under `jit`. NumPy leaves are handled in NumPy, and come back as NumPy.
+
+    Attributes:
+        kind: "exact", "gaussian", "vandermonde" or "cauchy".
+        num_data: The number of data shards.
+        num_checksums: The number of checksums, which is how many pieces may be lost.
+        seed: Chooses the weights. Decode with the seed that encoded.
     """
 
     kind: str
@@ -56,19 +62,25 @@ class Code:
         return len(self.matrix) // self.num_checksums
 
     def encode(self, shards: PyTree) -> PyTree:
-        """The checksums of a pytree whose leaves have a leading axis of `num_data`.
+        """Compute the checksums of the shards.
 
         Every array in the result has a leading axis of `num_checksums`.
+
+        Args:
+            shards: A pytree whose leaves have a leading axis of `num_data`.
         """
         _, leaves, structure = _trees.stacked_leaves(self._matrices, shards)
         sums = [_trees.as_entry(run(_leaves.encode, self._matrices, x), x.dtype) for x in leaves]
         return structure.unflatten(sums)
 
     def decode(self, shards: PyTree, checksums: PyTree, lost: Iterable[int] | Plan) -> PyTree:
-        """`shards` with the lost ones rebuilt. Lost pieces may hold anything.
+        """Return `shards` with the lost ones rebuilt. Lost pieces may hold anything.
 
         Args:
-            lost: Concrete indices of pieces, or the result of `plan`.
+            shards: A pytree whose leaves have a leading axis of `num_data`.
+            checksums: What `encode` returned for the shards.
+            lost: Concrete indices of the lost pieces, or the result of `plan`. Shard `i` is piece
+                `i`, and checksum `j` is piece `num_data + j`.
 
         Raises:
             TooManyLossesError: If more than `num_checksums` pieces are lost.
@@ -89,6 +101,9 @@ class Code:
         """A loss pattern as an opaque pytree, which `decode` accepts in place of `lost`.
 
         A jitted function that takes it as an argument compiles once for all patterns of a size.
+
+        Args:
+            lost: The indices of the lost pieces.
         """
         lost = self._indices(lost)
         return make_plan(self._matrices, lost, len(lost))
@@ -98,12 +113,19 @@ class Code:
 
         `weights @ (the parts of those pieces)` gives the parts of the lost data shards, both in
         increasing order of index. For the exact code the product is in `uint32`, modulo 2^32.
+
+        Args:
+            lost: The indices of the lost pieces.
         """
         weights, sources = _plans.direct_matrix(self.matrix, plan := self.plan(lost))
         return weights * _plans.solver_for(self.matrix, plan).gain, sources
 
     def condition_number(self, lost: Iterable[int]) -> float:
-        """The 2-norm condition number of the system that decoding solves; 1 for the exact code."""
+        """The 2-norm condition number of the system that decoding solves; 1 for the exact code.
+
+        Args:
+            lost: The indices of the lost pieces.
+        """
         missing, kept = _plans.split_losses(self._matrices, self._indices(lost))
         if self.exact or not missing:
             return 1.0
@@ -115,11 +137,19 @@ class Code:
         A rebuilt value is off by at most about `10**digits * eps` times the largest value that any
         shard has in the same place. Unlike the condition number, this counts the rounding of the
         surviving shards too, which matters even when only one is lost.
+
+        Args:
+            lost: The indices of the lost pieces.
         """
         return _plans.digits_lost(self._matrices, self._indices(lost))
 
     def difference(self, old: PyTree, new: PyTree) -> PyTree:
-        """The change between two values of one shard (no leading axis), for `update`."""
+        """Compute the change between two values of one shard, for `update`.
+
+        Args:
+            old: The shard as it was encoded, without the leading axis.
+            new: The same shard now.
+        """
         if jax.tree.structure(old) != jax.tree.structure(new):
             raise InputError(
                 f"The old shard is a {jax.tree.structure(old)} and the new one a "
@@ -139,7 +169,13 @@ class Code:
         return jax.tree.map_with_path(subtract, old, new)
 
     def update(self, checksums: PyTree, index: int | jax.Array, change: PyTree) -> PyTree:
-        """The checksums after shard `index` has changed. No shard is read."""
+        """Return the checksums after one shard has changed, without reading any shard.
+
+        Args:
+            checksums: The checksums from before the change.
+            index: The index of the shard that changed.
+            change: What `difference` returned for it.
+        """
         if not is_traced(index):
             index, last = whole_number("index", np.asarray(index).tolist(), 0), self.num_data - 1
             if index > last:
@@ -163,6 +199,11 @@ class Code:
 
         As many corrupt pieces as there are spare checksums, `num_checksums - len(lost)`, are
         always noticed, except for changes within the rounding of an approximate code.
+
+        Args:
+            shards: A pytree whose leaves have a leading axis of `num_data`.
+            checksums: What `encode` returned for the shards.
+            lost: Pieces that are known to be lost, as for `decode`.
         """
         lost = self._indices(lost)
         _audit.require_spare(self._matrices, lost, 1, "Detecting corruption")
@@ -176,6 +217,11 @@ class Code:
 
         With only two spare checksums, two corrupt pieces can pass for a single other one; with
         three they cannot.
+
+        Args:
+            shards: A pytree whose leaves have a leading axis of `num_data`.
+            checksums: What `encode` returned for the shards.
+            lost: Pieces that are known to be lost, as for `decode`.
 
         Returns:
             The shards, and `info`. Read `info.status`, a `Status`, before using them. `info.piece`
@@ -206,6 +252,11 @@ class Code:
 def exact(num_data: int, num_checksums: int, *, seed: int = 0) -> Code:
     """A code on 32-bit words that rebuilds any `num_checksums` losses bit for bit.
 
+    Args:
+        num_data: The number of data shards.
+        num_checksums: The number of checksums, which is how many pieces may be lost.
+        seed: Chooses the weights. Decode with the seed that encoded.
+
     >>> code = exact(3, 2)
     >>> shards = np.array([[1.5, -0.0], [np.inf, 2.0], [3.0, 1e-320]])
     >>> checksums = code.encode(shards)
@@ -222,6 +273,11 @@ def gaussian(num_data: int, num_checksums: int, *, seed: int = 0) -> Code:
     From Chen et al., "Fault Tolerant High Performance Computing by a Coding Approach". Only
     float32, float64 and complex leaves are weighted; the rest are carried exactly. No rebuilt
     value is below the least that its shard had, and NaN and the infinities come back in place.
+
+    Args:
+        num_data: The number of data shards.
+        num_checksums: The number of checksums, which is how many pieces may be lost.
+        seed: Chooses the weights. Decode with the seed that encoded.
     """
     return _build("gaussian", num_data, num_checksums, seed)
 
@@ -230,6 +286,10 @@ def vandermonde(num_data: int, num_checksums: int) -> Code:
     """A badly conditioned floating-point code, to compare with `gaussian`.
 
     Checksum `j` gives shard `i` a weight in proportion to `((i + 1) / num_data) ** j`.
+
+    Args:
+        num_data: The number of data shards.
+        num_checksums: The number of checksums, which is how many pieces may be lost.
     """
     return _build("vandermonde", num_data, num_checksums, 0)
 
@@ -238,6 +298,10 @@ def cauchy(num_data: int, num_checksums: int) -> Code:
     """A floating-point code that is conditioned even worse than `vandermonde`, for comparison.
 
     Checksum `j` gives shard `i` a weight in proportion to `1 / (i + j + 1)`.
+
+    Args:
+        num_data: The number of data shards.
+        num_checksums: The number of checksums, which is how many pieces may be lost.
     """
     return _build("cauchy", num_data, num_checksums, 0)
 

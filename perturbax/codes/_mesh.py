@@ -31,9 +31,11 @@ PyTree = Any
 class MeshCoder:
     """Encodes and decodes states sharded like one template. `Scheme.on_mesh` builds it.
 
-    Each device works with the devices that have the same place in the other hosts. It holds its
-    own shard, its own checksums and one chunk of sums at a time, never a whole stripe. In a job of
+    Each device works with the devices that have the same place in the other hosts. It holds its own
+    shard, its own checksums and one chunk of sums at a time, never a whole stripe. In a job of
     several processes, all must make the same calls in the same order.
+
+    Its constructor is private.
     """
 
     def __init__(
@@ -65,10 +67,13 @@ class MeshCoder:
         self._solve = _per_device(self._solve_shard, mesh, (data, sums, P(), P()), data)
 
     def encode(self, state: PyTree) -> Buffers:
-        """The checksums: arrays whose first axis is sharded over the hosts that keep them.
+        """Compute the checksums, as arrays whose first axis is sharded over their hosts.
 
         With rotated checksums this works under `jit`. Dedicated holders are outside the state's
         mesh, so no one program can hold both.
+
+        Args:
+            state: A state that is sharded like the template.
         """
         data = self._pack(self._enter(state))
         if not self._stripes.num_holders:
@@ -76,10 +81,15 @@ class MeshCoder:
         return _move(self._sum(_move(data, self._everyone)), self._holders)
 
     def decode(self, state: PyTree, checksums: Buffers, lost: Iterable[int]) -> PyTree:
-        """`state` with the shards of the lost hosts rebuilt. Those hosts may hold anything.
+        """Return `state` with the lost hosts' shards rebuilt. Those hosts may hold anything.
 
         Loss patterns of one size share a compilation. Encode again afterwards: the checksums that
         were lost are not rebuilt.
+
+        Args:
+            state: A state that is sharded like the template.
+            checksums: What `encode` returned.
+            lost: The indices of the lost hosts. Dedicated holders follow the compute hosts.
         """
         lost, stripes = self._survivable(lost), self._stripes
         arrays = self._enter(state)

@@ -36,7 +36,10 @@ class Solver(NamedTuple):
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Plan:
-    """A loss pattern as arrays, whose shapes depend only on how many pieces were lost."""
+    """A pattern of lost pieces, as `Code.plan` prepares it. Its fields are private.
+
+    They are arrays whose shapes depend only on how many pieces were lost.
+    """
 
     targets: Any  # int32[lost]: the data shards to rebuild, padded with `num_data`.
     alive: Any  # bool[num_data + num_checksums]

@@ -26,7 +26,11 @@ MAX_HOSTS = 2**16
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Scheme:
-    """A code laid out over hosts. Build one with `mirroring`, `ring`, `checksum` and the like."""
+    """A code laid out over hosts. Build one with `mirroring`, `ring`, `checksum` and the like.
+
+    Attributes:
+        name: The name of the function that built it.
+    """
 
     name: str
     _stripes: Stripes
@@ -57,7 +61,11 @@ class Scheme:
         return checksums / (self._stripes.num_segments * self.num_hosts)
 
     def checksum_bytes(self, shard_bytes: Sequence[int]) -> list[int]:
-        """The redundancy that each host holds under the exact code, for shards of these sizes."""
+        """The bytes of redundancy that each host and each holder keeps, under the exact code.
+
+        Args:
+            shard_bytes: The size in bytes of each compute host's shard.
+        """
         self._require_length("shard_bytes", shard_bytes, self.num_hosts)
         unit = 4 * self.code.num_parts
         sizes = [whole_number("shard_bytes", size, least=0) for size in shard_bytes]
@@ -69,11 +77,19 @@ class Scheme:
         return held
 
     def survives(self, lost: Iterable[int]) -> bool:
-        """Whether every shard can be rebuilt after these hosts fail together."""
+        """Whether every shard can be rebuilt after these hosts fail together.
+
+        Args:
+            lost: The indices of the failed hosts. Dedicated holders follow the compute hosts.
+        """
         return not self._fatal(self._indices(lost))
 
     def survival_probability(self, num_failures: int) -> float:
-        """The chance of surviving so many failures, drawn uniformly from all hosts and holders."""
+        """The chance that every shard can be rebuilt after a random set of hosts fails.
+
+        Args:
+            num_failures: How many fail at once, drawn uniformly from all hosts and holders.
+        """
         count = whole_number("num_failures", num_failures, least=0)
         total = self.num_hosts + self.num_holders
         if count > total:
@@ -89,12 +105,13 @@ class Scheme:
         return product[count] / math.comb(total, count) if count < len(product) else 0.0
 
     def encode(self, shards: Sequence[PyTree], *, replicated: PyTree = False) -> list[Any]:
-        """What each host and then each holder keeps, given one pytree per compute host.
+        """Compute what each host, and then each holder, keeps to protect the others.
 
         This runs in NumPy, in one process; see `on_mesh` for a sharded state.
 
         Args:
-            shards: Pytrees of one structure, whose leaves may differ in size.
+            shards: One pytree for each compute host, all of one structure. Leaves may differ in
+                size.
             replicated: A prefix of that structure, true for leaves that are the same on all hosts.
                 Each host then contributes only its share of them.
         """
@@ -104,9 +121,14 @@ class Scheme:
     def decode(
         self, shards: Sequence[PyTree], checksums: Sequence[Any], lost: Iterable[int]
     ) -> list[PyTree]:
-        """`shards` with those of the lost hosts rebuilt. A lost host's entries may be `None`.
+        """Return `shards` with those of the lost hosts rebuilt.
 
         Encode again afterwards: the checksums that were lost are not rebuilt.
+
+        Args:
+            shards: One pytree for each compute host. A lost host's may be `None`.
+            checksums: What `encode` returned. A lost host's entry may be `None`.
+            lost: The indices of the failed hosts. Dedicated holders follow the compute hosts.
         """
         self._require_length("shards", shards, self.num_hosts)
         self._require_length("checksums", checksums, self.num_hosts + self.num_holders)
@@ -158,32 +180,57 @@ class Scheme:
 
 
 def mirroring(num_hosts: int) -> Scheme:
-    """The scheme in which each host's shard is copied to a dedicated holder of its own."""
+    """The scheme in which each host's shard is copied to a dedicated holder of its own.
+
+    Args:
+        num_hosts: The number of compute hosts.
+    """
     return _grouped("mirroring", num_hosts, 1, 1, False, exact)
 
 
 def ring(num_hosts: int) -> Scheme:
-    """The scheme in which each host's shard is copied to the next host."""
+    """The scheme in which each host's shard is copied to the next host.
+
+    Args:
+        num_hosts: The number of compute hosts.
+    """
     hosts = tuple(range(_host_count(num_hosts, minimum=2)))
     return Scheme("ring", Stripes(exact(1, 1), (hosts,), rotated=True))
 
 
 def pairs(num_hosts: int) -> Scheme:
-    """The scheme in which hosts `2i` and `2i + 1` hold each other's copy."""
+    """The scheme in which hosts `2i` and `2i + 1` hold each other's copy.
+
+    Args:
+        num_hosts: The number of compute hosts, which must be even.
+    """
     if _host_count(num_hosts, minimum=2) % 2:
         raise InputError(f"{num_hosts} hosts cannot be paired. Use `codes.ring` for an odd number.")
     return _grouped("pairs", num_hosts, 2, 1, True, exact)
 
 
 def checksum(num_hosts: int, *, rotated: bool = False, code: MakeCode = exact) -> Scheme:
-    """The scheme that keeps the plain sum of all shards. It survives one failure."""
+    """The scheme that keeps the plain sum of all shards. It survives one failure.
+
+    Args:
+        num_hosts: The number of compute hosts.
+        rotated: Spread the checksums over the compute hosts, so that no holders are needed.
+        code: `codes.exact`, `codes.gaussian`, or a function like them.
+    """
     return _grouped("checksum", num_hosts, num_hosts, 1, rotated, _unweighted(code))
 
 
 def grouped_checksum(
     num_hosts: int, group_size: int, *, rotated: bool = False, code: MakeCode = exact
 ) -> Scheme:
-    """The scheme that keeps a plain sum for each group of hosts, and survives a failure in each."""
+    """The scheme that keeps a plain sum for each group of hosts, and survives a failure in each.
+
+    Args:
+        num_hosts: The number of compute hosts.
+        group_size: The most compute hosts in a group. Groups are consecutive and nearly equal.
+        rotated: Spread the checksums over the compute hosts, so that no holders are needed.
+        code: `codes.exact`, `codes.gaussian`, or a function like them.
+    """
     return _grouped("grouped_checksum", num_hosts, group_size, 1, rotated, _unweighted(code))
 
 
@@ -191,6 +238,12 @@ def weighted_checksum(
     num_hosts: int, num_checksums: int, *, rotated: bool = False, code: MakeCode = exact
 ) -> Scheme:
     """The scheme that keeps weighted sums of all shards. It survives any `num_checksums` failures.
+
+    Args:
+        num_hosts: The number of compute hosts.
+        num_checksums: The number of checksums, which is how many hosts may fail at once.
+        rotated: Spread the checksums over the compute hosts, so that no holders are needed.
+        code: `codes.exact`, `codes.gaussian`, or a function like them.
 
     >>> scheme = weighted_checksum(4, 2, rotated=True)
     >>> scheme.memory_overhead, scheme.survives([0, 3]), scheme.survival_probability(3)
@@ -210,11 +263,13 @@ def grouped_weighted_checksum(
     rotated: bool = False,
     code: MakeCode = exact,
 ) -> Scheme:
-    """The scheme that keeps weighted sums for each group of hosts. It survives `num_checksums`
-    failures in each.
+    """The scheme that keeps weighted sums for each group of hosts.
 
     Args:
+        num_hosts: The number of compute hosts.
         group_size: The most compute hosts in a group. Groups are consecutive and near equal.
+        num_checksums: The number of checksums of each group, which is how many of its hosts may
+            fail at once.
         rotated: Spread the checksums over the compute hosts, so that no holders are needed.
         code: `codes.exact`, `codes.gaussian`, or a function like them.
     """

@@ -39,7 +39,12 @@ class Injector(NamedTuple):
 
 
 def inject(fault: Fault, schedule: Schedule) -> Injector:
-    """An injector that applies `fault` whenever `schedule` says so."""
+    """An injector that applies `fault` whenever `schedule` says so.
+
+    Args:
+        fault: A function `state = fault(key, state)`.
+        schedule: Says after which steps the fault strikes.
+    """
 
     def update(key: jax.Array, step: ArrayLike, carry: Any, state: PyTree) -> Any:
         return carry, *_strike(fault, schedule, key, step, state)
@@ -59,6 +64,7 @@ def crash(
     A checkpoint that is due at the step of a crash is taken first.
 
     Args:
+        schedule: Says after which steps the run crashes.
         every: The steps between saves.
         policy: What each save adds to the running checkpoint. By default, the whole state.
         recover: Makes the fault from the checkpoint. By default everything rolls back; for partial
@@ -89,6 +95,10 @@ def staleness(max_age: int, *, ties: Ties | None = None) -> Injector:
     This is stale synchronous parallel training. The carry holds the true state, to which each
     step's change is added, and the step is given a `stale` read of it. The carry is `max_age + 1`
     copies of the state.
+
+    Args:
+        max_age: The greatest age of a value, in steps.
+        ties: Corrects which optimizer leaves go with which parameter, as in `checkpoint.Options`.
     """
     whole_number("max_age", max_age, 1)
 

@@ -23,13 +23,23 @@ from perturbax.layout.words import is_key
 
 
 def rollback(saved: PyTree) -> Fault:
-    """Return the whole state, counters and keys too, to `saved`: the usual recovery."""
+    """Return the whole state, counters and keys too, to `saved`: the usual recovery.
+
+    Args:
+        saved: The state to return to.
+    """
     _require("saved", saved)
     return _lose(lambda key, state: jnp.array(True), saved)
 
 
 def reset(initial: PyTree, fraction: ArrayLike, *, ties: Ties | None = None) -> Fault:
-    """Return each value to its `initial` one, independently, with probability `fraction`."""
+    """Return a random share of the values to their initial ones.
+
+    Args:
+        initial: The state at the start of training.
+        fraction: The probability with which each value is reset, independently.
+        ties: Corrects which optimizer leaves go with which parameter, as in `checkpoint.Options`.
+    """
     _require("initial", initial)
     check_range("fraction", fraction, 0, 1)
     return _lose(
@@ -46,9 +56,14 @@ def lose_blocks(
 ) -> Fault:
     """Lose a uniformly random `fraction` of all the state's rows, recovering them from `saved`.
 
-    A row is one index of a leaf's first axis. The count is rounded up or down at random, so that
-    each row is lost with probability exactly `fraction`. Without `saved`, lost floats become
-    `fill`. An optimizer leaf is lost with its parameter, unless `ties` says otherwise.
+    A row is one index of a leaf's first axis. An optimizer leaf is lost with its parameter.
+
+    Args:
+        fraction: The share of rows to lose. The count is rounded up or down at random, so that each
+            row is lost with exactly this probability.
+        saved: The state from which lost values are recovered, such as a running checkpoint.
+        fill: What lost floats become if there is no `saved`. Other lost numbers become 0.
+        ties: Corrects which optimizer leaves go with which parameter, as in `checkpoint.Options`.
 
     >>> state, saved = jnp.ones((4, 2)), jnp.zeros((4, 2))
     >>> float(lose_blocks(1 / 4, saved)(jax.random.key(0), state).sum())
@@ -68,8 +83,15 @@ def lose_layers(
 ) -> Fault:
     """Lose a uniformly random `fraction` of the layers, recovering them from `saved`.
 
-    `layer` maps a parameter's path to its layer's name; by default each parameter is a layer, so
-    a weight and its bias are lost apart. For layers stacked in one array, use `lose_blocks`.
+    For layers that are stacked in one array, use `lose_blocks`.
+
+    Args:
+        fraction: The share of layers to lose.
+        saved: The state from which lost values are recovered, such as a running checkpoint.
+        layer: Maps a parameter's path to its layer's name. By default each parameter is a layer, so
+            a weight and its bias are lost separately.
+        fill: What lost floats become if there is no `saved`. Other lost numbers become 0.
+        ties: Corrects which optimizer leaves go with which parameter, as in `checkpoint.Options`.
     """
     check_range("fraction", fraction, 0, 1)
     return _lose(
@@ -80,11 +102,16 @@ def lose_layers(
 def lose_devices(
     template: PyTree, devices: int | Sequence[Any], saved: PyTree = None, *, fill: float = 0.0
 ) -> Fault:
-    """Lose the shards that only `devices` hold: that many drawn at random, or those listed.
+    """Lose the shards that have no replica outside some devices.
 
-    `template` tells where the state lives, which jit hides: pass the state from outside jit, or
-    `ShapeDtypeStruct`s with shardings. Leaves that may be partners in an optimizer lose the same
-    places, as with `layout.lost_devices`.
+    Leaves that may be partners in an optimizer lose the same places, as with `layout.lost_devices`.
+
+    Args:
+        template: Says where the state lives, which `jit` hides. Pass the state from outside `jit`,
+            or `ShapeDtypeStruct`s with shardings.
+        devices: A list of devices or their ids, or a number of devices to draw at random.
+        saved: The state from which lost values are recovered, such as a running checkpoint.
+        fill: What lost floats become if there is no `saved`. Other lost numbers become 0.
     """
     machines = {device.id: [device] for device in units.devices_of(template)}
     return _lose_machines(template, machines, devices, "device", saved, fill)
@@ -98,11 +125,16 @@ def lose_hosts(
     devices_per_host: int | None = None,
     fill: float = 0.0,
 ) -> Fault:
-    """Lose the shards that only `hosts` hold: that many drawn at random, or those listed.
+    """Lose the shards that have no replica outside some hosts.
 
-    A host is a process, with all its devices. With `devices_per_host`, each run of that many
-    devices stands for a host, so that one process can simulate several. `template` is as for
-    `lose_devices`.
+    Args:
+        template: Says where the state lives, which `jit` hides. Pass the state from outside `jit`,
+            or `ShapeDtypeStruct`s with shardings.
+        hosts: A list of hosts' indices, or a number of hosts to draw at random.
+        saved: The state from which lost values are recovered, such as a running checkpoint.
+        devices_per_host: By default a host is a process, with all its devices. With this, each run
+            of so many devices stands for a host, so that one process can simulate several.
+        fill: What lost floats become if there is no `saved`. Other lost numbers become 0.
     """
     if devices_per_host is not None:
         whole_number("devices_per_host", devices_per_host, 1)
@@ -115,7 +147,10 @@ def lose_hosts(
 def stale(history: PyTree, *, ties: Ties | None = None) -> Fault:
     """Read each parameter at a random age: its current value, or one from `history`.
 
-    `history` is like the state, with a leading axis of earlier values. `staleness` keeps one.
+    Args:
+        history: A tree like the state, with a leading axis of earlier values. `staleness` keeps
+            one.
+        ties: Corrects which optimizer leaves go with which parameter, as in `checkpoint.Options`.
     """
 
     def fault(key: jax.Array, state: PyTree) -> PyTree:

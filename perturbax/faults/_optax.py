@@ -36,7 +36,9 @@ def wrap_optimizer(
     to within that sum's rounding, and no fault repairs a parameter that is already NaN.
 
     Args:
-        seed: Of the schedule and the faults.
+        optimizer: The Optax optimizer to wrap.
+        injector: Says which faults strike, and when.
+        seed: The seed of the schedule and the faults.
         with_state: Whether the injector gets `{"params": ..., "opt_state": ...}`, so that the
             optimizer's own state is lost or rolled back too, and not the parameters alone.
 

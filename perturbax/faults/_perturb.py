@@ -26,6 +26,9 @@ from perturbax.faults.base import (
 def random(norm: ArrayLike) -> Fault:
     """Add normal noise, scaled so that its Euclidean norm over the whole state is `norm`.
 
+    Args:
+        norm: The size of the noise.
+
     >>> round(float(jnp.linalg.norm(random(3.0)(jax.random.key(0), jnp.zeros(10)))), 4)
     3.0
     """
@@ -38,7 +41,12 @@ def random(norm: ArrayLike) -> Fault:
 
 
 def adversarial(norm: ArrayLike, optimum: PyTree) -> Fault:
-    """Move the state by `norm` straight away from `optimum`; from the optimum itself, any way."""
+    """Move the state straight away from the optimum, which is the worst fault of its size.
+
+    Args:
+        norm: The Euclidean distance to move.
+        optimum: A tree like the state. A state that equals it moves in an arbitrary direction.
+    """
     check_range("norm", norm, 0)
 
     def fault(key: jax.Array, state: PyTree) -> PyTree:
@@ -52,9 +60,12 @@ def adversarial(norm: ArrayLike, optimum: PyTree) -> Fault:
 
 
 def reduce_precision(mantissa_bits: int) -> Fault:
-    """Round every value to nearest, keeping `mantissa_bits` stored bits (bfloat16 has 7).
+    """Round every floating-point value to the nearest one with a shorter mantissa.
 
     Each normal value changes by at most `2^-(mantissa_bits + 1)` of itself.
+
+    Args:
+        mantissa_bits: The stored bits to keep. bfloat16 has 7.
     """
     whole_number("mantissa_bits", mantissa_bits, 0)
 

@@ -20,14 +20,22 @@ class Schedule(Protocol):
 
 
 def at_step(*steps: int) -> Schedule:
-    """A schedule that strikes after each of these steps, counting from 1."""
+    """A schedule that strikes after each of the given steps.
+
+    Args:
+        *steps: Step numbers, counting from 1.
+    """
     for step in steps or [None]:
         whole_number("steps", step, 1)
     return lambda key, step: jnp.any(jnp.asarray(steps, int) == jnp.asarray(step, int))
 
 
 def with_probability(probability: ArrayLike) -> Schedule:
-    """A schedule that strikes after each step independently, with this probability."""
+    """A schedule that strikes after each step independently.
+
+    Args:
+        probability: The chance of a strike after any one step.
+    """
     check_range("probability", probability, 0, 1)
 
     def schedule(key: jax.Array, step: ArrayLike) -> jax.Array:
@@ -37,9 +45,11 @@ def with_probability(probability: ArrayLike) -> Schedule:
 
 
 def geometric(mean: float, *, before: int | None = None) -> Schedule:
-    """A schedule that strikes once, after a geometric number of steps with this `mean`.
+    """A schedule that strikes once, after a geometrically distributed number of steps.
 
-    With `before`, the number is as if drawn again until it is less than that.
+    Args:
+        mean: The mean of the distribution.
+        before: If given, the number is as if drawn again until it is less than this.
     """
     check_range("mean", mean, 1, 2**31)
     if before is not None:

@@ -26,7 +26,7 @@ class Trials:
     Attributes:
         steps: When the faulty run reached the target, interpolated within the last step, so that
             `np.ceil` gives whole steps. Infinite if it never did.
-        fault_free_steps: The same for its partner.
+        fault_free_steps: The same for each trial's run without faults.
         num_faults: How often a fault struck before the faulty run ended.
         norms: `[trials, max_steps]`: the size of the fault after each number of steps, as
             `bounds.iteration_cost` takes it.
@@ -77,13 +77,18 @@ def run_trials(
     `target`. Both runs give `step` the same keys, so a trial with no fault costs exactly 0.
 
     Args:
+        key: The random key from which all steps and faults get theirs.
+        state: The state from which every run starts.
         step: `state = step(key, state)`, with a new key for each step and trial.
+        injector: Makes a run faulty; see `inject`, `crash` and `staleness`.
         loss: A scalar function of the state, evaluated after each step and before its fault.
-        max_steps: Where a run that has not converged is stopped.
-        batch_size: How many trials run at once, under `vmap`. By default, as many as have 64 MiB
-            of state together. It does not change which keys a trial gets.
-        distance: Measures each fault from the states after and before it. By default, the
-            Euclidean distance over all floats.
+        target: The loss at which a run has converged.
+        max_steps: The step at which a run that has not converged is stopped.
+        num_trials: The number of pairs of runs.
+        batch_size: How many trials run at once, under `vmap`. By default, as many as have 64 MiB of
+            state together. It does not change which keys a trial gets.
+        distance: Measures each fault from the states after and before it. By default, the Euclidean
+            distance over all floats.
 
     >>> from perturbax import faults
     >>> double = faults.inject(lambda key, x: 2 * x, faults.at_step(3))

@@ -25,7 +25,11 @@ class Fault(Protocol):
 
 
 def chain(*faults: Fault) -> Fault:
-    """A fault that applies `faults` one after another, each with its own key."""
+    """A fault that applies several faults one after another.
+
+    Args:
+        *faults: The faults, in order. Each gets its own key.
+    """
 
     def fault(key: jax.Array, state: PyTree) -> PyTree:
         for i, each in enumerate(faults):
@@ -36,7 +40,11 @@ def chain(*faults: Fault) -> Fault:
 
 
 def on(part: Callable[[PyTree], PyTree], fault: Fault) -> Fault:
-    """Confine `fault` to `part(state)`, which picks leaves or subtrees and computes nothing.
+    """Confine a fault to a part of the state.
+
+    Args:
+        part: A function of the state that picks leaves or subtrees, and computes nothing.
+        fault: The fault, which is given `part(state)` as its state.
 
     >>> from perturbax import faults
     >>> fault = on(lambda state: state["params"], faults.rollback(jnp.zeros(2)))

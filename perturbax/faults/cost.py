@@ -15,6 +15,13 @@ class Cost:
 
     A run that never converged counts as if it had at the step limit. So if `num_unconverged` is
     not 0 and the fault-free runs did converge, the true mean is greater.
+
+    Attributes:
+        mean: The mean number of extra steps.
+        low: The lower end of the interval.
+        high: The upper end of the interval.
+        num_trials: The number of trials.
+        num_unconverged: The trials in which either run never reached the target.
     """
 
     mean: float

@@ -17,10 +17,14 @@ from perturbax.layout.ties import lost_together
 
 
 def lost_devices(state: PyTree, devices: Iterable[Any]) -> PyTree:
-    """Masks, one entry a shard, of what `state` loses with `devices` (objects or ids).
+    """Make masks, with one entry for each shard, of what a state loses when devices die.
 
     A shard that has a replica elsewhere is not lost, nor is a leaf on the host. But leaves that may
     be partners in an optimizer lose the same places, even if they are split differently.
+
+    Args:
+        state: A pytree of sharded arrays.
+        devices: The dead devices, as objects or ids.
     """
     ids = {getattr(device, "id", device) for device in devices}
     if unknown := ids - {device.id for device in jax.devices()}:
@@ -29,7 +33,12 @@ def lost_devices(state: PyTree, devices: Iterable[Any]) -> PyTree:
 
 
 def lost_hosts(state: PyTree, processes: Iterable[int]) -> PyTree:
-    """As `lost_devices`, for all the devices of the processes with these indices."""
+    """Make the masks of `lost_devices` for all the devices of some processes.
+
+    Args:
+        state: A pytree of sharded arrays.
+        processes: The indices of the dead processes.
+    """
     indices = set(processes)
     if unknown := indices - set(range(jax.process_count())):
         raise InputError(
@@ -90,9 +99,12 @@ def shard_mask(leaf: Leaf, is_lost: Callable[[Any], bool]) -> np.ndarray:
 def select(mask: PyTree, on_true: PyTree, on_false: PyTree) -> PyTree:
     """Take values from `on_true` where `mask` is set, and the rest from `on_false`.
 
-    `mask` is a tree of boolean arrays, or a prefix of one. Each array covers the leading
-    dimensions of its leaf, and cuts each into as many equal parts as it has entries there: shape
-    `()` is the whole leaf, `(num_rows,)` its rows, and `(4, 2)` the shards of a 4 x 2 mesh.
+    Args:
+        mask: A tree of boolean arrays, or a prefix of one. Each array covers the leading dimensions
+            of its leaf, and cuts each into as many equal parts as it has entries there: shape `()`
+            is the whole leaf, `(num_rows,)` its rows, and `(4, 2)` the shards of a 4 x 2 mesh.
+        on_true: The pytree that gives the values where `mask` is true.
+        on_false: A pytree of the same structure and shapes, which gives the others.
     """
     return jax.tree.map_with_path(
         _select_leaf, jax.tree.broadcast(mask, on_false), on_true, on_false

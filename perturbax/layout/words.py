@@ -18,7 +18,12 @@ def is_key(dtype: Any) -> bool:
 
 
 def num_words(shape: tuple[int, ...], dtype: Any) -> int:
-    """The length of `to_words` for such an array. Types narrower than a byte take a byte."""
+    """The length of `to_words` for an array. Types narrower than a byte take a byte.
+
+    Args:
+        shape: The array's shape.
+        dtype: The array's dtype.
+    """
     return -(-math.prod(shape) * _itemsize(dtype) // 4)
 
 
@@ -27,6 +32,9 @@ def to_words(x: Any) -> Any:
 
     A NumPy array stays on the host, where 64-bit values are safe from JAX's narrowing. Flattening
     gathers a sharded array, so call this on one shard, under `shard_map`.
+
+    Args:
+        x: A JAX or NumPy array.
     """
     if isinstance(x, np.ndarray | np.generic):
         data = to_bits(x)
@@ -35,7 +43,13 @@ def to_words(x: Any) -> Any:
 
 
 def from_words(words: Any, shape: tuple[int, ...], dtype: Any) -> Any:
-    """Undo `to_words`. Words past the array's end are ignored."""
+    """Rebuild the array that `to_words` flattened.
+
+    Args:
+        words: A vector of `uint32`. Words past the array's end are ignored.
+        shape: The array's shape.
+        dtype: The array's dtype.
+    """
     return from_bits(words[: num_words(shape, dtype)], shape, dtype)
 
 

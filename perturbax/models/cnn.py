@@ -74,10 +74,16 @@ class Cnn:
     """A small convolutional network that sorts 28 by 28 images into ten classes, with its data.
 
     The state is the `params`, Adam's moments `mu` and `nu`, and its step `count`.
+
+    Attributes:
+        images: `[batches, batch_size, 28, 28]`.
+        labels: `int32[batches, batch_size]`.
+        learning_rate: Adam's learning rate.
+        steps_per_iteration: How many steps of Adam one call of `step` takes.
     """
 
-    images: jax.Array  # [batches, batch_size, 28, 28]
-    labels: jax.Array  # int32[batches, batch_size]
+    images: jax.Array
+    labels: jax.Array
     learning_rate: float
     steps_per_iteration: int = dataclasses.field(metadata={"static": True})
 
@@ -91,7 +97,15 @@ class Cnn:
         learning_rate: float = 1e-3,
         steps_per_iteration: int = 1,
     ) -> Self:
-        """Cut images with values in [0, 1] into batches. A last, partial batch is left out."""
+        """Make the model from its data. A last, partial batch is left out.
+
+        Args:
+            images: `[n, 28, 28]`, with values in [0, 1].
+            labels: `[n]` classes from 0 to 9.
+            batch_size: The number of images in a batch.
+            learning_rate: Adam's learning rate.
+            steps_per_iteration: How many steps of Adam one call of `step` takes.
+        """
         if images.shape != (len(labels), 28, 28) or len(labels) < batch_size:
             raise InputError(
                 f"There are {len(labels)} labels and images of shape {images.shape}. Give at least "
@@ -109,13 +123,22 @@ class Cnn:
 
     @jax.jit  # Or Flax would compile each operation of a forward pass, only to learn the shapes.
     def init(self, key: jax.Array) -> State:
-        """Random weights, and moments of zero."""
+        """The first state: random weights, and moments of zero.
+
+        Args:
+            key: The random key for the weights.
+        """
         params = _Network().init(key, self.images[0])["params"]
         zeros = jax.tree.map(jnp.zeros_like, params)
         return {"params": params, "mu": zeros, "nu": zeros, "count": jnp.zeros((), jnp.int32)}
 
     def step(self, key: jax.Array, state: State) -> State:
-        """`steps_per_iteration` steps of Adam. The batches come in turn, by the state's count."""
+        """Take `steps_per_iteration` steps of Adam, on the next batches in turn.
+
+        Args:
+            key: Not used.
+            state: A state from `init` or `step`.
+        """
 
         def descend(_: jax.Array, state: State) -> State:
             batch = state["count"] % len(self.labels)
@@ -129,7 +152,11 @@ class Cnn:
         return lax.fori_loop(0, self.steps_per_iteration, descend, state)
 
     def loss(self, state: State) -> jax.Array:
-        """The mean cross-entropy over all the images."""
+        """The mean cross-entropy over all the images.
+
+        Args:
+            state: A state from `init` or `step`.
+        """
         batches = self.images, self.labels
         return jnp.mean(lax.map(lambda batch: _loss(state["params"], *batch), batches))
 

@@ -78,6 +78,12 @@ class Factorization:
     """Matrix factorisation by alternating least squares, with its ratings.
 
     Ratings ≈ `left @ right.T`. The state's `left` has a row per user, and `right` a row per item.
+
+    Attributes:
+        by_user: The ratings, as `from_data` arranges them for fitting `left`.
+        by_item: The ratings, arranged for fitting `right`.
+        ridge: The weight of the penalty on the factors' squares. It must be positive.
+        shape: The numbers of users, items and factors.
     """
 
     by_user: _Sparse | _Dense
@@ -89,7 +95,15 @@ class Factorization:
     def from_data(
         cls, users: np.ndarray, items: np.ndarray, ratings: np.ndarray, *, rank: int, ridge: float
     ) -> Self:
-        """Arrange ratings, given as three arrays of one length, with ids counted from 0."""
+        """Make the model from ratings, given as three arrays of one length.
+
+        Args:
+            users: Each rating's user, counted from 0.
+            items: Each rating's item, counted from 0. A user may rate an item only once.
+            ratings: Each rating's value.
+            rank: The number of factors.
+            ridge: The weight of the penalty on the factors' squares. It must be positive.
+        """
         if not len(users) == len(items) == len(ratings) > 0:
             raise InputError("Give a user, an item and a value for each of one or more ratings.")
         check_positive(rank=rank, ridge=ridge)  # With no ridge, some rows have no fit.
@@ -110,7 +124,11 @@ class Factorization:
         return cls(*sides, ridge, (m, n, rank))
 
     def init(self, key: jax.Array) -> State:
-        """Uniform in [0, 1)."""
+        """The first state, with factors drawn uniformly from [0, 1).
+
+        Args:
+            key: The random key for the factors.
+        """
         (m, n, rank), (a, b) = self.shape, jax.random.split(key)
         return {
             "left": jax.random.uniform(a, (m, rank), jnp.float32),
@@ -118,12 +136,21 @@ class Factorization:
         }
 
     def step(self, key: jax.Array, state: State) -> State:
-        """Fit `left` to `right`, then `right` to that. The old `left` plays no part."""
+        """Fit `left` to `right`, then `right` to that. The old `left` plays no part.
+
+        Args:
+            key: Not used.
+            state: A state from `init` or `step`.
+        """
         left = self.by_user.fit(state["right"], self.ridge)
         return {"left": left, "right": self.by_item.fit(left, self.ridge)}
 
     def loss(self, state: State) -> jax.Array:
-        """What both halves of a step minimise: the squared error plus the ridge penalty."""
+        """What both halves of a step minimise: the squared error plus the ridge penalty.
+
+        Args:
+            state: A state from `init` or `step`.
+        """
         left, right = state["left"], state["right"]
         penalty = self.ridge * (jnp.sum(left**2) + jnp.sum(right**2))
         return self.by_user.squared_error(left, right) + penalty

@@ -27,12 +27,22 @@ class Lda:
     The state has a row per document: the `topics` of its tokens, and their `counts`. Word-topic
     counts are rebuilt from the topics in every sweep, so they fit whatever mixture of old and new
     documents a recovery leaves.
+
+    Attributes:
+        words: `int32[tokens]`: each token's word, document after document.
+        documents: `int32[tokens]`: each token's document.
+        slots: `int32[documents, longest]`: each token's index. Padding points past the end.
+        places: `int32[tokens]`: where each token is in the flattened `slots`.
+        alpha: The Dirichlet prior on each document's topics.
+        beta: The Dirichlet prior on each topic's words.
+        num_words: The size of the vocabulary.
+        num_topics: The number of topics, from 1 to 127.
     """
 
-    words: jax.Array  # int32[tokens], document after document.
-    documents: jax.Array  # int32[tokens]: the document of each token.
-    slots: jax.Array  # int32[documents, longest]: each token's index; padding is past the end.
-    places: jax.Array  # int32[tokens]: where each token is in the flattened `slots`.
+    words: jax.Array
+    documents: jax.Array
+    slots: jax.Array
+    places: jax.Array
     alpha: float
     beta: float
     num_words: int = dataclasses.field(metadata={"static": True})
@@ -47,7 +57,15 @@ class Lda:
         alpha: float = 1.0,
         beta: float = 1.0,
     ) -> Self:
-        """Arrange documents, each an array of word numbers."""
+        """Make the model from its documents.
+
+        Args:
+            documents: An array of word numbers for each document, as `datasets.tokenize` gives
+                them.
+            num_topics: The number of topics, from 1 to 127.
+            alpha: The Dirichlet prior on each document's topics.
+            beta: The Dirichlet prior on each topic's words.
+        """
         lengths = np.array([len(words) for words in documents], int)
         if not lengths.sum():
             raise InputError("There are no words. Give at least one document that has some.")
@@ -63,12 +81,21 @@ class Lda:
         return cls(words_, owners, slots, places, alpha, beta, int(words.max()) + 1, num_topics)
 
     def init(self, key: jax.Array) -> State:
-        """A uniformly random topic for each token."""
+        """The first state, with a uniformly random topic for each token.
+
+        Args:
+            key: The random key for the draws.
+        """
         topics = jax.random.randint(key, self.words.shape, 0, self.num_topics, jnp.int32)
         return self._state(topics, self._count(self.documents, len(self.slots), topics))
 
     def step(self, key: jax.Array, state: State) -> State:
-        """One sweep: each token in turn is drawn given the current topics of all the others."""
+        """One sweep: each token in turn is drawn given the current topics of all the others.
+
+        Args:
+            key: The random key for the draws.
+            state: A state from `init` or `step`.
+        """
         topics = self._topics(state)
         by_word = self._count(self.words, self.num_words, topics)
         # The winner of a race of exponential clocks is an exact draw. Unlike the inverse of the
@@ -104,7 +131,11 @@ class Lda:
         return self._state(topics, counts[0])
 
     def loss(self, state: State) -> jax.Array:
-        """The negative log probability of the words and their topics."""
+        """The negative log probability of the words and their topics.
+
+        Args:
+            state: A state from `init` or `step`.
+        """
         by_word = self._count(self.words, self.num_words, self._topics(state))
         return -_log_evidence(by_word.T, self.beta) - _log_evidence(state["counts"], self.alpha)
 
@@ -119,14 +150,24 @@ class Lda:
 
 
 def distance(path: str, new: jax.Array, old: jax.Array) -> jax.Array:
-    """A policy's `distance` for `Lda`. For each document it is the total variation between two
-    topic mixes, times the document's length.
+    """A policy's `distance` for `Lda`.
+
+    For each document it is the total variation between two topic mixes, times its length.
+
+    Args:
+        path: Not used.
+        new: The current topic counts, `[documents, topics]`.
+        old: The saved topic counts.
     """
     return jnp.sum(jnp.abs(new - old), axis=1) / 2
 
 
 def ties(path: str) -> str | None:
-    """A policy's or a fault's `ties` for `Lda`: a document's topics go with its counts."""
+    """A policy's or a fault's `ties` for `Lda`: a document's topics go with its counts.
+
+    Args:
+        path: A leaf's path.
+    """
     return "['counts']" if path == "['topics']" else None
 
 

@@ -20,17 +20,29 @@ class Logistic:
     """Multinomial logistic regression by minibatch gradient descent, with its data.
 
     The state is a weight matrix with a row per feature. Losses and gradients are sums.
+
+    Attributes:
+        features: `[batches, batch_size, features]`. Rows of zeros pad the last batch.
+        targets: `[batches, classes, batch_size]`, one-hot, with zeros for the padding.
+        learning_rate: The step size, for gradients that are summed over a batch.
     """
 
-    features: jax.Array  # [batches, batch_size, features]; rows of zeros pad the last batch.
-    targets: jax.Array  # [batches, classes, batch_size], one-hot; zeros for the padding.
+    features: jax.Array
+    targets: jax.Array
     learning_rate: float
 
     @classmethod
     def from_data(
         cls, features: np.ndarray, labels: np.ndarray, *, batch_size: int, learning_rate: float
     ) -> Self:
-        """Cut `features[n, d]` and `labels[n]` into batches, which every epoch takes in order."""
+        """Make the model from its data, cut into batches that every epoch takes in order.
+
+        Args:
+            features: `[n, d]`, with a row for each example.
+            labels: `[n]` classes, counted from 0.
+            batch_size: The number of examples in a batch.
+            learning_rate: The step size, for gradients that are summed over a batch.
+        """
         if features.ndim != 2 or labels.shape != features.shape[:1] or not len(labels):
             raise InputError(
                 f"Features have shape {features.shape} and labels {labels.shape}. "
@@ -47,11 +59,20 @@ class Logistic:
         return cls(jnp.asarray(batched(features)), jnp.asarray(targets), learning_rate)
 
     def init(self, key: jax.Array) -> jax.Array:
-        """All zeros."""
+        """The first state: weights of zero.
+
+        Args:
+            key: Not used.
+        """
         return jnp.zeros((self.features.shape[2], self.targets.shape[1]), jnp.float32)
 
     def step(self, key: jax.Array, state: jax.Array) -> jax.Array:
-        """One epoch."""
+        """Train for one epoch.
+
+        Args:
+            key: Not used.
+            state: The weights, `[features, classes]`.
+        """
 
         # Examples run along the last axis, so the softmax over a few classes vectorises.
         def descend(weights: jax.Array, batch: tuple[jax.Array, jax.Array]) -> tuple:
@@ -62,7 +83,11 @@ class Logistic:
         return lax.scan(descend, state.T, (self.features, self.targets))[0].T
 
     def loss(self, state: jax.Array) -> jax.Array:
-        """The cross-entropy, summed over all examples."""
+        """The cross-entropy, summed over all examples.
+
+        Args:
+            state: The weights, `[features, classes]`.
+        """
 
         def of_batch(batch: tuple[jax.Array, jax.Array]) -> jax.Array:
             features, targets = batch

@@ -9,7 +9,16 @@ __all__ = ["Transformer"]
 
 
 class Transformer(nnx.Module):
-    """A `Decoder` that owns its parameters. Call it on `[batch, length]` tokens for logits."""
+    """A `Decoder` that owns its parameters. Call it on `[batch, length]` tokens for logits.
+
+    Args:
+        num_symbols: The size of the vocabulary.
+        context: The most tokens in a sequence.
+        width: The size of each token's embedding.
+        num_layers: The number of layers.
+        num_heads: The number of attention heads, which must divide `width`.
+        rngs: Its `params` stream draws the parameters.
+    """
 
     def __init__(
         self,

@@ -29,7 +29,15 @@ class _Model(Protocol):
 
 @dataclasses.dataclass(frozen=True)
 class Decoder:
-    """A causal transformer with RMS normalisation, learned positions and no biases."""
+    """A causal transformer with RMS normalisation, learned positions and no biases.
+
+    Attributes:
+        num_symbols: The size of the vocabulary.
+        context: The most tokens in a sequence.
+        width: The size of each token's embedding.
+        num_layers: The number of layers.
+        num_heads: The number of attention heads, which must divide `width`.
+    """
 
     num_symbols: int
     context: int = 32
@@ -38,7 +46,11 @@ class Decoder:
     num_heads: int = 2
 
     def init(self, key: jax.Array) -> PyTree:
-        """Random parameters."""
+        """Draw random parameters.
+
+        Args:
+            key: The random key for the parameters.
+        """
         keys = (jax.random.fold_in(key, n) for n in itertools.count())
         initializers, width = jax.nn.initializers, self.width
         table = initializers.variance_scaling(1.0, "fan_in", "normal", out_axis=0)
@@ -63,7 +75,12 @@ class Decoder:
         }
 
     def apply(self, params: PyTree, tokens: jax.Array) -> jax.Array:
-        """`[batch, length]` tokens to `[batch, length, num_symbols]` logits."""
+        """Compute the logits of each next token, `[batch, length, num_symbols]`.
+
+        Args:
+            params: The model's parameters.
+            tokens: `[batch, length]` integers.
+        """
         x = jnp.take(params["symbols"], tokens, axis=0)
         x += params["positions"][None, : tokens.shape[1]]
         for layer in params["layers"]:
@@ -81,7 +98,13 @@ def _normalise(x: jax.Array, gains: jax.Array) -> jax.Array:
 
 @dataclasses.dataclass(frozen=True)
 class Corpus:
-    """A text as tokens, with its last tenth held out. Beyond the 255 commonest, symbols merge."""
+    """A text as tokens, with its last tenth held out. Beyond the 255 commonest, symbols merge.
+
+    Attributes:
+        tokens: The number of each character of the text.
+        num_symbols: The size of the vocabulary.
+        context: The number of tokens that the model sees at once.
+    """
 
     tokens: np.ndarray
     num_symbols: int
@@ -89,7 +112,12 @@ class Corpus:
 
     @classmethod
     def of(cls, text: str, *, context: int = 32) -> "Corpus":
-        """Number the characters of `text`, the commonest first."""
+        """Number the characters of `text`, the commonest first.
+
+        Args:
+            text: The text, of at least `20 * (context + 1)` characters.
+            context: The number of tokens that the model sees at once.
+        """
         if len(text) < (least := 20 * (context + 1)):
             raise InputError(f"The text has {len(text)} characters. Training needs {least}.")
         points = np.frombuffer(text.encode("utf-32-le"), np.uint32)
@@ -98,12 +126,22 @@ class Corpus:
         return cls(ranks.astype(np.int32)[symbols], min(len(counts), _MOST_SYMBOLS), context)
 
     def batch(self, step: int, *, seed: int = 0, size: int = 16) -> np.ndarray:
-        """`[size, context + 1]` tokens, which depend on `step` alone, so a restart repeats them."""
+        """Draw a training batch of `[size, context + 1]` tokens.
+
+        Args:
+            step: The training step. The same step gives the same batch, so a restart repeats it.
+            seed: Chooses another sequence of batches.
+            size: The number of sequences.
+        """
         stop = len(self.tokens) * 9 // 10 - self.context
         return self._windows(np.random.default_rng([seed, step]).integers(stop, size=size))
 
     def held_out(self, size: int = 64) -> np.ndarray:
-        """A batch spread evenly over the last tenth."""
+        """A batch spread evenly over the last tenth.
+
+        Args:
+            size: The number of sequences.
+        """
         first, last = len(self.tokens) * 9 // 10, len(self.tokens) - self.context - 1
         return self._windows(np.linspace(first, last, size).astype(int))
 
@@ -112,38 +150,71 @@ class Corpus:
 
 
 class Trainer:
-    """Pure functions that train a next-token model, such as a `Decoder`, with AdamW."""
+    """Pure functions that train a next-token model, such as a `Decoder`, with AdamW.
+
+    Args:
+        model: An object with `init(key)` and `apply(params, tokens)`.
+        learning_rate: AdamW's learning rate, after a warm-up of 20 steps.
+    """
 
     def __init__(self, model: _Model, learning_rate: float = 2e-3) -> None:
         self._model = model
         self._optimizer = optax.adamw(optax.warmup_constant_schedule(0.0, learning_rate, 20))
 
     def init(self, seed: int | jax.Array) -> PyTree:
-        """The first state, with random parameters."""
+        """The first state, with random parameters.
+
+        Args:
+            seed: The seed of the parameters.
+        """
         return self.start(self._model.init(jax.random.key(seed)))
 
     def start(self, params: PyTree) -> PyTree:
-        """The first state, with these parameters."""
+        """The first state, with these parameters.
+
+        Args:
+            params: The model's parameters.
+        """
         return {"params": params, "opt_state": self._optimizer.init(params)}
 
     def loss(self, params: PyTree, batch: jax.Array) -> jax.Array:
-        """The mean cross-entropy of each next token."""
+        """The mean cross-entropy of each next token.
+
+        Args:
+            params: The model's parameters.
+            batch: `[size, length + 1]` tokens, as `Corpus.batch` gives them.
+        """
         logits = self._model.apply(params, batch[:, :-1])
         return optax.softmax_cross_entropy_with_integer_labels(logits, batch[:, 1:]).mean()
 
     def step(self, state: PyTree, batch: jax.Array) -> tuple[PyTree, jax.Array]:
-        """The next state, and the loss on `batch` before the update."""
+        """The next state, and the loss on `batch` before the update.
+
+        Args:
+            state: A dictionary of `params` and `opt_state`, from `init` or `start`.
+            batch: `[size, length + 1]` tokens, as `Corpus.batch` gives them.
+        """
         loss, grads = jax.value_and_grad(self.loss)(state["params"], batch)
         return self.update(state, grads), loss
 
     def update(self, state: PyTree, grads: PyTree) -> PyTree:
-        """The state after one step of AdamW with these gradients."""
+        """The state after one step of AdamW with these gradients.
+
+        Args:
+            state: A dictionary of `params` and `opt_state`, from `init` or `start`.
+            grads: The gradients, a tree like the parameters.
+        """
         updates, opt_state = self._optimizer.update(grads, state["opt_state"], state["params"])
         return {"params": optax.apply_updates(state["params"], updates), "opt_state": opt_state}
 
 
 def shard(state: PyTree, mesh: Mesh) -> PyTree:
-    """Shardings that split each matrix's first divisible axis over the whole mesh."""
+    """Shardings that split each matrix's first divisible axis over the whole mesh.
+
+    Args:
+        state: A pytree of arrays or `ShapeDtypeStruct`s.
+        mesh: The mesh. Leaves that cannot be split over it are replicated.
+    """
 
     def choose(x: Any) -> NamedSharding:
         fits = [axis for axis, n in enumerate(x.shape) if x.ndim > 1 and n % mesh.size == 0]

@@ -14,6 +14,9 @@ _SOURCE = "Get it from http://yann.lecun.com/exdb/mnist/ or a mirror of it."
 def read_mnist(where: PathLike) -> tuple[np.ndarray, np.ndarray]:
     """Read MNIST's training set, in the IDX format.
 
+    Args:
+        where: The folder that holds the images' and the labels' files, or one of the two.
+
     Returns:
         Images, `uint8[n, 28, 28]`, and labels from 0 to 9, `uint8[n]`.
     """

@@ -12,6 +12,9 @@ Ratings = tuple[np.ndarray, np.ndarray, np.ndarray]
 def read_covertype(where: PathLike) -> tuple[np.ndarray, np.ndarray]:
     """Read Covertype: `covtype.data` or, failing that, a sample named `covtype-sample*.data`.
 
+    Args:
+        where: The file, or the folder that holds it.
+
     Returns:
         Features as published, `float32[n, 54]`, and labels from 0 to 6, `int32[n]`.
     """
@@ -30,6 +33,9 @@ def read_covertype(where: PathLike) -> tuple[np.ndarray, np.ndarray]:
 def read_movielens(where: PathLike) -> Ratings:
     """Read a MovieLens `ratings.csv`.
 
+    Args:
+        where: The file, or the folder that holds it.
+
     Returns:
         Users and movies, each renumbered from 0 in order of id, and ratings from 0.5 to 5.
     """
@@ -45,6 +51,9 @@ def read_movielens(where: PathLike) -> Ratings:
 
 def read_jester(where: PathLike) -> Ratings:
     """Read a Jester sheet saved as CSV: a row per user, with a count and then each joke's rating.
+
+    Args:
+        where: The file, or the folder that holds it.
 
     Returns:
         Users, jokes and ratings from -10 to 10, without the 99s that mean "not rated".

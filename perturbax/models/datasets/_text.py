@@ -18,6 +18,9 @@ from perturbax.models.datasets._files import PathLike, find, matches, read_bytes
 def read_newsgroups(where: PathLike) -> list[str]:
     """Read 20 Newsgroups: `20news-bydate.tar.gz`, or the two folders that it unpacks to.
 
+    Args:
+        where: The archive, or the folder that holds it or its two folders.
+
     Returns:
         Every post without its header, in order of path.
     """
@@ -31,6 +34,9 @@ def read_newsgroups(where: PathLike) -> list[str]:
 
 def read_reuters(where: PathLike) -> list[str]:
     """Read Reuters-21578: the files `reut2-*.sgm`, or `reuters21578.tar.gz`, which holds them.
+
+    Args:
+        where: The archive, one `.sgm` file, or the folder that holds either.
 
     Returns:
         The body of every article that has one, in order.
@@ -58,6 +64,7 @@ def tokenize(
     """Turn texts into word numbers. A word is three or more letters from a to z, in any case.
 
     Args:
+        texts: The texts, as strings.
         min_texts: Leave out words that occur in fewer texts than this.
         max_share: Leave out words that occur in a greater share of the texts, such as "the".
         max_length: Keep this many of each text's remaining words.

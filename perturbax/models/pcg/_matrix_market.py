@@ -20,7 +20,11 @@ _REAL = rb"[-+]?(?:(?:\d+\.?\d*|\.\d+)(?:[ed][-+]?\d+)?|nan|inf)"
 
 
 def read_matrix(path: str | os.PathLike[str]) -> scipy.sparse.csr_array:
-    """Read a symmetric matrix with a positive diagonal from a `.mtx`, `.mtx.gz` or `.mtx.bz2`."""
+    """Read a symmetric matrix with a positive diagonal from a `.mtx`, `.mtx.gz` or `.mtx.bz2`.
+
+    Args:
+        path: The Matrix Market file.
+    """
     path = Path(path).expanduser()
     if not path.is_file():
         raise InputError(f"There is no file {path}. Give the path of a Matrix Market file.")

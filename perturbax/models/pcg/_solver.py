@@ -14,18 +14,30 @@ from perturbax.models.pcg._system import System
 
 
 class SolverState(NamedTuple):
-    """The state of conjugate gradient: three sharded vectors and two replicated scalars."""
+    """The state of conjugate gradient: three sharded vectors and two replicated scalars.
+
+    Attributes:
+        x: The estimate of the solution.
+        residual: `b - A x`, as the iteration carries it.
+        direction: The direction of the next step.
+        rho: The residual times the preconditioned residual.
+        step: The number of iterations done.
+    """
 
     x: Any
     residual: Any
     direction: Any
-    rho: Any  # The residual times the preconditioned residual.
+    rho: Any
     step: Any
 
 
 @jax.jit
 def init(system: System) -> SolverState:
-    """The solver's state at `x = 0`."""
+    """The solver's state at `x = 0`.
+
+    Args:
+        system: The system, from `shard_system`.
+    """
 
     def start(local: System) -> SolverState:
         z = local.inverse_diagonal * local.rhs
@@ -37,7 +49,13 @@ def init(system: System) -> SolverState:
 
 @jax.jit
 def iterate(system: System, state: SolverState, num_steps: int | jax.Array = 1) -> SolverState:
-    """The solver's state `num_steps` later. How steps are split between calls changes no bit."""
+    """The solver's state `num_steps` later. How steps are split between calls changes no bit.
+
+    Args:
+        system: The system, from `shard_system`.
+        state: The solver's state, from `init` or `iterate`.
+        num_steps: The number of iterations to do.
+    """
 
     def advance(local: System, state: SolverState, num_steps: jax.Array) -> SolverState:
         return lax.fori_loop(0, num_steps, lambda _, state: _step(local, state), state)
@@ -48,7 +66,12 @@ def iterate(system: System, state: SolverState, num_steps: int | jax.Array = 1) 
 
 @jax.jit
 def relative_residual(system: System, state: SolverState) -> jax.Array:
-    """`|b - A x| / |b|`, from `x` itself: after a fault the carried residual could mislead."""
+    """`|b - A x| / |b|`, from `x` itself: after a fault the carried residual could mislead.
+
+    Args:
+        system: The system, from `shard_system`.
+        state: The solver's state, from `init` or `iterate`.
+    """
 
     def measure(local: System, x: jax.Array) -> jax.Array:
         error = local.rhs - local.multiply(x)
@@ -58,7 +81,12 @@ def relative_residual(system: System, state: SolverState) -> jax.Array:
 
 
 def solution(system: System, state: SolverState) -> np.ndarray:
-    """The unknowns as one NumPy vector."""
+    """The unknowns as one NumPy vector.
+
+    Args:
+        system: The system, from `shard_system`.
+        state: The solver's state, from `init` or `iterate`.
+    """
     whole = jax.device_put(state.x, NamedSharding(system.mesh, P()))
     return np.asarray(whole).reshape(-1)[: system.order]
 

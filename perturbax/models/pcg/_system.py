@@ -26,19 +26,35 @@ class System:
     """A sparse system `A x = b` on a mesh, as `shard_system` builds it.
 
     Every array has one row per device. Unknowns are padded with zeros.
+
+    Attributes:
+        entries: `[devices, 8, runs]`: the entries of `A`, with each row cut into runs of 8.
+        columns: Each entry's place in the device's own unknowns, followed by all the boundaries.
+        rows: `[devices, runs]`: the row that each run belongs to.
+        boundary: `[devices, halo]`: the device's own unknowns that other devices read.
+        inverse_diagonal: The preconditioner, which is 1 over the diagonal of `A`.
+        rhs: The right-hand side `b`.
+        order: The number of unknowns, without padding.
+        mesh: The mesh over which the rows are spread.
     """
 
-    entries: jax.Array  # [devices, _RUN, runs]
-    columns: jax.Array  # Like `entries`: places in the device's own unknowns, then in the halo.
-    rows: jax.Array  # [devices, runs]: the row that each run belongs to.
-    boundary: jax.Array  # [devices, halo]: the own unknowns that other devices read.
+    entries: jax.Array
+    columns: jax.Array
+    rows: jax.Array
+    boundary: jax.Array
     inverse_diagonal: jax.Array
     rhs: jax.Array
     order: int = dataclasses.field(metadata={"static": True})
     mesh: Mesh = dataclasses.field(metadata={"static": True})
 
     def multiply(self, vector: jax.Array) -> jax.Array:
-        """Under `shard_map`: this device's `[1, n]` of `A @ vector`. Only boundaries travel."""
+        """Compute this device's part of `A @ vector`. Call it under `shard_map`.
+
+        Devices exchange only their boundaries.
+
+        Args:
+            vector: This device's part of the vector, `[1, n]`.
+        """
         known = vector[0]
         if self.boundary.size:
             halo = lax.all_gather(known[self.boundary[0]], self.mesh.axis_names, tiled=True)
@@ -71,7 +87,13 @@ def as_solvable(matrix: Any, name: str) -> scipy.sparse.csr_array:
 
 
 def shard_system(matrix: Any, rhs: Any, mesh: Mesh) -> System:
-    """Spread `matrix @ x = rhs` over all devices of `mesh`; in float64 if JAX has that enabled."""
+    """Spread `matrix @ x = rhs` over all devices of `mesh`; in float64 if JAX has that enabled.
+
+    Args:
+        matrix: A symmetric positive definite matrix, sparse or dense.
+        rhs: The right-hand side, a vector.
+        mesh: The mesh. Each of its devices gets a block of rows.
+    """
     matrix, rhs = as_solvable(matrix, "The matrix"), np.asarray(rhs, float)
     order, count = matrix.shape[0], mesh.size
     if rhs.shape != (order,):
