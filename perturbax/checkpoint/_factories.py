@@ -123,7 +123,8 @@ def delta(
         fraction: If given, only this share of blocks is saved: those that moved most.
         scope: With a `fraction`, "device" ranks each device's blocks apart, and "global" all
             together.
-        distance: With a `fraction`, a function that scores the blocks, as for `priority`.
+        distance: With a `fraction`, a function that scores the blocks, as for `priority`. Without
+            one, nothing is ranked, and passing this gives a warning.
         **options: See `Options`.
     """
     _check_choice("bits", bits, (1, 2, 4, 8))
