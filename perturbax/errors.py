@@ -1,5 +1,9 @@
 """The errors that perturbax raises."""
 
+# The exit status of a process that `hang_timeout` has ended. It means nothing to a shell, to
+# timeout(1) or to Slurm, and is neither a signal's nor one of sysexits.h.
+HANG_STATUS = 86
+
 
 class PerturbaxError(Exception):
     """Base of every error that perturbax raises."""

@@ -14,6 +14,7 @@ from collections.abc import Callable, Iterator
 
 from perturbax.cluster import Peers
 from perturbax.errors import PeerError
+from perturbax.runtime._watchdog import Watchdog
 
 _SECONDS = 1.0  # Between looks, in a job of up to this many ranks; more look less often.
 _RANKS = 512
@@ -27,11 +28,17 @@ class Lookout:
     Args:
         object_to: Joins the save that others wait in, given this rank's step, and so raises.
         rescue: Joins the last save of a rank that is leaving.
+        watchdog: Is told of each step, and of when the main thread works for the Manager.
     """
 
     def __init__(
-        self, peers: Peers, object_to: Callable[[int], None], rescue: Callable[[], None]
+        self,
+        peers: Peers,
+        object_to: Callable[[int], None],
+        rescue: Callable[[], None],
+        watchdog: Watchdog,
     ) -> None:
+        self.watchdog = watchdog
         self._peers, self._object_to, self._rescue = peers, object_to, rescue
         self._turn, self._stop = threading.Lock(), threading.Event()
         self._step, self._num_calls, self._last_joined = 0, 0, 0
@@ -53,7 +60,7 @@ class Lookout:
     @contextlib.contextmanager
     def talking(self, step: int) -> Iterator[None]:
         """Surrounds a call of `save` in which the main thread speaks for itself."""
-        with self._turn:
+        with self.quiet():
             self._raise_error()
             self._count(step)
             self._last_joined, self._open, self._is_talking = self._num_calls, None, True
@@ -65,7 +72,7 @@ class Lookout:
     @contextlib.contextmanager
     def quiet(self) -> Iterator[None]:
         """Surrounds the main thread's other work with the levels, which this thread then leaves."""
-        with self._turn:
+        with self.watchdog.patient(), self._turn:
             yield
 
     def take_leave(self) -> None:
@@ -91,6 +98,7 @@ class Lookout:
     def _count(self, step: int) -> None:
         """`should_save` and a `save` of its step count as one call, as on ranks that make one."""
         self._step, self._num_calls = step, self._num_calls + (self._open != step)
+        self.watchdog.reached(step)
 
     def _raise_error(self) -> None:
         error, self._error = self._error, None

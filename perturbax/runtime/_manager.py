@@ -5,14 +5,14 @@ import functools
 import os
 import time
 import warnings
+import weakref
 from collections.abc import Callable
 from datetime import timedelta
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import jax
 
 from perturbax.checkpoint import Policy
-from perturbax.cluster import JaxCoordinator, host_name
 from perturbax.counts import whole_number
 from perturbax.durable import Keep, looks_at_metrics, open_store
 from perturbax.errors import DamageWarning, InputError
@@ -23,26 +23,16 @@ from perturbax.runtime._checks import check_flags, check_not_traced, wait_for_va
 from perturbax.runtime._decision import Decision, RestoreRequest
 from perturbax.runtime._given import Flat, Given
 from perturbax.runtime._job import Job
-from perturbax.runtime._lookout import Lookout
+from perturbax.runtime._joined import Joined
 from perturbax.runtime._metrics import Metrics
 from perturbax.runtime._observers import Progress, make_observers
 from perturbax.runtime._pacer import Pacer
 from perturbax.runtime._per_host import check_alike, list_per_host
 from perturbax.runtime._preemption import Notices
 from perturbax.runtime._report import Report
-from perturbax.runtime._rescue import rescue
 from perturbax.runtime._restore import restore
-from perturbax.runtime._saver import Saver
 from perturbax.runtime._schedule import Due, Schedule
 from perturbax.runtime._settings import Interval, ManagerSettings
-
-
-class _Joined(NamedTuple):
-    """What exists from the first `restore` or `save` on."""
-
-    job: Job
-    saver: Saver
-    lookout: Lookout
 
 
 class Manager:
@@ -68,6 +58,9 @@ class Manager:
         mtbf: A first guess at the time between the job's failures: seconds, a `timedelta`, or
             text such as "6h". The run's own failures correct it.
         max_overhead: The share of wall time for which automatic saves may hold up the loop.
+        hang_timeout: Seconds without a call of `save` or `should_save`, or a `timedelta`, after
+            which the process prints its stacks and exits with `perturbax.errors.HANG_STATUS`. The
+            first steps and the Manager's own work get ten times as long, plus `timeout`.
     """
 
     def __init__(
@@ -86,6 +79,7 @@ class Manager:
         allow_nan: bool = False,
         mtbf: float | str | timedelta = "6h",
         max_overhead: float = 0.02,
+        hang_timeout: float | timedelta | None = None,
     ) -> None:
         settings = ManagerSettings(
             full_every=full_every,
@@ -100,10 +94,11 @@ class Manager:
             allow_nan=allow_nan,
             mtbf=mtbf,
             max_overhead=max_overhead,
+            hang_timeout=hang_timeout,
         )
         self._store, self._schedule = open_store(directory), Schedule(settings)
         self._metrics, self._notices, self._observers = Metrics(), Notices(), make_observers()
-        self._joined: _Joined | None = None
+        self._joined: Joined | None = None
         self._pacer: Pacer | None = None  # Once joined, if any interval goes by the clock.
         self._given: Given | None = None
         self._restored: Report | None = None  # Until the next `save`.
@@ -180,6 +175,7 @@ class Manager:
             state = from_arrays(template, state)
         self._advice.restored(arrays, allow_cast=request.allow_cast)
         self._restart(job, report, found.decision)
+        lookout.watchdog.restart(report.step)
         seconds = time.perf_counter() - start
         self._metrics.found(found.decision.last_steps)
         self._metrics.restored(report, seconds, len(damage), aloud=job.peers.rank == 0)
@@ -308,6 +304,7 @@ class Manager:
     def _due(self, step: int, *, force: bool = False, ending: bool = False) -> Due:
         """What is to be saved. At the steps that a pacer has named, the ranks meet to see."""
         lookout, schedule = self._join().lookout, self._schedule
+        lookout.watchdog.reached(step)
         if self._pacer and self._pacer.is_due(step):
             lookout.passed(step, is_final=False)
             with lookout.quiet():
@@ -334,59 +331,28 @@ class Manager:
             self._advice.paused(pause, job.settings.intervals)
         return due
 
-    def _join(self) -> _Joined:
+    def _join(self) -> Joined:
         if self._closed:
             raise InputError("This Manager is closed. Use it inside its `with` block.")
         if self._joined is None:
-            (settings := self._schedule.settings).check_back_ends()
-            job = Job.join(settings, self._store, JaxCoordinator(), host_name(), self._metrics)
-            saver, self._pacer = (
-                Saver(job),
-                Pacer(job, self._metrics) if settings.goes_by_clock else None,
-            )
-            from_afar = functools.partial(rescue, job, saver, None, lambda: None)
-            self._joined = _Joined(job, saver, Lookout(job.peers, saver.object_to, from_afar))
+            settings = self._schedule.settings
+            self._joined = joined = Joined.of(settings, self._store, self._metrics)
+            self._pacer = Pacer(joined.job, self._metrics) if settings.goes_by_clock else None
+            weakref.finalize(self, joined.lookout.watchdog.close)  # If it is dropped, not closed.
         return self._joined
 
     def _close(self, *, is_failing: bool) -> None:
         joined, self._closed = self._joined, True
         if joined is None:
             return
-        try:
-            joined.lookout.close()
-            if not self._should_stop and (
-                self._notices.has_notice(is_failing=is_failing) or joined.lookout.is_any_leaving()
-            ):
-                self._rescue(joined)
-                # An exception, here or on another rank, ends the job and says more than the signal.
-                if is_failing or joined.lookout.has_rescued:
-                    self._notices.acted()
-            elif not is_failing:
-                joined.lookout.take_leave()
-            joined.saver.wait()
-            if (
-                not is_failing
-                and joined.job.settings.full_every is None
-                and not joined.job.peers.rank
-            ):
-                self._advice.ended(self._schedule.last, joined.job.durable.writer)
-        finally:
-            joined.saver.close()
-            self._joined = self._given = self._pacer = None
-            self._notices.close()
-
-    def _rescue(self, joined: _Joined) -> None:
         job, saver, lookout = joined
-        given, state = self._given, self._given and self._given.state()
-
-        def save_state() -> None:
-            if given and not job.durable.has_in_full(given.step):
-                due = self._schedule.due(given.step, ending=True)
-                with contextlib.suppress(InputError):  # The state matters more than its metrics.
-                    given.measure()
-                with jax.set_mesh(None):
-                    saver.save(due, state, jax.tree.flatten(state), given)
-
-        if not lookout.has_rescued:
-            lookout.announce_leaving()
-            rescue(job, saver, given.step if given and state is not None else None, save_state)
+        with contextlib.closing(lookout.watchdog), lookout.watchdog.patient():
+            try:
+                last = self._notices, self._schedule, self._given
+                joined.leave(*last, has_stopped=self._should_stop, is_failing=is_failing)
+                if not is_failing and job.settings.full_every is None and not job.peers.rank:
+                    self._advice.ended(self._schedule.last, job.durable.writer)
+            finally:
+                saver.close()
+                self._joined = self._given = self._pacer = None
+                self._notices.close()

@@ -41,6 +41,7 @@ class ManagerSettings:
     allow_nan: bool = False
     mtbf: Any = "6h"  # Becomes seconds.
     max_overhead: float = 0.02
+    hang_timeout: Any = None  # Becomes seconds.
 
     def __post_init__(self) -> None:
         if not isinstance(self.policy, Policy | None):
@@ -65,6 +66,7 @@ class ManagerSettings:
                 f"`max_overhead` is {self.max_overhead!r}. Pass a share of the wall time between 0 "
                 "and 1, such as 0.02 for 2%."
             )
+        self.hang_timeout = _hang_timeout(self.hang_timeout)
         for name in _INTERVALS:
             setattr(self, name, _interval(name, getattr(self, name)))
         if (full := self.full_every) is not None:
@@ -125,6 +127,18 @@ def _interval(name: str, value: Any) -> Interval:
             f"`{name}` is {value!r}. Pass a whole number of steps from 1 up, or a time such as "
             "`datetime.timedelta(minutes=10)`. Or leave it out, and it is chosen for you."
         ) from None
+
+
+def _hang_timeout(value: Any) -> float | None:
+    found = value.total_seconds() if isinstance(value, timedelta) else value
+    if found is None or found == math.inf:
+        return None
+    if isinstance(found, bool) or not (isinstance(found, numbers.Real) and float(found) > 0):
+        raise InputError(
+            f"`hang_timeout` is {value!r}. Pass a positive number of seconds, well above the "
+            "longest time between two calls of `save`, or None to wait for ever."
+        )
+    return float(found)
 
 
 def _count_to_keep(keep: Any) -> int:

@@ -212,16 +212,17 @@ class Checkpointer:
         start, saved, abstract = time.time(), self._find(step), abstract_checkpointables
         context, manager = active_context(self._context), self._open().manager
         check_names({} if abstract is None else abstract)
-        if saved.is_plain:
-            with inside(context):
-                loaded = v1.load_checkpointables(self.directory / saved.folder, abstract)
-        elif contents := Contents.of((found := self._locate(saved)).extras):
-            loaded = contents.load(context, abstract, lambda some: manager.read(found, some))
-        elif set(abstract or ()) <= {STATE}:  # A Manager saved it.
-            template, partial = (abstract or {}).get(STATE), context.pytree.loading.partial_load
-            loaded = {STATE: manager.read(found, template, allow_unused=partial)}
-        else:
-            raise MismatchError(f"A Manager saved step {saved.step}. Load it as {STATE!r}.")
+        with manager.patient(restarts=True):
+            if saved.is_plain:
+                with inside(context):
+                    loaded = v1.load_checkpointables(self.directory / saved.folder, abstract)
+            elif contents := Contents.of((found := self._locate(saved)).extras):
+                loaded = contents.load(context, abstract, lambda some: manager.read(found, some))
+            elif set(abstract or ()) <= {STATE}:  # A Manager saved it.
+                template, partial = (abstract or {}).get(STATE), context.pytree.loading.partial_load
+                loaded = {STATE: manager.read(found, template, allow_unused=partial)}
+            else:
+                raise MismatchError(f"A Manager saved step {saved.step}. Load it as {STATE!r}.")
         self._log(
             step_statistics.RestoreStepStatistics,
             step=saved.step,

@@ -1,10 +1,11 @@
 """A Manager with what a `Checkpointer` needs besides: it goes on without a `restore`, says when a
 save is written, and deletes on request."""
 
+import contextlib
 import copy
 import logging
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
@@ -78,6 +79,15 @@ class AdaptedManager(Manager):
         for caution in newest.cautions:
             _log.warning("%s", caution)
         return ledger
+
+    @contextlib.contextmanager
+    def patient(self, *, restarts: bool = False) -> Iterator[None]:
+        """Surrounds slow work that is no hang. If the loop then `restarts`, it may compile."""
+        watchdog = self._join().lookout.watchdog
+        with watchdog.patient():
+            yield
+            if restarts:
+                watchdog.restart()
 
     def due(self, step: int) -> Due:
         return self._due(step)

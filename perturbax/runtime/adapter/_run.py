@@ -139,7 +139,7 @@ class Run:
         after = before.adding(saved, self._rules.preservation)
         is_kept = after.find_listed(saved.step) is not None
         if is_kept:
-            with inside(context):
+            with inside(context), manager.patient():
                 write_plain(manager.store, manager.job.peers, saved, items, custom)
         self._set(after)
         for old in _dropped(before, after):
