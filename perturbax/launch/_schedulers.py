@@ -1,6 +1,8 @@
 """A process's place in its job, as the variables that its scheduler set describe it."""
 
+import os
 import re
+import warnings
 import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -9,6 +11,7 @@ from typing import Any
 import jax
 
 from perturbax.errors import InputError
+from perturbax.runtime import observe_saves
 
 ADDRESS, RANK, RANKS = "JAX_COORDINATOR_ADDRESS", "PERTURBAX_RANK", "PERTURBAX_RANKS"
 UNKNOWN = -1
@@ -67,12 +70,8 @@ def find_seat(environ: Mapping[str, str]) -> Seat | None:
     Raises:
         InputError: The process is one of several, but cannot know where to meet the others.
     """
-    environ = {name: value for name, value in environ.items() if value.strip()}
-    # `mpirun` comes before Slurm: inside an allocation it starts its daemons with `srun`, and the
-    # ranks inherit the numbers that Slurm gave to those.
-    finders = _explicit, _open_mpi, _hydra, _slurm, _pmi
-    task = next(filter(None, (find(environ) for find in finders)), None)
-    job = environ.get("SLURM_JOB_ID", "")
+    environ = _without_blanks(environ)
+    task, job = _find_task(environ), environ.get("SLURM_JOB_ID", "")
     if task is None:
         if any(name in environ for name in _LEFT_TO_JAX):
             return Seat(UNKNOWN, UNKNOWN, None, None, job)
@@ -112,6 +111,38 @@ def connect(seat: Seat, **options: Any) -> None:
             f"This process seems to be one of a job's, but JAX cannot find the others: {error} "
             f"{_SAY_WHERE} If it is to run alone, set {RANKS}=1."
         ) from error
+
+
+def _warn_if_not_joined() -> None:
+    """For each new Manager. It is no error, since the tasks may each have their own directory.
+
+    If they share one, all but one fail with a `SupersededError`, which cannot know the cause.
+    """
+    try:
+        task = _find_task(_without_blanks(os.environ))
+    except InputError:  # It is for `initialize` to complain of variables that make no sense.
+        return
+    if task and task.size > 1 and not jax.distributed.is_initialized():
+        warnings.warn(
+            f"According to {task.launcher}, this is rank {task.rank} of {task.size}, but it has "
+            "not joined the others, so they cannot share a directory. Call `px.initialize()` "
+            f"first. If the processes are independent, each with its own directory, set {RANKS}=1.",
+            stacklevel=2,
+        )
+
+
+observe_saves(_warn_if_not_joined)
+
+
+def _without_blanks(environ: Mapping[str, str]) -> dict[str, str]:
+    return {name: value for name, value in environ.items() if value.strip()}
+
+
+def _find_task(environ: Mapping[str, str]) -> _Task | None:
+    # `mpirun` comes before Slurm: inside an allocation it starts its daemons with `srun`, and the
+    # ranks inherit the numbers that Slurm gave to those.
+    finders = _explicit, _open_mpi, _hydra, _slurm, _pmi
+    return next(filter(None, (find(environ) for find in finders)), None)
 
 
 def _explicit(environ: Mapping[str, str]) -> _Task | None:
