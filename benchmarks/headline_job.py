@@ -3,9 +3,11 @@
 import dataclasses
 import fcntl
 import itertools
+import json
 import logging
 import os
 import struct
+import sys
 import time
 from pathlib import Path
 from types import SimpleNamespace
@@ -26,6 +28,7 @@ from perturbax.models.transformer import Corpus, Decoder, Trainer
 STEP, EVALUATE_EVERY, NUM_HOSTS, BATCH, HELD_OUT = 0.2, 5, 3, 18, 66
 NOTHING, DALY, CONTINUOUS = "No checkpoints", "Orbax, Daly's interval", "Orbax, continuous"
 FULL, PATCHES, BOTH = "No settings", "Patches", "Patches and snapshots"
+IN_PLACE = "The same, restarting in place"
 QUANTUM = 0.02  # Seconds for which a transfer has the link before the next one's turn.
 
 
@@ -62,7 +65,7 @@ class Job:
             print(*values, file=file)
 
 
-# Ranks are forked from a process that has imported this, so a restart need not do it again.
+# A rank that is forked, from the launcher or from its keeper, need not do this again.
 CORPUS = Corpus.of(common.shakespeare())
 TRAINER = Trainer(Decoder(CORPUS.num_symbols))
 
@@ -155,7 +158,7 @@ def with_perturbax(job, template, init):
     Folder.write, Folder.read, Folder.read_into = write_slowly, read_slowly, read_into_slowly
     options = {"mtbf": job.mtbf} if job.mtbf else {}
     options |= {"policy": px.checkpoint.delta(2)} if job.contender != FULL else {}
-    options |= {"local_dir": job.folder / "local"} if job.contender == BOTH else {}
+    options |= {"local_dir": job.folder / "local"} if job.contender in (BOTH, IN_PLACE) else {}
     manager = px.Manager(job.folder / "run", **options)
     state, report = manager.restore(template, init=init)
     if jax.process_index() == 0:
@@ -166,7 +169,8 @@ def with_perturbax(job, template, init):
 def train(job):
     """Rank 0 notes each step: the job's life, the step, its end, and the pause before it."""
     jax.config.update("jax_platforms", "cpu")
-    px.initialize()
+    jax.config.update("jax_compilation_cache_dir", str(job.cache))
+    px.initialize(restarts=1000 if job.contender == IN_PLACE else 0)
     template, init, step, evaluate = make_model(job.cache)
     if job.contender == NOTHING:
         state, first, save = init(job.seed), 0, lambda *_: None
@@ -186,3 +190,12 @@ def train(job):
                 job.note("done")
             time.sleep(3600)  # It is ended from outside, as at any other step.
         pause = common.seconds(lambda: save(n + 1, state))  # noqa: B023
+
+
+if __name__ == "__main__":
+    fields = json.loads(sys.argv[1])
+    job = Job(**fields | {name: Path(fields[name]) for name in ("folder", "cache")})
+    with (job.folder / "log").open("ab") as log:
+        os.dup2(log.fileno(), 1)
+        os.dup2(log.fileno(), 2)
+    train(job)

@@ -47,11 +47,21 @@ def run(
             "all@500. Repeatable.",
         ),
     ] = None,
+    in_place: Annotated[
+        bool,
+        typer.Option(
+            "--in-place",
+            help="Replace only the ranks that died, and restart the others in place, as if the "
+            "script passed `restarts` to px.initialize.",
+        ),
+    ] = False,
 ) -> None:
     """Run a job of several processes on this machine, and restart it when one dies or hangs."""
     kills = [_parse_kill(text, size) for text in kill or ()]
     launch = processes.command(command)
-    supervisor = Supervisor(launch, size, _say, mode.value, max_restarts, hang_timeout, kills)
+    supervisor = Supervisor(
+        launch, size, _say, mode.value, max_restarts, hang_timeout, kills, in_place=in_place
+    )
     raise typer.Exit(supervisor.run())
 
 

@@ -33,6 +33,9 @@ def soak(
             help="Save to a new folder in this folder, or gs:// or s3:// URL, to try that storage.",
         ),
     ] = None,
+    in_place: Annotated[
+        bool, typer.Option("--in-place", help="Restart the survivors of each kill in place.")
+    ] = False,
 ) -> None:
     """Kill and freeze a job at random moments, and check every state that it comes back with."""
     from perturbax.experiments import soak as experiment
@@ -53,7 +56,7 @@ def soak(
     try:
         with Progress(*columns, console=Console()) as bar:
             task = bar.add_task("Kills", total=kills)
-            soak = experiment.Soak(folder, store, hosts, random.Random(seed), patience)
+            soak = experiment.Soak(folder, store, hosts, random.Random(seed), patience, in_place)
             results = soak.run(kills, lambda n: bar.update(task, completed=n))
     except SoakError as error:
         raise SoakError(

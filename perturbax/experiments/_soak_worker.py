@@ -4,12 +4,14 @@ import contextlib
 import dataclasses
 import itertools
 import json
+import sys
 import time
 import warnings
 from pathlib import Path
 from typing import Any
 
 import jax
+import msgspec
 import numpy as np
 from jax.sharding import Mesh, NamedSharding
 
@@ -75,7 +77,23 @@ def find_wrong(state: Any, report: px.Report) -> list[str]:
 
 def write(life: Life) -> None:
     """One rank of the job: it saves without pause, until it is killed or fails."""
-    mesh = _start()
+    _write(life, _start())
+
+
+def write_in_place(gate: Path) -> None:
+    """The same under a keeper. Each child waits for its `Life` to appear in the file `gate`."""
+    mesh = _start(restarts=sys.maxsize)
+    while True:
+        with contextlib.suppress(FileNotFoundError):
+            life = msgspec.json.decode(gate.read_bytes(), type=Life, dec_hook=lambda _, x: Path(x))
+            break
+        time.sleep(0.01)
+    # A second child for one life means a crash, which a restart must not hide.
+    gate.with_name(f"{gate.name}-{life.number}-{jax.process_index()}").touch(exist_ok=False)
+    _write(life, mesh)
+
+
+def _write(life: Life, mesh: Mesh) -> None:
     manager = life.manager(local_dir=life.folder / "local")
     step = _restore(life, "restored", manager, mesh).step
     if life.rolls_back:
@@ -105,12 +123,12 @@ def read(life: Life) -> None:
         time.sleep(_READER_PAUSE)
 
 
-def _start() -> Mesh:
+def _start(restarts: int = 0) -> Mesh:
     jax.config.update("jax_platforms", "cpu")
     jax.config.update("jax_num_cpu_devices", 1)
     jax.config.update("jax_disable_most_optimizations", True)  # Each life compiles, and is short.
     warnings.filterwarnings("ignore", "Saving step .* rolls the run back")
-    px.initialize()
+    px.initialize(restarts=restarts)
     return Mesh(np.array(jax.devices()), ("hosts",))
 
 

@@ -2,6 +2,7 @@
 
 A job is killed, or frozen and then woken beside its successor. Now and then it rolls back, or
 crashes again and again just after its first commit. All the while another job reads the run.
+With restarts in place, most kills leave the other ranks' processes running.
 """
 
 import collections
@@ -10,7 +11,6 @@ import dataclasses
 import json
 import random
 import shutil
-import signal
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -18,10 +18,11 @@ from pathlib import Path
 from perturbax.durable import inspect_directory
 from perturbax.durable.stores import Store, in_parallel
 from perturbax.experiments import _soak_worker
+from perturbax.experiments._soak_job import Job
 from perturbax.experiments._soak_worker import FULL_EVERY, KEEP, PATCH_EVERY, STATE_BYTES, Life
 from perturbax.experiments.promises import Promises, SoakError
 from perturbax.experiments.results import size_on_disk
-from perturbax.launch.processes import Rank, forked, running, send
+from perturbax.launch.processes import Rank, forked, running
 
 _METADATA = 2**13  # A generous size for what each rank adds to a checkpoint besides values.
 _READER = -1  # Its life's number.
@@ -49,101 +50,100 @@ def disk_limits(num_hosts: int) -> tuple[int, int]:
     return (5 * KEEP + 3) * chain, 5 * (2 * STATE_BYTES + 2 * num_hosts * _METADATA)
 
 
-@dataclasses.dataclass
-class _Frozen:
-    ranks: Sequence[Rank]
-    stack: contextlib.ExitStack
-
-
 class Soak:
     """Runs in an empty `folder` and `store`. The first broken promise raises `SoakError`."""
 
     def __init__(
-        self, folder: Path, store: Store, num_hosts: int, rng: random.Random, patience: float
+        self,
+        folder: Path,
+        store: Store,
+        num_hosts: int,
+        rng: random.Random,
+        patience: float,
+        in_place: bool = False,
     ) -> None:
-        self._folder, self._store, self._rng = folder, store, rng
+        self._folder, self._store, self._rng, self._in_place = folder, store, rng, in_place
         self._everyone = [f"host-{n}" for n in range(num_hosts)]
         self._results, self._promises = Results(), Promises(min(num_hosts - 1, 1))
         self._watch = _Watch(folder / "events.jsonl", self._promises, self._results, patience)
-        self._frozen: _Frozen | None = None
+        self._job: Job | None = None
+        self._frozen: Job | None = None
         self._crashes_left = 0
 
     def run(self, num_kills: int, progress: Callable[[int], None]) -> Results:
         self._store.files("")  # So that storage that does not work says so itself.
         with contextlib.ExitStack() as stack:
-            stack.callback(lambda: self._frozen and self._frozen.stack.close())
+            stack.callback(lambda: self._frozen and self._frozen.close())
+            stack.callback(lambda: self._job and self._job.close())
             reader = Life(_READER, self._folder, self._store.root)
-            (self._watch.reader,) = self._start(stack, _soak_worker.read, reader, ["reader"])
+            launch = forked(self._folder / "ranks.log", _soak_worker.read, reader)
+            (self._watch.reader,), _ = stack.enter_context(running(launch, ["reader"], 0))
             hosts = self._everyone
             for number in range(num_kills):
-                hosts = self._live(number, hosts)
+                hosts = self._end_by_accident(self._begin(number, hosts))
                 self._results.kills += 1
                 self._check_storage()
                 progress(self._results.kills)
-            ranks = self._start(stack, _soak_worker.write, self._begin(num_kills), hosts)
-            self._wake_frozen(ranks)
-            self._watch.wait(ranks, lambda: self._watch.num_saves > FULL_EVERY)
+            job = self._begin(num_kills, hosts)
+            self._watch.wait(job.ranks, lambda: self._watch.num_saves > FULL_EVERY)
         return self._results
 
-    def _live(self, number: int, hosts: list[str]) -> list[str]:
-        """Start the job, and end it by an accident. Returns the hosts of its next life."""
-        rng, wiped = self._rng, []
-        with contextlib.ExitStack() as stack:
-            ranks = self._start(stack, _soak_worker.write, self._begin(number), hosts)
-            self._wake_frozen(ranks)
-            self._results.moments[self._await_moment(ranks)] += 1
-            if self._watch.has_restored and rng.random() < _FREEZE:
-                for rank in ranks:
-                    send(rank, signal.SIGSTOP)
-                self._frozen = _Frozen(ranks, stack.pop_all())
-                self._results.accidents["frozen and woken"] += 1
-            else:
-                count = rng.choice([1, 1, 1, min(2, len(hosts)), len(hosts)])
-                victims = rng.sample(range(len(hosts)), count)
-                for victim in victims:
-                    send(ranks[victim], signal.SIGKILL)
-                wiped = [hosts[victim] for victim in victims] if rng.random() < 0.75 else []
-            time.sleep(rng.uniform(0.02, 0.1))  # The others go on until the scheduler notices.
+    def _begin(self, number: int, hosts: list[str]) -> Job:
+        self._watch.follow(number)
+        draws = (self._rng.random() < chance for chance in (_QUANTISE, _ROLL_BACK))
+        life = Life(number, self._folder, self._store.root, *draws)
+        if self._job:
+            self._job.go_on(life)
+            self._results.accidents["restarts in place"] += 1
+        else:
+            self._job = Job(life, hosts, in_place=self._in_place)
+        self._wake_frozen(self._job.ranks)
+        return self._job
+
+    def _end_by_accident(self, job: Job) -> list[str]:
+        """Returns the hosts of the next life."""
+        rng, hosts, wiped, is_running = self._rng, job.hosts, [], False
+        self._results.moments[self._await_moment(job.ranks)] += 1
+        if self._watch.has_restored and rng.random() < _FREEZE:
+            job.freeze()
+            self._frozen, self._job = job, None
+            self._results.accidents["frozen and woken"] += 1
+        else:
+            count = rng.choice([1, 1, 1, min(2, len(hosts)), len(hosts)])
+            victims, is_running = rng.sample(range(len(hosts)), count), self._in_place
+            has_children = self._in_place and self._watch.has_restored
+            job.kill(victims, only_children=has_children and rng.random() < 0.5)
+            wiped = [hosts[victim] for victim in victims] if rng.random() < 0.75 else []
+        time.sleep(rng.uniform(0.02, 0.1))  # The others go on until the scheduler notices.
+        absent = wiped[:1] if len(self._everyone) > 2 and rng.random() < 0.25 else []
+        left = [host for host in self._everyone if host not in absent]
+        if is_running:
+            job.await_keepers(self._watch.patience)
+        if self._job and not (is_running and set(left) == set(hosts)):
+            job.close()
+            self._job = None
         self._watch.read()
         for host in wiped:
             shutil.rmtree(self._folder / "local" / host, ignore_errors=True)
         self._promises.wiped.update(wiped)
-        absent = wiped[:1] if len(self._everyone) > 2 and rng.random() < 0.25 else []
-        left = [host for host in self._everyone if host not in absent]
         return rng.sample(left, len(left))
-
-    def _begin(self, number: int) -> Life:
-        self._watch.follow(number)
-        draws = (self._rng.random() < chance for chance in (_QUANTISE, _ROLL_BACK))
-        return Life(number, self._folder, self._store.root, *draws)
-
-    def _start(
-        self,
-        stack: contextlib.ExitStack,
-        main: Callable[[Life], None],
-        life: Life,
-        hosts: list[str],
-    ) -> list[Rank]:
-        launch = forked(self._folder / "ranks.log", main, life)
-        return stack.enter_context(running(launch, hosts, max(life.number, 0)))[0]
 
     def _wake_frozen(self, ranks: Sequence[Rank]) -> None:
         """Once its successor has claimed the directory, a job that wakes must fail by itself."""
         if self._frozen is None:
             return
-        watch, frozen, num_saves = self._watch, self._frozen.ranks, self._rng.randrange(1, 5)
+        watch, frozen, num_saves = self._watch, self._frozen, self._rng.randrange(1, 5)
         watch.wait(ranks, lambda: watch.num_saves >= num_saves)
-        for rank in frozen:
-            send(rank, signal.SIGCONT)
+        frozen.wake()
         deadline = time.monotonic() + watch.patience
 
         def has_failed() -> bool:
             if time.monotonic() > deadline:
                 raise SoakError("No fence: a woken job went on saving beside its successor")
-            return any(rank.poll() is not None for rank in frozen)
+            return frozen.has_failed()
 
         watch.wait(ranks, has_failed)
-        self._frozen.stack.close()
+        frozen.close()
         self._frozen = None
 
     def _await_moment(self, ranks: Sequence[Rank]) -> str:

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import json
 import multiprocessing
 import os
 import shutil
@@ -16,10 +15,12 @@ from pathlib import Path
 from typing import Any, Protocol
 
 import jax
+import msgspec
 
 from perturbax.cluster import HOST
 from perturbax.errors import InputError
-from perturbax.launch._worker import JOB, RESTART
+from perturbax.launch._drill import JOB, Drill, Kill, stage
+from perturbax.launch._keeper import RESTART
 
 
 class Rank(Protocol):
@@ -34,12 +35,27 @@ class Rank(Protocol):
 Launcher = Callable[[Mapping[str, str]], Rank]  # Takes the rank's environment.
 
 
-@dataclasses.dataclass(frozen=True, order=True)
-class Kill:
-    """A staged death: these ranks get SIGKILL after saving `step`, and lose their snapshots."""
+class Ranks(list[Rank]):
+    """The processes of a running job, by rank."""
 
-    step: int
-    ranks: tuple[int, ...]
+    def __init__(self, start: Callable[[int, int], Rank]) -> None:
+        self._start = start
+
+    def add(self, restart: int) -> None:
+        self.append(self._start(len(self), restart))
+
+    def replace(self, rank: int, restart: int) -> None:
+        """Start a new process for a rank that `end` has ended, as a scheduler would."""
+        self[rank] = self._start(rank, restart)
+
+    def end(self, ranks: Sequence[int]) -> None:
+        """Kill these with all their children."""
+        for each in (self[rank] for rank in ranks):
+            send(each, signal.SIGKILL)  # It may not have made its group yet.
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.killpg(each.pid, signal.SIGKILL)
+        for rank in ranks:
+            self[rank].wait()
 
 
 def command(words: Sequence[str]) -> Launcher:
@@ -68,33 +84,35 @@ def forked(log: Path, main: Callable[..., None], *arguments: Any) -> Launcher:
 
 @contextlib.contextmanager
 def running(
-    launch: Launcher, hosts: Sequence[str], restart: int, kill: Kill | None = None
-) -> Iterator[tuple[list[Rank], Path]]:
-    """A rank for each host, and the folder of their status files. Leaving kills all that live."""
-    with tempfile.TemporaryDirectory(prefix="perturbax-run-") as status:
+    launch: Launcher,
+    hosts: Sequence[str],
+    restart: int,
+    kill: Kill | None = None,
+    *,
+    in_place: int = 0,
+) -> Iterator[tuple[Ranks, Path]]:
+    """A rank for each host, and the folder of their status files. Leaving kills all that live.
+
+    Args:
+        in_place: The `restarts` of a script that passes none to `px.initialize`.
+    """
+    with tempfile.TemporaryDirectory(prefix="perturbax-run-", ignore_cleanup_errors=True) as status:
         with socket.create_server(("127.0.0.1", 0)) as probe:
             port = probe.getsockname()[1]
-        job = {
-            "size": len(hosts),
-            "port": port,
-            "status": status,
-            "supervisor": os.getpid(),
-            "kill_step": kill and kill.step,
-            "kill_ranks": kill.ranks if kill else [],
-        }
-        ranks: list[Rank] = []
+
+        def start(rank: int, restart: int) -> Rank:
+            drill = Drill(rank, len(hosts), port, status, os.getpid(), in_place)
+            own = {JOB: msgspec.json.encode(drill).decode(), RESTART: str(restart)}
+            return launch({**os.environ, **own, HOST: hosts[rank]})
+
+        stage(Path(status), kill)
+        ranks = Ranks(start)
         try:
-            for rank, host in enumerate(hosts):
-                own = {JOB: json.dumps(job | {"rank": rank}), HOST: host, RESTART: str(restart)}
-                ranks.append(launch({**os.environ, **own}))
+            for _ in hosts:
+                ranks.add(restart)
             yield ranks, Path(status)
         finally:
-            for each in ranks:
-                send(each, signal.SIGKILL)  # It may not have made its group yet.
-                with contextlib.suppress(ProcessLookupError, PermissionError):
-                    os.killpg(each.pid, signal.SIGKILL)
-            for each in ranks:
-                each.wait()
+            ranks.end(range(len(ranks)))
 
 
 def send(rank: Rank, number: signal.Signals) -> None:

@@ -1,4 +1,7 @@
-"""Run a job's ranks on this machine, and restart them all when one dies or hangs."""
+"""Run a job's ranks on this machine, and restart them when one dies or hangs.
+
+If the ranks restart in place, only those that died are replaced. Otherwise all are.
+"""
 
 import contextlib
 import dataclasses
@@ -11,11 +14,12 @@ from pathlib import Path
 from typing import Literal
 
 from perturbax.errors import InputError
-from perturbax.launch._worker import status_file
-from perturbax.launch.processes import Kill, Launcher, Rank, running, send
+from perturbax.launch._drill import Kill, stage, status_file
+from perturbax.launch.processes import Launcher, Ranks, running, send
 
 Mode = Literal["rebuild", "shrink", "abort"]
 _POLL_SECONDS = 0.05
+_PARTING_SECONDS = 10.0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,6 +27,7 @@ class _Failure:
     ranks: tuple[int, ...]
     cause: str
     staged: bool = False
+    final_status: int | None = None  # If the ranks' keepers have given up.
 
 
 @dataclasses.dataclass
@@ -37,34 +42,51 @@ class Supervisor:
     hang_timeout: float = 30.0
     kills: Sequence[Kill] = ()
     tick: Callable[[], None] = lambda: None  # Called often while the job runs.
+    in_place: bool = False  # Even if the script does not ask for it.
     _signal: int | None = dataclasses.field(default=None, init=False)
 
     def run(self) -> int:
         """Run the job to its end, and return an exit status."""
         hosts, kills = [f"host-{n}" for n in range(self.size)], sorted(self.kills)
         self._check(kills)
-        with self._catching_signals():
-            for restart in range(self.max_restarts + 1):
-                failure = self._attempt(hosts, restart, kills[0] if kills else None)
-                if self._signal == signal.SIGINT or (self._signal and failure):
+        with self._catching_signals(), contextlib.ExitStack() as job:
+            workers, status = self._start(job, hosts, 0, kills)
+            for restart in range(1, self.max_restarts + 2):
+                failure = self._watch(workers, status, kills[0] if kills else None)
+                if self._signal == signal.SIGINT:
                     return 128 + self._signal
                 if failure is None:
                     for kill in kills if not self._signal else ():
                         self.say(f"The kill at step {kill.step} never came: no `save` reached it.")
                     return 0
+                if self._signal or failure.final_status:
+                    _let_end(workers, status)
+                    return failure.final_status or 128 + (self._signal or 0)
                 kills = kills[failure.staged :]
+                dead = self._clear_away(workers, status, failure)
                 for rank in failure.ranks:
                     self.say(f"Rank {rank} ({hosts[rank]}) {failure.cause}.")
                 if self.mode == "shrink":
                     hosts = [host for rank, host in enumerate(hosts) if rank not in failure.ranks]
-                if self.mode == "abort" or not hosts or restart == self.max_restarts:
+                if self.mode == "abort" or not hosts or restart > self.max_restarts:
                     break
-                self.say(f"Restart {restart + 1} of {self.max_restarts}, with {len(hosts)} ranks.")
+                count = f"Restart {restart} of {self.max_restarts}"
+                if self.mode == "rebuild" and _has_keepers(status):
+                    self.say(f"{count}, replacing {' and '.join(f'rank {n}' for n in dead)}.")
+                    stage(status, kills[0] if kills else None)
+                    for rank in dead:
+                        workers.replace(rank, restart)
+                else:
+                    self.say(f"{count}, with {len(hosts)} ranks.")
+                    job.close()
+                    workers, status = self._start(job, hosts, restart, kills)
         reason = "No host is left" if not hosts else f"The limit of {self.max_restarts} is reached"
         self.say("Aborting." if self.mode == "abort" else f"{reason}: no more restarts.")
         return 1
 
     def _check(self, kills: list[Kill]) -> None:
+        if self.in_place and self.mode != "rebuild":
+            raise InputError("Ranks that restart in place need all hosts. Leave --mode out.")
         size = self.size
         for kill in kills:
             if max(kill.ranks) >= size:
@@ -74,17 +96,25 @@ class Supervisor:
                 )
             size -= len(kill.ranks) if self.mode == "shrink" else 0
 
-    def _attempt(self, hosts: list[str], restart: int, kill: Kill | None) -> _Failure | None:
-        with running(self.launch, hosts, restart, kill) as (workers, status):
-            failure = self._watch(workers, status, kill)
-            wiped = failure.ranks if failure and failure.staged else ()
-            notes = [status_file(status, rank, "snapshots") for rank in wiped]
-            folders = [os.fsdecode(note.read_bytes()) for note in notes if note.exists()]
-        for folder in folders:
-            shutil.rmtree(folder, ignore_errors=True)
-        return failure
+    def _start(
+        self, job: contextlib.ExitStack, hosts: list[str], restart: int, kills: list[Kill]
+    ) -> tuple[Ranks, Path]:
+        kill, in_place = kills[0] if kills else None, self.max_restarts * self.in_place
+        return job.enter_context(running(self.launch, hosts, restart, kill, in_place=in_place))
 
-    def _watch(self, workers: list[Rank], status: Path, kill: Kill | None) -> _Failure | None:
+    def _clear_away(self, workers: Ranks, status: Path, failure: _Failure) -> Sequence[int]:
+        """End the ranks that cannot go on, and return them."""
+        is_in_place = self.mode == "rebuild" and _has_keepers(status)
+        dead = failure.ranks if is_in_place else range(len(workers))
+        workers.end(dead)
+        for rank in failure.ranks:
+            if failure.staged and (note := status_file(status, rank, "snapshots")).exists():
+                shutil.rmtree(os.fsdecode(note.read_bytes()), ignore_errors=True)
+            for kind in "beat", "killed", "snapshots":
+                status_file(status, rank, kind).unlink(missing_ok=True)
+        return dead
+
+    def _watch(self, workers: Ranks, status: Path, kill: Kill | None) -> _Failure | None:
         beats: dict[int, tuple[int, float]] = {}  # The last beat of each rank, and when we saw it.
         notified = False
         while self._signal != signal.SIGINT:
@@ -93,6 +123,9 @@ class Supervisor:
             if kill and any(status_file(status, rank, "killed").exists() for rank in kill.ranks):
                 return _Failure(kill.ranks, f"was killed after step {kill.step}, as staged", True)
             if failed := {rank: code for rank, code in enumerate(codes) if code}:
+                for rank, code in failed.items():
+                    if status_file(status, rank, "gave-up").exists():
+                        return _Failure((rank,), "", final_status=code if code > 0 else 128 - code)
                 return _blame(failed)
             if None not in codes:
                 break
@@ -125,6 +158,17 @@ class Supervisor:
         finally:
             for number, handler in zip(numbers, previous, strict=True):
                 signal.signal(number, handler)
+
+
+def _has_keepers(status: Path) -> bool:
+    return any(status.glob("*.keeper"))
+
+
+def _let_end(workers: Ranks, status: Path) -> None:
+    """Keepers that are leaving do so by themselves, each with its last words."""
+    deadline = time.monotonic() + _PARTING_SECONDS * _has_keepers(status)
+    while any(x.poll() is None for x in workers) and time.monotonic() < deadline:
+        time.sleep(_POLL_SECONDS)
 
 
 def _blame(failed: dict[int, int]) -> _Failure:

@@ -69,8 +69,15 @@ def test_ctrl_c_leaves_no_orphans(tmp_path):
     [
         ("--kill 3", sys.executable, "Write RANKS@STEP"),
         ("-n 2 --kill 2@5", sys.executable, "has 2 ranks"),
+        ("--in-place --mode shrink", sys.executable, "Leave --mode out"),
         ("-n 2", "train.py", "Try `-- python train.py`"),
     ],
 )
 def test_bad_input(flags, program, message):
     assert message in str(run(flags, program).exception)
+
+
+def test_a_job_whose_keepers_give_up_ends_with_its_own_status(capfd):
+    script = "import perturbax as px, sys; px.initialize(restarts=1); print('life'); sys.exit(7)"
+    assert run("", sys.executable, "-c", script).exit_code == 7
+    assert capfd.readouterr().out == "life\nlife\n"

@@ -14,12 +14,14 @@ from perturbax.experiments._soak_worker import _state, find_wrong
 from perturbax.experiments.promises import Promises, SoakError
 
 
-def test_a_few_kills(tmp_path):
+@pytest.mark.parametrize("flags", [[], ["--in-place"]])
+def test_a_few_kills(tmp_path, flags):
     result = CliRunner().invoke(
-        app, ["soak", "--kills", "4", "--hosts", "2", "--dir", str(tmp_path)]
+        app, ["soak", "--kills", "4", "--hosts", "2", "--dir", str(tmp_path), *flags]
     )
     assert result.exit_code == 0, result.exception
     assert "4 kills: no wrong state, no lost commit, no hang" in result.output
+    assert ("restarts in place" in result.output) == bool(flags)
     assert not os.listdir(tmp_path)
 
 

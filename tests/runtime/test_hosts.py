@@ -42,6 +42,16 @@ def test_any_one_rank_can_die(tmp_path, clean):
     assert "Restored step 5 from checksums (exact); lost host-0." in job.output
 
 
+def test_survivors_restart_in_place_with_the_same_bits(tmp_path, clean):
+    # A whole host, rank 0's whole host, and then only a child, in the middle of a snapshot.
+    supervisor, faults = {"in_place": True}, {"2,3": "die_in_snapshot@20"}
+    job = run_job(tmp_path, 4, "2@5 0@11", supervisor, steps=FEW_STEPS, faults=faults)
+    assert_exact_recoveries(job, clean, [1, 2, 3])
+    keepers = [[job.notes(n, rank)["parent"] for rank in range(4)] for n in range(4)]
+    assert np.argwhere(np.diff(keepers, axis=0)).tolist() == [[0, 2], [1, 0]]
+    assert "Restart 2 of 3, replacing rank 0." in job.output
+
+
 def test_two_can_die_and_ranks_can_move(tmp_path, clean):
     hosts = {"1": ["host-3", "new-a", "host-1", "new-b"]}
     job = run_job(tmp_path, 4, "0,2@7", steps=FEW_STEPS, manager={"tolerate": 2}, hosts=hosts)

@@ -106,7 +106,7 @@ if "patch_every" in options:
 if settings.get("local", True):
     options["local_dir"] = folder / "local"
 
-notes = {"errors": []}
+notes = {"errors": [], "parent": os.getppid()}
 try:
     with px.Manager(folder / "run", **options) as manager:
         state, report = manager.restore(template, init=jax.jit(init, out_shardings=shardings))

@@ -1,0 +1,171 @@
+"""From a kill to the first finished step, in place and cold; and the bits after many kills.
+
+    python benchmarks/restarts.py [--ranks 4] [--repeats 5] [--kills 100]
+
+Each rank is a new Python process that trains the demo's model, with a snapshot at every step. All
+ways of restarting take turns, and share one compilation cache. The cold restart is as quick as one
+can be: the death is noticed at once, and all ranks are started again at once.
+"""
+
+import argparse
+import contextlib
+import hashlib
+import itertools
+import logging
+import os
+import shutil
+import sys
+import time
+from pathlib import Path
+
+import common
+import jax
+import numpy as np
+import psutil
+from jax.experimental import multihost_utils
+from jax.sharding import Mesh
+
+import perturbax as px
+from perturbax.experiments._demo_worker import _flat_model, load
+from perturbax.launch.processes import command, running
+from perturbax.models.transformer import shard
+
+COLD, CHILD, HOST = "Cold", "In place, a process dies", "In place, a host is replaced"
+
+
+def train(folder, restarts, last_step):
+    """Rank 0 notes each step: the job's life, the step, when it ended, and the state's digest."""
+    with (folder / "log").open("ab") as log:
+        os.dup2(log.fileno(), 1)
+        os.dup2(log.fileno(), 2)
+    logging.disable(logging.WARNING)
+    jax.config.update("jax_platforms", "cpu")
+    jax.config.update("jax_compilation_cache_dir", str(folder.parent / "cache"))
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    corpus, trainer = load(folder.parent)
+    px.initialize(restarts=restarts)
+    mesh = Mesh(np.array(jax.devices()), ("devices",))
+    init, loss = _flat_model(trainer, mesh)
+    shardings = shard(shapes := jax.eval_shape(init), mesh)
+    template = jax.tree.map(lambda x, s: x.update(sharding=s), shapes, shardings)
+    step = jax.jit(
+        lambda state, batch: trainer.update(state, jax.grad(loss)(state["params"], batch)),
+        out_shardings=shardings,
+        donate_argnums=0,
+    )
+    with px.Manager(folder / "run", full_every=50, local_dir=folder / "local") as manager:
+        state, report = manager.restore(template, init=jax.jit(init, out_shardings=shardings))
+        for done in itertools.count(report.step + 1):
+            state = jax.block_until_ready(step(state, corpus.batch(done - 1)))
+            end, digest = time.monotonic(), "-"
+            if done % 10 == 0 or done == last_step:
+                values = jax.tree.leaves(multihost_utils.process_allgather(state, tiled=True))
+                digest = hashlib.sha256(b"".join(x.tobytes() for x in values)).hexdigest()
+            if jax.process_index() == 0:
+                with (folder / "steps").open("a") as file:
+                    print(os.environ["PERTURBAX_RESTART"], done, end, digest, file=file)
+            manager.save(done, state)
+            if done == last_step:
+                break
+
+
+class Job:
+    def __init__(self, folder, size, restarts, last_step=0):
+        folder.mkdir()
+        (folder / "steps").touch()
+        self.folder, self.hosts, self.life = folder, [f"host{n}" for n in range(size)], 0
+        words = [__file__, "--train", folder, restarts, last_step]
+        self._launch, self._stack = (
+            command([sys.executable, *map(str, words)]),
+            contextlib.ExitStack(),
+        )
+        self.ranks, _ = self._stack.enter_context(running(self._launch, self.hosts, 0))
+
+    def close(self):
+        self._stack.close()
+
+    def steps(self):
+        lines = (self.folder / "steps").read_text().split("\n")[:-1]
+        return [(int(a), int(b), float(c), d) for a, b, c, d in map(str.split, lines)]
+
+    def await_steps(self, count):
+        """The steps of this life, once there are so many."""
+        deadline = time.monotonic() + 600
+        while len(found := [x for x in self.steps() if x[0] >= self.life]) < count:
+            if time.monotonic() > deadline or any(x.poll() for x in self.ranks):
+                raise RuntimeError((self.folder / "log").read_text()[-5000:])
+            time.sleep(0.05)
+        self.life = found[-1][0]
+        return found
+
+    def kill(self, way, victim):
+        """Returns when that was."""
+        self.life, start = self.life + 1, time.monotonic()
+        if way == CHILD:
+            psutil.Process(self.ranks[victim].pid).children()[0].kill()
+            return start
+        self.ranks.end([victim]) if way == HOST else self.close()
+        shutil.rmtree(self.folder / "local" / self.hosts[victim], ignore_errors=True)
+        if way == HOST:
+            self.ranks.replace(victim, self.life)
+        else:
+            self.ranks, _ = self._stack.enter_context(running(self._launch, self.hosts, self.life))
+        return start
+
+
+def time_restarts(folder, size, repeats):
+    seconds = {COLD: [], CHILD: [], HOST: []}
+    for turn, ways in itertools.product(range(repeats), ([COLD], [CHILD, HOST])):
+        job = Job(folder / f"{turn}-{len(ways)}", size, 0 if ways == [COLD] else 99)
+        with contextlib.closing(job):
+            for way in ways:
+                job.await_steps(6)
+                start = job.kill(way, turn % size)
+                seconds[way].append(job.await_steps(1)[0][2] - start)
+    cold = np.median(seconds[COLD])
+    rows = (
+        [way, f"{np.median(x):.2f}", f"{min(x):.2f} to {max(x):.2f}", f"{np.median(x) / cold:.2f}"]
+        for way, x in seconds.items()
+    )
+    common.table([f"{size} ranks", "Median, s", "Range", "Of the cold restart"], rows)
+
+
+def compare_bits(folder, size, kills):
+    rng = np.random.default_rng(0)
+    with contextlib.closing(job := Job(folder / "killed", size, 10 * kills)):
+        for _ in range(kills):
+            job.await_steps(rng.integers(1, 4))
+            time.sleep(rng.uniform(0, 0.3))
+            job.kill(rng.choice([CHILD, HOST]), rng.integers(size))
+        job.await_steps(10)
+    found = {(step, digest) for _, step, _, digest in job.steps() if digest != "-"}
+    last = max(found)[0]
+    with contextlib.closing(clean := Job(folder / "clean", size, 0, last)):
+        expected = {(step, digest) for _, step, _, digest in clean.await_steps(last)}
+    print(
+        f"After {kills} kills and {job.life} restarts in place, {len(found & expected)} of "
+        f"{len(found)} states up to step {last} have the bits of a run without kills."
+    )
+    return found <= expected
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--ranks", type=int, default=4)
+    parser.add_argument("--repeats", type=int, default=5, help="of each way of restarting")
+    parser.add_argument("--kills", type=int, default=100, help="before the bits are compared")
+    args = parser.parse_args()
+    print(f"{os.cpu_count()} cores, JAX {jax.__version__}\n")
+    with common.scratch() as folder:
+        (folder / "text.txt").write_text(common.shakespeare())
+        if args.repeats:
+            time_restarts(folder, args.ranks, args.repeats)
+        if args.kills and not compare_bits(folder, args.ranks, args.kills):
+            sys.exit("The states differ.")
+
+
+if __name__ == "__main__":
+    if sys.argv[1:2] == ["--train"]:
+        train(Path(sys.argv[2]), *map(int, sys.argv[3:]))
+    else:
+        main()

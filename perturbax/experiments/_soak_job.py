@@ -1,0 +1,87 @@
+"""The soak test's hold on its job: starting, freezing and killing it, cold or in place."""
+
+import contextlib
+import os
+import signal
+import time
+from collections.abc import Sequence
+
+import msgspec
+import psutil
+
+from perturbax.experiments import _soak_worker
+from perturbax.experiments._soak_worker import Life
+from perturbax.experiments.promises import SoakError
+from perturbax.launch.processes import forked, running, send
+
+
+class Job:
+    """The processes that one start by the scheduler made. In place, they serve many lives."""
+
+    def __init__(self, life: Life, hosts: list[str], *, in_place: bool) -> None:
+        self.hosts, self._stack, log = hosts, contextlib.ExitStack(), life.folder / "ranks.log"
+        self._gate = life.folder / f"job-{life.number}" if in_place else None
+        if self._gate:
+            launch = forked(log, _soak_worker.write_in_place, self._gate)
+        else:
+            launch = forked(log, _soak_worker.write, life)
+        self.ranks, _ = self._stack.enter_context(running(launch, hosts, life.number))
+        self._workers: list[psutil.Process] = []  # At the last accident.
+        self._dead: Sequence[int] = ()
+        self.go_on(life)
+
+    def go_on(self, life: Life) -> None:
+        """Replace the ranks that were killed whole, and let the keepers' new children begin."""
+        for rank in self._dead:
+            self.ranks.replace(rank, life.number)
+        if self._gate:
+            draft = self._gate.with_suffix(".new")
+            draft.write_bytes(msgspec.json.encode(life, enc_hook=str))
+            draft.replace(self._gate)
+
+    def kill(self, victims: Sequence[int], *, only_children: bool) -> None:
+        self._note_workers()
+        self._dead = () if only_children else victims
+        for victim in victims:
+            if only_children:
+                self._workers[victim].kill()
+            else:
+                send(self.ranks[victim], signal.SIGKILL)
+
+    def await_keepers(self, patience: float) -> None:
+        """Wait until each keeper has ended its child, as it must after a `kill`."""
+        deadline = time.monotonic() + patience
+        while any(map(_is_alive, self._workers)):
+            if time.monotonic() > deadline:
+                raise SoakError(f"Hang: a child outlived another rank's death by {patience:g} s")
+            time.sleep(0.01)
+        self.ranks.end(self._dead)
+
+    def freeze(self) -> None:
+        self._note_workers()
+        for rank in self.ranks:
+            os.killpg(rank.pid, signal.SIGSTOP)
+
+    def wake(self) -> None:
+        for rank in self.ranks:
+            os.killpg(rank.pid, signal.SIGCONT)
+
+    def has_failed(self) -> bool:
+        """Since it was frozen."""
+        return not all(map(_is_alive, self._workers))
+
+    def close(self) -> None:
+        self._stack.close()
+
+    def _note_workers(self) -> None:
+        self._workers = [psutil.Process(rank.pid) for rank in self.ranks]
+        if self._gate:
+            self._gate.unlink()
+            self._workers = [child for each in self._workers for child in each.children()]
+
+
+def _is_alive(process: psutil.Process) -> bool:
+    try:
+        return process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False

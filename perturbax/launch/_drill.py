@@ -1,0 +1,93 @@
+"""A process's side of `perturbax run`: its seat, its heartbeat, and staged deaths."""
+
+import os
+import signal
+import threading
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import msgspec
+
+from perturbax.launch._schedulers import Seat
+from perturbax.runtime import Progress
+
+JOB = "PERTURBAX_JOB"  # A `Drill`, as JSON.
+_HEARTBEAT_SECONDS = 0.25
+
+
+class Kill(msgspec.Struct, frozen=True, order=True):
+    """A staged death: these ranks get SIGKILL after saving `step`, and lose their snapshots."""
+
+    step: int
+    ranks: tuple[int, ...]
+
+
+class Drill(msgspec.Struct):
+    """What the supervisor tells a rank. All that changes later goes through files in `status`."""
+
+    rank: int
+    size: int
+    port: int
+    status: str
+    supervisor: int  # Its process id.
+    restarts: int  # In place, for a script that asks for none.
+
+    @property
+    def seat(self) -> Seat:
+        return Seat(self.rank, self.size, f"127.0.0.1:{self.port}", None, Path(self.status).name)
+
+    def file(self, kind: str) -> Path:
+        return status_file(self.status, self.rank, kind)
+
+    def beat(self) -> None:
+        try:
+            self.file("beat").touch()
+            os.kill(self.supervisor, 0)
+        except (ProcessLookupError, FileNotFoundError):  # The supervisor is gone: leave no orphan.
+            os._exit(1)
+
+    def keep_beating(self) -> None:
+        def loop() -> None:
+            while True:
+                self.beat()
+                time.sleep(_HEARTBEAT_SECONDS)
+
+        threading.Thread(target=loop, name="perturbax-heartbeat", daemon=True).start()
+
+
+def find_drill() -> Drill | None:
+    return msgspec.json.decode(os.environ[JOB], type=Drill) if JOB in os.environ else None
+
+
+def status_file(folder: str | Path, rank: int, kind: str) -> Path:
+    return Path(folder) / f"{rank}.{kind}"
+
+
+def stage(status: Path, kill: Kill | None) -> None:
+    """Name the next staged death. Each Manager reads it when it is made."""
+    (status / "next").write_bytes(msgspec.json.encode(kill))
+    (status / "next").replace(status / "kill")
+
+
+def stage_deaths() -> Callable[[Progress], None] | None:
+    """What follows a Manager's saves under `perturbax run --kill`, and ends the chosen ranks."""
+    drill = find_drill()
+    kill = drill and msgspec.json.decode(Path(drill.status, "kill").read_bytes(), type=Kill | None)
+    if not (drill and kill):
+        return None
+    is_over = False
+
+    def after_save(progress: Progress) -> None:
+        nonlocal is_over
+        if is_over or progress.step < kill.step:
+            return
+        is_over = True
+        if progress.snapshots:  # What the supervisor is to wipe.
+            drill.file("snapshots").write_bytes(os.fsencode(progress.snapshots))
+        progress.settle()
+        if drill.rank in kill.ranks:
+            drill.file("killed").touch()
+            os.killpg(0, signal.SIGKILL)  # The whole rank, with its keeper if it has one.
+
+    return after_save

@@ -1,0 +1,158 @@
+"""What keepers tell each other, and the connections that carry it.
+
+These are plain sockets, served without threads, because a process that forks must have no thread
+that holds a lock, and because a connection that closes is the quickest news of a death.
+"""
+
+import contextlib
+import ipaddress
+import os
+import socket
+import time
+
+import msgspec
+
+PING_SECONDS, SILENCE_SECONDS = 1.0, 10.0
+_LONGEST_MESSAGE = 2**14
+
+
+class Failure(msgspec.Struct, tag=True):
+    """The first thing that went wrong in one start of the job."""
+
+    rank: int
+    cause: str  # To follow "Rank 3".
+    status: int = 1  # The exit status that stands for it.
+    symptom: str = ""  # The same each time for a bug that repeats. Empty for a death from outside.
+    is_superseded: bool = False  # Another job has taken over the run.
+
+
+class Tally(msgspec.Struct):
+    """What the job has been through. Every keeper has a copy, so any of them may die."""
+
+    number: int  # The value of PERTURBAX_RESTART.
+    restarts: int = 0
+    symptom: str = ""
+    repeats: int = 0  # Of that symptom, in a row.
+
+    def after(self, failure: Failure) -> "Tally":
+        repeats = self.repeats + 1 if failure.symptom == self.symptom else 1
+        repeats *= bool(failure.symptom)
+        return Tally(self.number + 1, self.restarts + 1, failure.symptom, repeats)
+
+
+class Ready(msgspec.Struct, tag=True):
+    """From a keeper that has no child."""
+
+    job: str
+    rank: int
+    size: int
+    tally: Tally
+    sees_cache: bool
+
+
+class Go(msgspec.Struct, tag=True):
+    """All keepers are ready, so each forks a child."""
+
+    tally: Tally
+    port: int  # For JAX's coordinator.
+    shares_cache: bool
+
+
+class Done(msgspec.Struct, tag=True):
+    """From a keeper, that its child has finished. From the hub, that all have."""
+
+
+class Ping(msgspec.Struct, tag=True):
+    """A sign of life. The hub's answer says what the job is waiting for."""
+
+    awaited: str = ""
+
+
+class Refusal(msgspec.Struct, tag=True):
+    """Why the hub gives a keeper no seat."""
+
+    reason: str
+
+
+Message = Failure | Ready | Go | Done | Ping | Refusal
+_decoder = msgspec.json.Decoder(Message)
+
+
+class Clock:
+    """Counts the seconds that this process was awake, so that its own pause makes nobody late."""
+
+    def __init__(self) -> None:
+        self._last, self._awake = time.monotonic(), 0.0
+
+    def now(self) -> float:
+        previous, self._last = self._last, time.monotonic()
+        self._awake += min(self._last - previous, 2 * PING_SECONDS)
+        return self._awake
+
+
+class Line:
+    """One end of a connection. Whatever goes wrong with it only sets `is_broken`."""
+
+    def __init__(self, connection: socket.socket, clock: Clock) -> None:
+        connection.setblocking(False)
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        self.socket, self.is_broken = connection, False
+        self._clock, self._heard, self._rest = clock, clock.now(), b""
+
+    @property
+    def is_silent(self) -> bool:
+        return self._clock.now() - self._heard > SILENCE_SECONDS
+
+    def send(self, message: Message) -> None:
+        try:
+            self.socket.sendall(msgspec.json.encode(message) + b"\n")
+        except OSError:
+            self.is_broken = True
+
+    def receive(self) -> list[Message]:
+        """The messages that have come, without waiting."""
+        try:
+            data = self.socket.recv(_LONGEST_MESSAGE)
+            *lines, self._rest = (self._rest + data).split(b"\n")
+            messages = list(map(_decoder.decode, lines))
+        except BlockingIOError:
+            return []
+        except (OSError, ValueError, RecursionError, msgspec.DecodeError):
+            self.is_broken = True
+            return []
+        self.is_broken |= not data or len(self._rest) > _LONGEST_MESSAGE
+        self._heard = self._clock.now() if messages else self._heard
+        return messages
+
+
+def split_address(address: str) -> tuple[str, int]:
+    host, _, port = address.rpartition(":")
+    return host.strip("[]"), int(port)
+
+
+def listening_host(address: str) -> str:
+    """Where rank 0 listens for a job that meets at `address`. Empty for all interfaces, as JAX."""
+    if chosen := os.environ.get("JAX_COORDINATOR_BIND_ADDRESS"):
+        host = split_address(chosen)[0]
+        return "" if host == "::" else host
+    host = split_address(address)[0]
+    with contextlib.suppress(ValueError):
+        return host if ipaddress.ip_address(host).is_loopback else ""
+    return "127.0.0.1" if host == "localhost" else ""
+
+
+def listen(host: str, port: int) -> socket.socket:
+    both = not host and socket.has_dualstack_ipv6()
+    family = socket.AF_INET6 if both or ":" in host else socket.AF_INET
+    return socket.create_server(
+        (host, port), family=family, backlog=socket.SOMAXCONN, dualstack_ipv6=both
+    )
+
+
+def await_listener(host: str, port: int) -> None:
+    """Return once something listens there, or after so long that a further second is nothing."""
+    deadline, pause = time.monotonic() + SILENCE_SECONDS, 0.01
+    while time.monotonic() < deadline:
+        with contextlib.suppress(OSError), socket.create_connection((host, port), PING_SECONDS):
+            return
+        time.sleep(pause := min(1.3 * pause, PING_SECONDS))

@@ -1,0 +1,239 @@
+"""Restarts in place, with real processes on loopback and the test as the scheduler."""
+
+import os
+import random
+import signal
+import socket
+import stat
+import sys
+from pathlib import Path
+
+import jax
+import keepers
+import pytest
+from keepers import is_gone, until
+
+import perturbax as px
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="Restarts in place need Linux.")
+
+
+@pytest.fixture
+def make(tmp_path):
+    jobs = []
+
+    def make(size, before="", after="", **options):
+        jobs.append(keepers.Job(tmp_path, size, before, after, **{"restarts": 9} | options))
+        return jobs[-1]
+
+    yield make
+    for job in jobs:
+        job.end()
+
+
+def pids(lives, kind):
+    return [life[kind] for life in lives]
+
+
+def test_survivors_stay_whoever_dies(make):
+    stuck = (
+        "note['worker'] = subprocess.Popen(['sleep', '600']).pid; note['draw'] = random.random()"
+    )
+    job = make(3, "random.seed(5); print('loading')", f"{stuck}; print('life', restart)").start()
+    deaths = [("child", 1), ("child", 0), ("keeper", 2), ("keeper", 0)]
+    for restart, (kind, victim) in enumerate(deaths):
+        before = job.lives(restart)
+        os.kill(before[victim][kind], signal.SIGKILL)
+        if kind == "keeper":
+            os.kill(before[victim].pop("worker"), signal.SIGKILL)  # As its scheduler would.
+            job.start(victim)
+        after = job.lives(restart + 1)
+        stayed = [a["keeper"] == b["keeper"] for a, b in zip(before, after, strict=True)]
+        assert stayed == [kind == "child" or rank != victim for rank in range(3)]
+        assert all(is_gone(x[name]) for x in before for name in ("child", "worker") if name in x)
+        assert pids(after, "draw") == [random.Random(5).random()] * 3
+    job.tell(len(deaths), "")
+    assert job.statuses() == [0, 0, 0]
+    assert all(is_gone(life["worker"]) for life in after)
+    assert job.output.count("loading") == 3 + 2
+    assert [job.output.count(f"life {n}") for n in range(5)] == [3] * 5
+    assert "Rank 2 is gone. Restart 3 of 9, in place." in job.output
+    assert job.output.count("of 9, in place.") == 4
+
+
+def test_a_silent_host_is_noticed_and_cannot_take_its_seat_back(make):
+    job = make(2, "wire.SILENCE_SECONDS = 3", rejoin_timeout=600).start()
+    old = job.lives(0)
+    for kind in "keeper", "child":
+        os.kill(old[1][kind], signal.SIGSTOP)
+    until(lambda: is_gone(old[0]["child"]))
+    new = job.start(1).lives(1)
+    os.kill(old[1]["keeper"], signal.SIGCONT)
+    until(lambda: is_gone(old[1]["child"]))
+    job.tell(1, "time.sleep(0.5)")
+    assert job.statuses() == [0, 0]
+    assert new[0]["keeper"] == old[0]["keeper"]
+    assert "Rank 1 has been silent" in job.output
+    assert not (job.folder / "life-2-0").exists()
+
+
+def test_strangers_change_nothing(make):
+    job = make(2).start()
+    job.lives(0)
+    ready = (
+        b'{"type":"Ready","job":"","rank":%d,"size":%d,"tally":{"number":7},"sees_cache":true}\n'
+    )
+    failure = b'{"type":"Failure","rank":1,"cause":"lied"}\n'
+    junk = b"GET / HTTP/1.1\r\n\r\n", b"\xff\n", b"[" * 40_000, b'{"type":"Done"}\n', failure
+    for data in *junk, ready % (1, 2) + failure, ready % (5, 2), ready % (2, 3):
+        with socket.create_connection(("127.0.0.1", job.port), 60) as line:
+            line.sendall(data)
+            try:
+                answer = line.makefile("rb").read()
+            except ConnectionResetError:
+                answer = b""
+        assert (b"Refusal" in answer) == (b"Ready" in data)
+    job.tell(0, "")
+    assert job.statuses() == [0, 0]
+    assert "Restart" not in job.output
+
+
+BUG = """
+with px.Manager(folder / "run", full_every=100) as manager:
+    for step in range(manager.restore({'x': np.zeros(3)})[1].step + 1, 9):
+        manager.save(step, {"x": np.zeros(3)})
+        if step == %s:
+            raise KeyError(f"no batch at {time.time()}")
+"""
+
+
+def test_a_bug_at_one_step_ends_the_job_but_bugs_at_others_do_not(make):
+    job = make(1, "", BUG % "[5, 6, 7, 8, 8, 8][restart]", restarts=99).start()
+    assert job.statuses() == [1]
+    assert job.output.count("Traceback") == 6
+    assert "Rank 0 failed after step 8 with KeyError: 'no batch" in job.output
+    assert "That happened 3 times in a row" in job.output
+
+
+def test_one_ranks_bug_ends_all_ranks(make):
+    job = make(3, "", "assert rank != 1, 'wrong shape'", restarts=99).start()
+    assert job.statuses() == [1, 1, 1]
+    assert job.output.count("Rank 1 failed with AssertionError: wrong shape. That happened") == 3
+
+
+def test_a_job_that_another_has_superseded_does_not_take_the_run_back(make):
+    job = make(2, "", "if rank: raise px.SupersededError('A newer job writes here.')").start()
+    assert job.statuses() == [1, 1]
+    assert (job.output.count("take the run"), job.output.count("in place.")) == (2, 0)
+
+
+@pytest.mark.parametrize(
+    ("death", "statuses"),
+    [("os._exit(7)", [7, 7]), ("os.kill(os.getpid(), 9)", [128 + 9, -9])],
+)
+def test_restarts_have_a_limit_and_the_last_status_passes_through(make, death, statuses):
+    job = make(2, "", f"rank and {death}", restarts=2).start()
+    assert job.statuses() == statuses
+    assert job.output.count("in place.") == 2
+    assert "The limit of 2 on restarts in place is reached" in job.output
+
+
+@pytest.mark.parametrize(("present", "words"), [(0, "for rank 1."), (1, "for rank 0 at 127.0.0.1")])
+def test_a_rank_that_never_comes_is_named(make, present, words):
+    job = make(2, rejoin_timeout="2s").start(present)
+    assert job.statuses() == [1]
+    assert f"Rank {present} waited 2 s {words}" in job.output
+
+
+def test_signals_reach_the_child_and_a_notice_ends_restarts(make):
+    before = "signal.signal(signal.SIGUSR1, lambda *_: print('user signal', os.getpid()))"
+    job = make(2, before, "signal.signal(signal.SIGTERM, lambda *_: os._exit(75))").start()
+    old = job.lives(0)
+    os.kill(old[1]["keeper"], signal.SIGUSR1)
+    until(lambda: f"user signal {old[1]['child']}" in job.output)
+    os.kill(old[1]["keeper"], signal.SIGTERM)  # One host is evicted, and the other waits.
+    assert job.ranks[1].wait() == 75
+    new = job.start(1).lives(1)
+    assert new[0]["keeper"] == old[0]["keeper"]
+    for life in new:
+        os.kill(life["keeper"], signal.SIGTERM)
+    assert set(job.statuses()) <= {75, -signal.SIGTERM}
+    assert job.output.count("user signal") == 1
+
+
+def test_a_keeper_dies_of_the_signal_that_it_passed_on(make):
+    job = make(1).start()
+    os.kill(job.lives(0)[0]["keeper"], signal.SIGHUP)
+    assert job.statuses() == [-signal.SIGHUP]
+
+
+COMPILE = """
+jax.monitoring.register_event_listener(lambda name, **_: note.update({name.split("/")[-1]: 1}))
+jax.jit(lambda x: x + 1)(np.ones(3))
+note["cache"] = jax.config.jax_compilation_cache_dir
+"""
+
+
+def test_programs_are_reused_from_a_private_folder_that_is_then_deleted(make):
+    job = make(1, "", COMPILE).start()
+    (first,) = job.lives(0)
+    assert stat.S_IMODE(Path(first["cache"]).stat().st_mode) == 0o700
+    os.kill(first["child"], signal.SIGKILL)
+    (second,) = job.lives(1)
+    assert ("cache_hits" in first, "cache_misses" in first) == (False, True)
+    assert ("cache_hits" in second, "cache_misses" in second) == (True, False)
+    job.tell(1, "")
+    assert job.statuses() == [0]
+    assert not Path(first["cache"]).exists()
+
+
+def test_the_users_cache_is_used_and_stays(make, tmp_path):
+    (own := tmp_path / "own").mkdir()
+    job = make(1, f"jax.config.update('jax_compilation_cache_dir', {str(own)!r})", COMPILE).start()
+    job.tell(0, "")
+    assert (job.statuses(), job.lives(0)[0]["cache"], own.exists()) == ([0], str(own), True)
+
+
+@pytest.mark.parametrize("is_shared", [True, False])
+def test_all_ranks_use_the_cache_or_none(make, tmp_path, is_shared):
+    job = make(2, "", "note['cache'] = jax.config.jax_compilation_cache_dir").start(0)
+    job.start(1, **{} if is_shared else {"XDG_CACHE_HOME": str(tmp_path / "elsewhere")})
+    (cache,) = set(pids(job.lives(0), "cache"))
+    assert (cache is not None) == is_shared
+    assert ("Set JAX_COMPILATION_CACHE_DIR" in job.output) != is_shared
+
+
+@pytest.mark.parametrize(
+    ("before", "words"),
+    [
+        ("jax.numpy.zeros(1)", "back end has already started"),
+        ("os.register_at_fork(after_in_child=lambda: os._exit(6))", "aborts in a forked child"),
+        ("s = wire.listen(*wire.split_address(os.environ['JAX_COORDINATOR_ADDRESS']))", "listen"),
+    ],
+)
+def test_what_cannot_work_is_refused(make, before, words):
+    job = make(2, before).start(0)
+    assert job.statuses() == [1]
+    assert words in job.output.partition("InputError: ")[2]
+
+
+def test_threads_that_would_be_lost_are_named(make):
+    thread = "import threading; threading.Thread(target=signal.pause, name='loader', daemon=True)"
+    job = make(1, thread + ".start()").start()
+    job.lives(0)
+    assert "These threads will not run in the forked child: loader" in job.output
+
+
+@pytest.mark.parametrize(
+    "options", [{"restarts": -1}, {"restarts": True}, {"restarts": "3"}, {"rejoin_timeout": 0}]
+)
+def test_bad_arguments(options):
+    with pytest.raises(px.InputError, match=f"`{next(iter(options))}` is"):
+        px.initialize(**options)
+
+
+def test_a_started_back_end_is_left_as_it_was():
+    jax.devices()
+    with pytest.raises(px.InputError, match="before anything that makes a JAX array"):
+        px.initialize(restarts=1)
+    assert not jax.distributed.is_initialized()
