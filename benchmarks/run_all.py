@@ -12,7 +12,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-SIZED = "kernels", "memory", "speed", "codes", "overhead", "lossless", "load"
+SIZED = "kernels", "memory", "speed", "codes", "overhead", "lossless", "load", "replicas"
 TRAINING = "headline", "restarts", "recoveries", "rework"
 NAMES = *SIZED, "capture", "scale", "simulated", "planner", "safety", *TRAINING
 

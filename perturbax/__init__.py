@@ -7,6 +7,7 @@ from perturbax.errors import (
     InputError,
     PeerError,
     PerturbaxError,
+    ReplicaError,
     StorageError,
     SupersededError,
 )
@@ -22,6 +23,7 @@ __all__ = [
     "PeerError",
     "PerHost",
     "PerturbaxError",
+    "ReplicaError",
     "Report",
     "Save",
     "StorageError",

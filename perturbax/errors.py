@@ -29,5 +29,9 @@ class PeerError(PerturbaxError):
     """Another process of the job stalled, died or failed."""
 
 
+class ReplicaError(PerturbaxError):
+    """Devices that should hold the same values do not, so the step was not saved."""
+
+
 class DamageWarning(UserWarning):
     """Recovery passed over something damaged, and may have lost more work than it had to."""

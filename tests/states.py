@@ -63,6 +63,18 @@ def zoo(step, mesh):
     }
 
 
+def flip(x, *devices, bit=0):
+    """`x` with one bit of its shard flipped on the devices with these ids, as by a fault."""
+    if jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key):
+        return jax.random.wrap_key_data(flip(jax.random.key_data(x), *devices, bit=bit))
+    shards = []
+    for shard in x.addressable_shards:
+        data = np.array(shard.data)
+        data.reshape(-1).view(np.uint8)[bit // 8] ^= (shard.device.id in devices) << bit % 8
+        shards.append(jax.device_put(data, shard.data.sharding))
+    return jax.make_array_from_single_device_arrays(x.shape, x.sharding, shards)
+
+
 def bits(x):
     if isinstance(x, jax.Array) and jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key):
         x = jax.random.key_data(x)

@@ -1,6 +1,6 @@
 """Talk between the ranks of a job: agreement through JAX's coordinator, and bytes host to host."""
 
-from perturbax.cluster._address import ADDRESS
+from perturbax.cluster._address import ADDRESS, coordinator_address
 from perturbax.cluster._coordinator import Coordinator, JaxCoordinator
 from perturbax.cluster._link import Fetch, Link
 from perturbax.cluster._listener import Offer
@@ -17,6 +17,7 @@ __all__ = [
     "Members",
     "Offer",
     "Peers",
+    "coordinator_address",
     "host_name",
     "join",
 ]

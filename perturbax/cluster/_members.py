@@ -43,6 +43,10 @@ class Members:
         """The ranks on this host."""
         return np.flatnonzero(self.hosts.values == self.hosts.values[self.peers.rank]).tolist()
 
+    def host_of(self, rank: int) -> str:
+        """On rank 0: the name of any rank's host."""
+        return self.names[self.hosts.values[rank]]
+
 
 def host_name() -> str:
     """The name of what this process would die with."""

@@ -108,6 +108,12 @@ class DurableLevel:
             return len(self.heritage.tail.route.entries) - 1
         return self._patching.added_to(self._chain).num_patches if self._chain else 0
 
+    @property
+    def reads_devices(self) -> bool:
+        """Whether the policy reads the state where it is, and not the capture."""
+        patcher = self._prepared and self._prepared[2]
+        return bool(patcher and not patcher.reads_captures)
+
     def busy(self) -> set[str]:
         patching, writing, chain = self._patching, self.background.kinds, self._chain
         if isinstance(self._settings.patch_every, int) and not patching.is_reading:

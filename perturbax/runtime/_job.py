@@ -29,6 +29,7 @@ class Job:
     durable: DurableLevel
     snapshots: SnapshotLevel | None
     account: Account
+    metrics: Metrics
     seen: Listing | None = None  # On rank 0: the directory as the last `restore` found it.
     ever_approximate: bool = False
 
@@ -52,7 +53,7 @@ class Job:
             snapshots = SnapshotLevel(
                 settings, folder, members, make_link(members), durable, metrics
             )
-        return cls(settings, Catalog(store), members, durable, snapshots, Account(metrics))
+        return cls(settings, Catalog(store), members, durable, snapshots, Account(metrics), metrics)
 
     @property
     def peers(self) -> Peers:

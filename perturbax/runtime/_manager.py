@@ -32,7 +32,7 @@ from perturbax.runtime._preemption import Notices
 from perturbax.runtime._report import Report
 from perturbax.runtime._restore import restore
 from perturbax.runtime._schedule import Due, Schedule
-from perturbax.runtime._settings import Interval, ManagerSettings
+from perturbax.runtime._settings import Interval, ManagerSettings, OnMismatch
 
 
 class Manager:
@@ -61,6 +61,8 @@ class Manager:
         hang_timeout: Seconds without a call of `save` or `should_save`, or a `timedelta`, after
             which the process prints its stacks and exits with `perturbax.errors.HANG_STATUS`. The
             first steps and the Manager's own work get ten times as long, plus `timeout`.
+        on_replica_mismatch: What to do if devices that should hold the same values do not: "warn"
+            and save the majority's copy, "raise" a `ReplicaError`, or "ignore" and not even look.
     """
 
     def __init__(
@@ -80,6 +82,7 @@ class Manager:
         mtbf: float | str | timedelta = "6h",
         max_overhead: float = 0.02,
         hang_timeout: float | timedelta | None = None,
+        on_replica_mismatch: OnMismatch = "warn",
     ) -> None:
         settings = ManagerSettings(
             full_every=full_every,
@@ -95,6 +98,7 @@ class Manager:
             mtbf=mtbf,
             max_overhead=max_overhead,
             hang_timeout=hang_timeout,
+            on_replica_mismatch=on_replica_mismatch,
         )
         self._store, self._schedule = open_store(directory), Schedule(settings)
         self._metrics, self._notices, self._observers = Metrics(), Notices(), make_observers()
@@ -230,6 +234,7 @@ class Manager:
         Raises:
             StorageError: An earlier write failed. With several ranks, all raise it together, at
                 the next step that has something due.
+            ReplicaError: On all ranks, as `on_replica_mismatch` says. Nothing is saved.
         """
         step = whole_number("step", step, 0)
         job, saver, lookout = self._join()

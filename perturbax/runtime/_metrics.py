@@ -24,8 +24,9 @@ class Metrics:
         keys += [f"plan/{kind}_every" for kind in _WRITES]
         keys += [f"plan/{what}_seconds" for what in ("step", "pause", "write")]
         keys += ["plan/mtbf", "plan/overhead", "plan/time_lost"]
+        keys += [f"replicas/{what}" for what in ("count", "seconds", "mismatches")]
         self.costs = Costs()
-        steps = [f"{kind}/step" for kind in (*_WRITES, "restore")]
+        steps = [f"{kind}/step" for kind in (*_WRITES, "restore", "replicas")]
         self.values: dict[str, float] = {key: -1 if key in steps else 0 for key in keys + steps}
 
     def paused(self, step: int, seconds: float) -> None:
@@ -36,6 +37,14 @@ class Metrics:
     def met(self, seconds: float) -> None:
         """Note the time that ranks took to agree on what is due."""
         self._add("save", seconds=seconds)
+
+    def compared(self, step: int, seconds: float, mismatch: str) -> None:
+        """Note a comparison of replicas, and the account of what differs, if anything does."""
+        self._add("replicas", count=1, seconds=seconds, mismatches=int(bool(mismatch)))
+        self.values["replicas/step"] = step
+        if mismatch:
+            event = _event("replicas", step, mismatch=mismatch)
+            log.info("The replicas of step %d disagree. %s", step, mismatch, extra=event)
 
     def wrote(self, kind: str, step: int, size: int, seconds: float, beside: float = 0) -> None:
         """`beside` is the bytes of other writes that shared the storage with it."""

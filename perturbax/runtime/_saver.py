@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import jax
 from msgspec import Struct, structs
 
-from perturbax.errors import PeerError, StorageError, SupersededError
+from perturbax.errors import InputError, PeerError, StorageError, SupersededError
 from perturbax.formats import Capture, Stamp, digest
 from perturbax.layout.boxes import Pieces
 from perturbax.layout.leaves import PyTree
@@ -22,6 +22,7 @@ from perturbax.runtime._given import Flat, Given
 from perturbax.runtime._job import Job
 from perturbax.runtime._level import Level
 from perturbax.runtime._per_host import check_alike, list_per_host
+from perturbax.runtime._replicas import Replicas
 from perturbax.runtime._schedule import Due
 
 # Until the devices' search for NaN is compiled, the host searches a capture of up to this size
@@ -36,6 +37,8 @@ class _Status(Struct, array_like=True):
     can_search: bool = False  # Whether its devices are ready to search for NaN.
     per_host: str | None = None  # With a state: a digest of its `PerHost` shapes and dtypes.
     has_news: bool = False  # Whether the metrics that it adds are others than the step has.
+    can_compare: bool | None = None  # With replicas: whether its devices are to compute checksums.
+    has_nan: bool = False  # In a replicated leaf, where it may be one bad device's doing.
 
 
 class _Verdict(Struct, array_like=True):
@@ -45,6 +48,8 @@ class _Verdict(Struct, array_like=True):
     epoch: str | None = None  # If the directory has just been claimed.
     per_host_differs: bool = False
     has_news: bool = False
+    can_compare: bool | None = None  # None unless the replicas are to be compared now.
+    has_nan: bool = False
 
 
 class Latest(NamedTuple):
@@ -59,8 +64,10 @@ class Latest(NamedTuple):
 class _Prepared:
     """What is worked out once for each layout."""
 
-    def __init__(self, layout: StateLayout, search: NanSearch | None) -> None:
-        self.layout, self.search = layout, search
+    def __init__(
+        self, layout: StateLayout, search: NanSearch | None, replicas: Replicas | None
+    ) -> None:
+        self.layout, self.search, self.replicas = layout, search, replicas
         # All ranks must launch the same programs, so they start to use the devices together.
         self.on_devices = layout.schema.nbytes > _MOST_SEARCHED_ON_HOST * layout.schema.num_ranks
         self.orders: dict[tuple[bool, ...], Order] = {}
@@ -93,26 +100,33 @@ class Saver:
         def work() -> _Status:
             arrays = self._translator.translate(state, flat)
             prepared = self._prepare(arrays)
-            latest = self._capture(prepared, due, arrays, given)
-            made.extend([latest, prepared, arrays.tree])
+            latest, with_nan = self._capture(prepared, due, arrays, given)
+            made.extend([latest, prepared, arrays, with_nan])
             return _Status(
                 f"is saving step {due.step}{', in full' * latest.due.full}",
                 self._failure(),
                 job.snapshots.lack_of_room() if job.snapshots and latest.due.snapshot else None,
                 bool(prepared.search and prepared.search.is_compiled),
                 prepared.per_host,
+                can_compare=prepared.replicas and prepared.replicas.checksums.prefers_devices,
+                has_nan=bool(with_nan),
             )
 
-        verdict = self._agree(due.step, work)
+        verdict = self._agree(due.step, work, in_full=lambda: made[0].due.full)
         self._raise_failure(verdict)
-        latest, prepared, tree = made
+        latest, prepared, arrays, with_nan = made
+        tree, epoch = arrays.tree, verdict.epoch
         if verdict.per_host_differs:
             check_alike(job.peers, latest.layout.leaves)
+        if verdict.can_compare is not None:
+            tree = self._compare(verdict, latest, arrays, with_nan)
+            if not job.durable.writer:  # Only now is it certain that something will be saved.
+                epoch = job.peers.lead("claim the directory", lambda: job.claim(due.step), str)
         if job.snapshots and latest.due.snapshot:
             job.snapshots.note_room(verdict.lack_of_room)
             latest = latest._replace(due=latest.due._replace(snapshot=not verdict.lack_of_room))
-        if verdict.epoch:
-            job.start_writing(verdict.epoch)
+        if epoch:
+            job.start_writing(epoch)
         prepared.on_devices |= verdict.can_search
         self.latest, serial = latest, next(self._serials)
         for level in job.levels:
@@ -199,19 +213,45 @@ class Saver:
             self.wait()
             raise PeerError(verdict.failure)
 
-    def _capture(self, prepared: _Prepared, due: Due, arrays: Arrays, given: Given) -> Latest:
+    def _capture(
+        self, prepared: _Prepared, due: Due, arrays: Arrays, given: Given
+    ) -> tuple[Latest, list[int]]:
+        """Also returns the replicated leaves that have NaN."""
         job, layout, values, text = self._job, prepared.layout, arrays.values, given.extra()
         check_alive(layout.leaves, values)
         for level in job.levels:
             due = level.prepare(due, layout, arrays.tree)
         self.latest = None  # So that its memory can be used again.
-        pieces = self._copy(prepared, due, values)
+        pieces, with_nan = self._copy(prepared, due, values)
         tally = job.account.saving(due, layout.schema.nbytes / layout.schema.num_ranks)
         stamp = Stamp(due.step, time.time(), job.ever_approximate, given.measured, tally)
-        return Latest(due, layout, Capture(layout.schema, pieces, stamp, text), arrays.strings)
+        capture = Capture(layout.schema, pieces, stamp, text)
+        return Latest(due, layout, capture, arrays.strings), with_nan
 
-    def _copy(self, prepared: _Prepared, due: Due, values: list[Any]) -> list[Pieces]:
-        """The shards that the levels need, unless the state holds NaN."""
+    def _compare(
+        self, verdict: _Verdict, latest: Latest, arrays: Arrays, with_nan: list[int]
+    ) -> PyTree:
+        """Compare the replicas and mend the capture. Returns the state for the levels."""
+        assert self._prepared and self._prepared.replicas
+        job, search, step = self._job, self._prepared.search, latest.due.step
+        mending = self._prepared.replicas.compare(
+            step, arrays.values, latest.capture.pieces, on_devices=bool(verdict.can_compare)
+        )
+
+        if search and (verdict.has_nan or mending.leaves):
+            suspects = sorted({*with_nan, *mending.leaves}.intersection(search.floats))
+            job.peers.together(
+                "search its replicas for NaN",
+                lambda: refuse_nan(step, arrays.leaves, list(filter(mending.has_nan, suspects))),
+            )
+        if mending.leaves and job.durable.reads_devices:
+            return latest.layout.treedef.unflatten(mending.on_devices())
+        return arrays.tree
+
+    def _copy(
+        self, prepared: _Prepared, due: Due, values: list[Any]
+    ) -> tuple[list[Pieces], list[int]]:
+        """The shards that the levels need, and the replicated leaves with NaN. Other NaN raises."""
         layout, search, on_devices = prepared.layout, prepared.search, prepared.on_devices
         on_host = [] if search is None else search.on_host if on_devices else search.floats
         key = due.full, due.patch, due.snapshot, on_devices
@@ -220,8 +260,10 @@ class Saver:
             prepared.orders[key] = layout.order(itertools.chain(*needed, layout.held(on_host)))
         finish = search.start_on_devices(values) if search and on_devices else list
         pieces = self._capturer.copy(layout, prepared.orders[key], values)
-        refuse_nan(due.step, layout.leaves, sorted(finish() + find_on_host(pieces, on_host)))
-        return pieces
+        with_nan = sorted(finish() + find_on_host(pieces, on_host))
+        if not (prepared.replicas and prepared.replicas.leaves.issuperset(with_nan)):
+            refuse_nan(due.step, layout.leaves, with_nan)
+        return pieces, with_nan
 
     def _prepare(self, arrays: Arrays) -> _Prepared:
         leaves, old = arrays.leaves, self._prepared
@@ -230,12 +272,14 @@ class Saver:
             treedef = jax.tree.structure(arrays.tree)
             peers, allow_nan = self._job.peers, self._job.settings.allow_nan
             layout = StateLayout.of(treedef, leaves, peers.rank, peers.size)
-            old = self._prepared = _Prepared(
-                layout, None if allow_nan else NanSearch(leaves, self._compiler)
-            )
+            search = None if allow_nan else NanSearch(leaves, self._compiler)
+            replicas = Replicas.if_any(self._job, layout, self._compiler)
+            old = self._prepared = _Prepared(layout, search, replicas)
         return old
 
-    def _agree(self, step: int, work: Callable[[], _Status]) -> _Verdict:
+    def _agree(
+        self, step: int, work: Callable[[], _Status], in_full: Callable[[], bool] = bool
+    ) -> _Verdict:
         job = self._job
 
         def judge(statuses: list[_Status]) -> _Verdict:
@@ -254,8 +298,22 @@ class Saver:
             lack = next(filter(None, (status.lack_of_room for status in statuses)), None)
             if lack and job.durable.writer is None and job.seen is None:  # Nothing is at stake yet.
                 raise StorageError(lack)
-            epoch = None if job.durable.writer else job.claim(step)
+            with_nan = any(status.has_nan for status in statuses)
+            can_compare = self._plan_comparison(statuses, is_needed=with_nan or in_full())
+            epoch = None if job.durable.writer or can_compare is not None else job.claim(step)
             can_search = all(status.can_search for status in statuses)
-            return _Verdict(None, lack, can_search, epoch, False, statuses[0].has_news)
+            has_news = statuses[0].has_news
+            return _Verdict(None, lack, can_search, epoch, False, has_news, can_compare, with_nan)
 
         return job.peers.agree("reach the next save", work, judge, (_Status, _Verdict))
+
+    def _plan_comparison(self, statuses: list[_Status], *, is_needed: bool) -> bool | None:
+        """On rank 0: None to leave the replicas unread, or else whether the devices read them."""
+        ready = {status.can_compare for status in statuses}
+        if None in ready and len(ready) > 1:
+            raise InputError(
+                "Some ranks' states have replicated leaves, and others' do not. Pass the same "
+                "state, with the same shardings, on every rank."
+            )
+        replicas = None if None in ready else self._prepared and self._prepared.replicas
+        return all(ready) if replicas and (is_needed or replicas.is_affordable()) else None

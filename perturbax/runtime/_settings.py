@@ -6,7 +6,7 @@ import math
 import numbers
 import os
 from datetime import timedelta
-from typing import Any
+from typing import Any, Literal, get_args
 
 import jax
 
@@ -23,6 +23,7 @@ _LEAST = {"tolerate": 0, "group_size": 2}
 _INTERVALS = "full_every", "patch_every", "snapshot_every"
 
 Interval = int | timedelta | None  # Steps, a time, or automatic.
+OnMismatch = Literal["warn", "raise", "ignore"]
 
 
 @dataclasses.dataclass
@@ -42,6 +43,7 @@ class ManagerSettings:
     mtbf: Any = "6h"  # Becomes seconds.
     max_overhead: float = 0.02
     hang_timeout: Any = None  # Becomes seconds.
+    on_replica_mismatch: OnMismatch = "warn"
 
     def __post_init__(self) -> None:
         if not isinstance(self.policy, Policy | None):
@@ -67,6 +69,11 @@ class ManagerSettings:
                 "and 1, such as 0.02 for 2%."
             )
         self.hang_timeout = _hang_timeout(self.hang_timeout)
+        if self.on_replica_mismatch not in get_args(OnMismatch):
+            raise InputError(
+                f"`on_replica_mismatch` is {self.on_replica_mismatch!r}. Pass 'warn', 'raise' or "
+                "'ignore'."
+            )
         for name in _INTERVALS:
             setattr(self, name, _interval(name, getattr(self, name)))
         if (full := self.full_every) is not None:
@@ -106,6 +113,7 @@ class ManagerSettings:
         values = {name: getattr(self, name) for name in (*_INTERVALS, *_LEAST)}
         values |= {"policy": bool(self.policy), "local_dir": self.local_dir is not None}
         values["allow_nan"] = bool(self.allow_nan)
+        values["on_replica_mismatch"] = self.on_replica_mismatch
         return ", ".join(f"{name}={value}" for name, value in values.items())
 
     def _refuse_without_cpu(self) -> None:

@@ -70,10 +70,9 @@ class Board:
 
     def make_survey(self) -> None:
         """On rank 0: sum up where all ranks are."""
-        members, ranks = self._members, range(self._peers.size)
-        notes = (self._peers.get(f"rank/{rank}") for rank in ranks)
+        notes = (self._peers.get(f"rank/{rank}") for rank in range(self._peers.size))
         positions = [msgpack.decode(x, type=Position | None) if x else None for x in notes]
-        text = summarise(positions, lambda rank: members.names[members.hosts.values[rank]])
+        text = summarise(positions, self._members.host_of)
         self._peers.put(_SURVEY, text.encode())
 
     def survey(self) -> str | None:

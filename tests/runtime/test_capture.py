@@ -14,7 +14,7 @@ from states import assert_same_bits, make_mesh, normal, put, small, zoo
 import perturbax as px
 from perturbax.checkpoint import delta, priority
 from perturbax.layout.boxes import allocate
-from perturbax.runtime import _capture, _finite, _saver
+from perturbax.runtime import _capture, _per_shard, _saver
 
 
 @pytest.mark.parametrize(
@@ -113,7 +113,7 @@ def test_the_devices_find_nan_once_their_search_is_compiled(tmp_path, monkeypatc
 
 def test_a_large_state_waits_for_the_devices_search(tmp_path, monkeypatch):
     monkeypatch.setattr(_saver, "_MOST_SEARCHED_ON_HOST", 0)
-    monkeypatch.setattr(_finite, "_BATCH", 2)
+    monkeypatch.setattr(_per_shard, "_BATCH", 2)
     monkeypatch.setattr(_saver, "find_on_host", lambda *_: [])
     turned = Format(Layout(major_to_minor=(1, 0)), jnp.ones(()).sharding)
     with pytest.raises(px.InputError, match="has NaN"):

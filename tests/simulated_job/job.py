@@ -23,6 +23,7 @@ from perturbax.runtime._decision import RestoreRequest
 from perturbax.runtime._given import Given
 from perturbax.runtime._job import Job
 from perturbax.runtime._metrics import Metrics
+from perturbax.runtime._replicas import Replicas
 from perturbax.runtime._restore import restore
 from perturbax.runtime._saver import Saver
 from perturbax.runtime._schedule import Due
@@ -30,7 +31,16 @@ from perturbax.runtime._settings import ManagerSettings
 from simulated_job.coordinators import Following, Leading
 from simulated_job.link import CountingLink, Snapshots
 from simulated_job.meter import Meter
-from simulated_job.state import DRIFT, Capturer, State, extra_of, host_of, pool, true_values
+from simulated_job.state import (
+    DRIFT,
+    Capturer,
+    Checksums,
+    State,
+    extra_of,
+    host_of,
+    pool,
+    true_values,
+)
 from simulated_job.store import Blobs, CountingStore
 
 
@@ -69,6 +79,8 @@ class Simulation(contextlib.ExitStack):
         self.enter_context(mock.patch.dict(os.environ, {ADDRESS: "127.0.0.1"}))
         self.enter_context(mock.patch("jax.devices", lambda: self.state.devices))
         self.enter_context(mock.patch("perturbax.runtime._saver.check_alive", lambda *_: None))
+        self.enter_context(mock.patch("perturbax.runtime._replicas.Checksums", Checksums))
+        self.enter_context(mock.patch.object(Replicas, "is_affordable", lambda _: True))
         return self
 
     def lead(self, latency=0.0):

@@ -80,6 +80,18 @@ def host_of(rank):
     return f"host-{rank:05d}"
 
 
+class Checksums:
+    """Those of replicas that agree."""
+
+    prefers_devices = True
+
+    def __init__(self, _layout, families, _compiler):
+        self._families = families
+
+    def compute(self, _values, *, on_devices):
+        return [np.ones((len(x.own), len(x.leaves)), np.uint64) for x in self._families]
+
+
 class Capturer:
     """Copies what the devices would hold at `step`."""
 
