@@ -9,12 +9,14 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from padding import bloated
+from simulated_job.state import State
 from states import assert_same_bits, flip, make_mesh, normal, put, zoo
 
 import perturbax as px
 from perturbax.checkpoint import apply, delta, lossless
 from perturbax.runtime import _checksums, _per_shard, _replicas
 from perturbax.runtime._checksums import checksum
+from perturbax.runtime._vote import Ballot, Choice, vote
 
 HOST = socket.gethostname()
 
@@ -195,3 +197,19 @@ def test_like_leaves_share_a_program_and_counters_need_none(tmp_path, monkeypatc
 def test_a_bad_setting_is_refused(tmp_path):
     with pytest.raises(px.InputError, match="`on_replica_mismatch` is 'fix'. Pass 'warn', "):
         px.Manager(tmp_path, on_replica_mismatch="fix")
+
+
+def test_the_verdict_on_a_large_job_is_short_and_needs_few_donors():
+    """All eight devices of ranks 100 to 119 have one wrong leaf."""
+    layout = State(512).layout(0)
+    families = _checksums.find_families(layout)
+    number = next(n for n, x in enumerate(families) if x.grid.ranks.shape == (1, 4096))
+    leaves, ballots = families[number].leaves, []
+    for rank in range(512):
+        sums = np.arange(len(leaves), dtype=np.uint64)
+        sums[3] += np.uint64(100 <= rank < 120)
+        ballots.append(Ballot(number, 0, list(range(8 * rank, 8 * rank + 8)), sums.tobytes()))
+    outcome = vote(ballots, families, layout.leaves, "n{}".format)
+    assert outcome.choices == [Choice(leaves[3], 0, 3, list(range(8)))] and outcome.has_majority
+    assert "device 802 (rank 100 on n100) and 157 more from the other 3936 " in outcome.account
+    assert [len(x.own) for x in families] == [8, 8]
