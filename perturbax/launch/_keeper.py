@@ -13,6 +13,7 @@ from typing import NoReturn
 
 import psutil
 
+from perturbax.errors import HANG_STATUS
 from perturbax.launch._child import Child
 from perturbax.launch._compile_cache import CompileCache
 from perturbax.launch._drill import Drill
@@ -23,7 +24,7 @@ from perturbax.launch._wire import Clock, Done, Failure, Go, Ready, Tally
 
 RESTART = "PERTURBAX_RESTART"
 _MOST_REPEATS = 3
-_LAST_WORDS_SECONDS = 2.0  # For a child to end by itself, with its own traceback and status.
+_LAST_WORDS_SECONDS = 2.0  # For a child to end by itself, with its own report and status.
 _NOTICE_SECONDS = 60.0  # For a child that was told to stop to finish saving, if a peer has failed.
 
 
@@ -110,7 +111,8 @@ class Keeper:
             reason = f"That happened {tally.repeats} times in a row, so a restart would not help."
         elif tally.restarts > self._limit:
             reason = f"The limit of {self._limit} on restarts in place is reached."
-        grace = _NOTICE_SECONDS if self._notice else _LAST_WORDS_SECONDS if reason else 0.0
+        has_words = bool(reason) or failure.status == HANG_STATUS
+        grace = _NOTICE_SECONDS if self._notice else _LAST_WORDS_SECONDS * has_words
         self._wait(lambda: child.poll() is not None, grace)
         status = child.poll()
         self._end(child)

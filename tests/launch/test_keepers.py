@@ -115,6 +115,21 @@ def test_a_bug_at_one_step_ends_the_job_but_bugs_at_others_do_not(make):
     assert "That happened 3 times in a row" in job.output
 
 
+HANG = """
+with px.Manager(folder / "run", full_every=100, hang_timeout=2) as manager:
+    for step in range(manager.restore({'x': np.zeros(3)})[1].step + 1, 9):
+        manager.save(step, {"x": np.zeros(3)})
+        time.sleep(600 * (step == 6 and not restart))
+"""
+
+
+def test_a_hung_child_is_replaced(make):
+    job = make(1, "", HANG).start()
+    job.tell(1, "")
+    assert job.statuses() == [0]
+    assert f"exited with status {px.errors.HANG_STATUS} after step 6. Restart 1" in job.output
+
+
 def test_one_ranks_bug_ends_all_ranks(make):
     job = make(3, "", "assert rank != 1, 'wrong shape'", restarts=99).start()
     assert job.statuses() == [1, 1, 1]
