@@ -68,6 +68,15 @@ def function_entry(name, function, doc=None):
     return Entry(name, str(inspect.Signature(parameters)), doc, arguments)
 
 
+def method_entry(name, cls, key):
+    """If its summary begins "As `other`", it need not describe what that method describes."""
+    entry = function_entry(f"{name}.{key}", getattr(cls, key))
+    if (found := re.match(r"As `(\w+)`", entry.summary)) and found[1] in vars(cls):
+        shared = set(function_entry("", getattr(cls, found[1])).arguments) - set(entry.described)
+        return entry._replace(arguments=[x for x in entry.arguments if x not in shared])
+    return entry
+
+
 def fields(cls):
     if dataclasses.is_dataclass(cls):
         return [field.name for field in dataclasses.fields(cls)]
@@ -92,7 +101,7 @@ def class_entries(name, cls):
             yield Entry(f"{name}.{key}", "", inspect.getdoc(member) or "", [])
         elif callable(method := getattr(cls, key)):
             if method.__name__ == key:
-                yield function_entry(f"{name}.{key}", method)
+                yield method_entry(name, cls, key)
             else:
                 yield Entry(f"{name}.{key}", "", f"Another name for `{method.__name__}`.", [])
 

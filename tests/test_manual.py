@@ -16,7 +16,6 @@ ROOT = Path(__file__).parent.parent
 PAGES = {
     path: path.read_text("utf-8") for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 }
-UNCHECKED = "Checkpointer.", "Manager.should_save", "PerHost"
 
 
 def blocks(text, language):
@@ -78,7 +77,7 @@ def test_every_public_name_and_argument_is_documented(api):
         f"{module.__name__}.{entry.name}": undocumented(entry)
         for module in api["modules"]()
         for entry in api["entries"](module)
-        if undocumented(entry) and not entry.name.startswith(UNCHECKED)
+        if undocumented(entry)
     }
     assert not gaps, "Describe each under `Args:` or `Attributes:`."
 

@@ -18,9 +18,12 @@ _T = TypeVar("_T")
 class PerHost(Generic[_T]):
     """Marks a part of the state that each rank has for itself, such as a replay buffer.
 
-    `value` is a pytree of NumPy arrays, numbers, and JAX arrays on the rank's own devices, with the
-    same shapes and dtypes on every rank. Each rank gets its own values back, and no policy
-    approximates them. They can be restored only by as many ranks as saved them.
+    Each rank gets its own values back, and no policy approximates them. They can be restored only
+    by as many ranks as saved them.
+
+    Attributes:
+        value: A pytree of NumPy arrays, numbers, and JAX arrays on the rank's own devices, with
+            the same shapes and dtypes on every rank.
     """
 
     value: _T

@@ -114,7 +114,11 @@ class Checkpointer:
         return saved and self._describe(saved)
 
     def should_save(self, step: Step) -> bool:
-        """Whether a checkpoint, a patch or a snapshot is due."""
+        """Whether a checkpoint, a patch or a snapshot is due.
+
+        Args:
+            step: A number or a `CheckpointMetadata`.
+        """
         step = whole_number("step", _number(step), 0)
         return self._open().plan(step, is_final=False).kind is not None
 
@@ -129,7 +133,7 @@ class Checkpointer:
         metrics: Any = None,
         custom_metadata: Any = None,
     ) -> bool:
-        """As `save_checkpointables`, for one pytree of arrays, numbers and strings."""
+        """As `save_async`, but it waits. Returns whether anything was saved."""
         items = _one_tree(checkpointable_name, state)
         return self._finish(self._save(step, items, force, overwrite, metrics, custom_metadata))
 
@@ -144,7 +148,12 @@ class Checkpointer:
         metrics: Any = None,
         custom_metadata: Any = None,
     ) -> Response | None:
-        """As `save_checkpointables_async`, for one pytree of arrays, numbers and strings."""
+        """As `save_checkpointables_async`, for one pytree of arrays, numbers and strings.
+
+        Args:
+            state: The pytree.
+            checkpointable_name: The name under which it is saved.
+        """
         items = _one_tree(checkpointable_name, state)
         return self._save(step, items, force, overwrite, metrics, custom_metadata)
 
@@ -175,6 +184,7 @@ class Checkpointer:
         """Save what is due at `step`, in the background. On return, arrays may be donated.
 
         Args:
+            step: The number of steps done.
             checkpointables: By name: pytrees, and up to 1 MiB of what Orbax has other handlers
                 for, such as Grain's iterators.
             force: Save a full checkpoint, whatever the policy and the latest step are.
@@ -190,7 +200,12 @@ class Checkpointer:
     def load(
         self, step: Step = None, abstract_state: PyTree = None, *, checkpointable_name: str = STATE
     ) -> PyTree:
-        """As `load_checkpointables`, for one pytree."""
+        """As `load_checkpointables`, for one pytree.
+
+        Args:
+            abstract_state: A pytree with the shapes, dtypes and shardings wanted, or None.
+            checkpointable_name: The name under which it was saved.
+        """
         for leaf in jax.tree.leaves(abstract_state):
             if not (
                 is_tree(leaf) or hasattr(leaf, "shape") or isinstance(leaf, type) or leaf is ...
@@ -205,6 +220,7 @@ class Checkpointer:
         """The checkpointables of a step, by name.
 
         Args:
+            step: A number or a `CheckpointMetadata`. By default the latest.
             abstract_checkpointables: Those to load; by default all. For a pytree, give one with
                 the shapes, dtypes and shardings wanted, or None for dictionaries and lists as they
                 were saved. For an iterator, give one that is to be moved to the saved position.
@@ -232,17 +248,21 @@ class Checkpointer:
         return loaded
 
     def load_async(self, step: Step = None, abstract_state: PyTree = None) -> NoReturn:
-        """Not supported, as in Orbax."""
+        """As `load`, in the background. Like Orbax's, it is not implemented."""
         raise NotImplementedError("Loading in the background is not supported. Use `load`.")
 
     def load_checkpointables_async(
         self, step: Step = None, abstract_checkpointables: dict[str, Any] | None = None
     ) -> NoReturn:
-        """Not supported, as in Orbax."""
+        """As `load_checkpointables`, in the background. Like Orbax's, it is not implemented."""
         self.load_async()
 
     def metadata(self, step: Step = None) -> Any:
-        """`CheckpointMetadata` with the abstract tree of "state", or else of the first pytree."""
+        """`CheckpointMetadata` with the abstract tree of "state", or else of the first pytree.
+
+        Args:
+            step: A number or a `CheckpointMetadata`. By default the latest.
+        """
         saved = self._find(step)
         if saved.is_plain:
             return self._describe_plain(saved, v1.metadata)
@@ -252,7 +272,11 @@ class Checkpointer:
         return self._describe(saved, contents.metadata()[names[0]], contents.custom_metadata or {})
 
     def checkpointables_metadata(self, step: Step = None) -> Any:
-        """`CheckpointMetadata` with an abstract tree for each pytree, and None for all else."""
+        """`CheckpointMetadata` with an abstract tree for each pytree, and None for all else.
+
+        Args:
+            step: A number or a `CheckpointMetadata`. By default the latest.
+        """
         saved = self._find(step)
         if saved.is_plain:
             return self._describe_plain(saved, v1.checkpointables_metadata)
@@ -269,7 +293,12 @@ class Checkpointer:
     ) -> bool:
         """Remove a step, and what builds on it. False if it is missing.
 
-        With a `latest` that is a patch or a snapshot go all since the last full checkpoint.
+        If the step is a patch or a snapshot, all since the last full checkpoint are removed.
+
+        Args:
+            step: A number or a `CheckpointMetadata`.
+            checkpointable_name: Must be None, since only whole steps are deleted.
+            missing_ok: Return False for a missing step, instead of raising an error.
         """
         if step is None or isinstance(step, bool):
             raise TypeError(f"`step` is {step}. Say which step to delete.")
@@ -294,7 +323,11 @@ class Checkpointer:
         return Response(value=was_there)
 
     def cancel(self, step: Step = None) -> None:
-        """Delete `step`, if it is given and exists. A write that has begun is finished first."""
+        """Delete `step`, if it is given and exists. A write that has begun is finished first.
+
+        Args:
+            step: A number or a `CheckpointMetadata`, or None to delete nothing.
+        """
         self.wait()
         if step is not None:
             self.delete(step, missing_ok=True)
