@@ -13,7 +13,7 @@ from disks import PACK, before_writes
 from jax.experimental import multihost_utils
 
 import perturbax as px
-from perturbax.runtime import _watchdog
+from perturbax.runtime import _manager, _watchdog
 
 TIMEOUT = 2.0
 
@@ -118,3 +118,12 @@ def no_hang(folder, _):
     for manager in asking, compiling, closed:
         manager.close()
     assert found[1] == 0
+
+
+def running_ahead(folder, _):
+    """The loop queues steps at once, and a save that is due waits for them all."""
+    with start(folder, 6) as manager:
+        _manager.wait_for_values = lambda _: time.sleep(1.5 * TIMEOUT)
+        manager.save(7, at(7), force=True)
+        print("caught up")
+        manager.save(8, at(8), force=True)

@@ -99,4 +99,10 @@ def refusals(folder, rank):
         manager.save(1, at(1))
         with pytest.raises(px.ReplicaError, match="Nothing was saved, because the good copy is on"):
             manager.save(2, spoil(at(2), 1))
-    assert [[x.step for x in px.history(folder / run)] for run in "ab"] == [[1], [1]]
+        # Where all differ, as programs may mean them to, none is the good one.
+        values = flip(at(3)["all"], *(x.id for x in jax.local_devices(1)), bit=1)
+        values = flip(values, *(x.id for x in jax.local_devices(2)), bit=2)
+        patch.setattr(Link, "fetch", lambda _, parts, *rest: rank == 1 and refuse())
+        with pytest.warns(UserWarning, match="Any of the copies may be saved"):
+            manager.save(3, at(3) | {"all": values})
+    assert [[x.step for x in px.history(folder / run)] for run in "ab"] == [[1], [1, 3]]

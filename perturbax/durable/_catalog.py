@@ -61,6 +61,11 @@ class Listing:
         """The writers that have left a trace."""
         return {epoch for epoch, _ in self.by_epoch()}
 
+    @property
+    def last_claim(self) -> int:
+        """The number of the newest writer, from 1."""
+        return max(map(_number, self.epochs), default=0)
+
     def has_moved_on_from(self, earlier: "Listing") -> bool:
         return not (self.epochs <= earlier.epochs and {*self.names()} <= {*earlier.names()})
 
@@ -90,8 +95,7 @@ class Catalog:
 
         Of two jobs that claim at once, at least one sees the other and gives up.
         """
-        last = max(map(_number, listing.epochs), default=0)
-        epoch = f"{last + 1:06d}-{secrets.token_hex(4)}"
+        epoch = f"{listing.last_claim + 1:06d}-{secrets.token_hex(4)}"
         self._check_unchanged(self.scan(), listing)
         try:
             self.store.write(_keys.claim(epoch), b"")
@@ -111,8 +115,7 @@ class Catalog:
     def check_writer(self, epoch: str) -> Listing:
         """Raise unless `epoch` is still in charge. Returns what it listed to find out."""
         listing = self.scan()
-        newest = max(map(_number, listing.epochs), default=0)
-        if newest > _number(epoch) or self.store.read(_keys.claim(epoch)) != b"":
+        if listing.last_claim > _number(epoch) or self.store.read(_keys.claim(epoch)) != b"":
             raise SupersededError(
                 f"Another job has taken over or cleared {self.where()}, so this one may no longer "
                 "save there. Stop it, or give each job its own directory."

@@ -93,10 +93,8 @@ class Child:
             cause = f"died of {signal.strsignal(-status)!r}{when}"
         else:
             cause = f"failed{when} with {error}" if error else f"exited with status {status}{when}"
-        if status == -signal.SIGKILL or not (when or error):
-            symptom = ""
-        else:  # An error's text may hold addresses or times, so the step is the better witness.
-            symptom = f"{status} {place}{when or error}"
+        # An error's text may hold addresses or times, so the step is the better witness.
+        symptom = "" if status == -signal.SIGKILL else f"{status} {place}{when or error}"
         code = status if status > 0 else 128 - status
         return Failure(rank, cause, code, symptom, notes.is_superseded)
 

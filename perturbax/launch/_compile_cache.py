@@ -2,7 +2,7 @@
 
 JAX lets only rank 0 write entries, and a job can hang if some ranks find an entry that others must
 compile. So the folder is in the user's home, which a cluster's hosts mostly share, and it is used
-only if every rank sees it.
+only if every rank sees the same entries there, which on NFS can take a minute.
 """
 
 import contextlib
@@ -38,13 +38,19 @@ class CompileCache:
                 self.folder.touch()
                 self._delete_stale()
 
-    def is_visible(self) -> bool:
-        """Entries are programs, so a folder that another user could write to does not count."""
+    def contents(self) -> str:
+        """A digest of the entries' names and sizes, or "" if the folder is not to be used.
+
+        Entries are programs, so a folder that another user could write to does not count.
+        """
         try:
             found = self.folder.stat()
+            if not self.is_wanted or found.st_uid != os.getuid() or found.st_mode & 0o022:
+                return ""
+            entries = sorted((x.name, x.stat().st_size) for x in self.folder.iterdir())
         except OSError:
-            return False
-        return self.is_wanted and found.st_uid == os.getuid() and not found.st_mode & 0o022
+            return ""
+        return hashlib.sha256(repr(entries).encode()).hexdigest()
 
     def use(self) -> None:
         if self.is_wanted:

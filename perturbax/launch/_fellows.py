@@ -49,7 +49,7 @@ class Fellows:
         self._ready, self._news, self._waiting_since = ready, [], self._clock.now()
         self.awaited = "the other ranks"
         if self._seat is None:
-            self._hear(Go((own := ready()).tally, 0, own.sees_cache))
+            self._hear(Go((own := ready()).tally, 0, bool(own.cache)))
         elif self._line:
             self._line.send(ready())
 

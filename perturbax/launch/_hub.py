@@ -129,7 +129,8 @@ class Hub:
         with listen(self.host, 0) as probe:
             port = probe.getsockname()[1]
         self._unfinished = set(self._seats)
-        self._tell_all(Go(tally, port, all(x.sees_cache for x in everyone)))
+        caches = {x.cache for x in everyone}
+        self._tell_all(Go(tally, port, len(caches) == 1 and all(caches)))
 
     def _fail(self, failure: Failure) -> None:
         if self._unfinished:

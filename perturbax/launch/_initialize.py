@@ -24,9 +24,9 @@ def initialize(*, restarts: int = 0, rejoin_timeout: float | str | timedelta = 6
     """Join the job. Call it on every rank, before anything else that uses JAX's devices.
 
     It finds the job from `perturbax run`, Slurm, MPI, Kubernetes or Cloud TPU, and calls
-    `jax.distributed.initialize`. Started by none of these, the process runs alone. In a job, an
-    uncaught exception ends the process at once, without `atexit` handlers, so that the restart is
-    not held up.
+    `jax.distributed.initialize`. Started by none of these, the process runs alone. In a job, or
+    with `restarts`, an uncaught exception ends the process at once, without `atexit` handlers, so
+    that the restart is not held up.
 
     Args:
         restarts: How many failures to survive by restarting in place. Above 0, this call returns
@@ -65,6 +65,7 @@ def initialize(*, restarts: int = 0, rejoin_timeout: float | str | timedelta = 6
             jax.config.update("jax_traceback_in_locations_limit", 0)
         connect(seat, **options)
         note_jax_handler()
+    if seat or restarts:
         _exit_at_once_on_error()
 
 
@@ -81,7 +82,7 @@ def _move_coordinator(seat: Seat, port: int) -> tuple[Seat, dict[str, Any]]:
 
 
 def _exit_at_once_on_error() -> None:
-    """At exit JAX waits minutes for all ranks, while those wait for this one in a collective."""
+    """At exit Python waits for its threads, and JAX for ranks that are stuck in a collective."""
     report = sys.excepthook
 
     def hook(*error: Any) -> None:

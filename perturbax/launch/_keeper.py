@@ -21,6 +21,7 @@ from perturbax.launch._fellows import Fellows, News
 from perturbax.launch._schedulers import Seat
 from perturbax.launch._signals import Signals, exit_as
 from perturbax.launch._wire import Clock, Done, Failure, Go, Ready, Tally
+from perturbax.runtime import remember_claims
 
 RESTART = "PERTURBAX_RESTART"
 _MOST_REPEATS = 3
@@ -50,6 +51,7 @@ class Keeper:
         """Return only in each new child, with the port of JAX's coordinator."""
         if self._drill:
             self._drill.file("keeper").touch()
+        remember_claims()
         while True:
             go = self._meet()
             self._tally, self._passed_on = go.tally, set()
@@ -67,9 +69,9 @@ class Keeper:
         seat, deadline = self._seat, self._clock.now() + self._patience
         job, size = (seat.job, seat.size) if seat else ("", 1)
         self._fellows.get_ready(
-            lambda: Ready(job, self._rank, size, self._tally, self._cache.is_visible())
+            lambda: Ready(job, self._rank, size, self._tally, self._cache.contents())
         )
-        while not isinstance(news := self._listen(), Go):
+        while not isinstance(news := self._listen(), Go) or self._notice:
             if self._notice:
                 self._exit(-self._notice)
             if self._clock.now() > deadline:

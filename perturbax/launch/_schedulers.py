@@ -37,7 +37,6 @@ class Seat:
         rank: This process's number. On TPU, `jax.process_index()` may be another.
         size: The number of processes.
         address: "host:port" of the coordinator, which rank 0 runs. An IPv6 host is in brackets.
-            A port that is chosen here is even, so that the next one is no other job's.
         local_devices: The GPUs that this process uses, or None for all that it sees.
         job: The same on all ranks and on a replacement, such as Slurm's job id. It may be empty.
     """
@@ -229,7 +228,7 @@ def _address(task: _Task, environ: Mapping[str, str]) -> str:
         )
     if "JAX_COORDINATOR_PORT" in environ:
         return f"{task.host}:{_number(environ, 'JAX_COORDINATOR_PORT')}"
-    return f"{task.host}:{_FIRST_PORT + 2 * (zlib.crc32(task.launch.encode()) % 2048)}"
+    return f"{task.host}:{_FIRST_PORT + zlib.crc32(task.launch.encode()) % 4096}"
 
 
 def _devices(task: _Task, environ: Mapping[str, str]) -> tuple[int, ...] | None:

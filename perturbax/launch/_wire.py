@@ -47,7 +47,7 @@ class Ready(msgspec.Struct, tag=True):
     rank: int
     size: int
     tally: Tally
-    sees_cache: bool
+    cache: str  # A digest of what it sees in the compilation cache. Empty if it cannot use that.
 
 
 class Go(msgspec.Struct, tag=True):

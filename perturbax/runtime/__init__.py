@@ -1,6 +1,7 @@
 """The Manager: what is due, one capture for it, and the choice of what to recover from."""
 
 from perturbax.durable import Save
+from perturbax.runtime._claims import remember_claims
 from perturbax.runtime._export import export
 from perturbax.runtime._load import history, list_leaves, load
 from perturbax.runtime._manager import Manager
@@ -23,4 +24,5 @@ __all__ = [
     "load",
     "note_jax_handler",
     "observe_saves",
+    "remember_claims",
 ]

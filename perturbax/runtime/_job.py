@@ -11,6 +11,7 @@ from perturbax.durable import Catalog, Listing, Store, Writer, read_history
 from perturbax.errors import InputError, StorageError
 from perturbax.formats import digest
 from perturbax.runtime._account import Account
+from perturbax.runtime._claims import forget_claim, note_claim
 from perturbax.runtime._durable_level import DurableLevel
 from perturbax.runtime._level import Level
 from perturbax.runtime._metrics import Metrics
@@ -47,6 +48,8 @@ class Job:
         run, local_dir = digest(os.fsencode(store.root)), settings.local_dir
         peers, shared = Peers(coordinator, run, settings.timeout), settings.shared()
         members = join(peers, host, shared, linked=local_dir is not None)
+        if peers.rank:
+            forget_claim(Catalog(store))
         durable, snapshots = DurableLevel(settings, peers, store, metrics), None
         if local_dir is not None:
             folder = HostFolder.of(local_dir, host, run)
@@ -88,6 +91,7 @@ class Job:
                         catalog.where(),
                         last,
                     )
+            note_claim(catalog, seen)
             return catalog.claim(seen)
         except OSError as error:
             raise StorageError(

@@ -194,14 +194,20 @@ class Manager:
         """Whether `save` has anything to do at `step`, so that a loop can skip building the state.
 
         A preemption notice makes it true. So that one is heard, call this or `save` at every step,
-        on every rank.
+        on every rank. Further calls with the same step only show `hang_timeout` that the rank is
+        alive, and ranks may make different numbers of them.
+
+        Args:
+            step: The number of steps done, as for `save`.
         """
         step = whole_number("step", step, 0)
         lookout = self._join().lookout
-        is_due = self._notices.poll() | self._due(step).anything
+        if is_new := step != self._asked and not (self._given and self._given.step == step):
+            self._asked = step
+        has_notice = self._notices.poll() if is_new else self._notices.has_heard()
+        is_due = has_notice | self._due(step).anything
         if not is_due:
             lookout.passed(step, is_final=False)
-        self._asked = step
         return is_due
 
     def save(
@@ -322,7 +328,8 @@ class Manager:
         """Returns what had to be done."""
         (job, saver, lookout), start = self._join(), time.perf_counter()
         check_not_traced(flat[0])
-        wait_for_values(flat[0])  # They may never come, so the lookout must be free until then.
+        with lookout.watchdog.catching_up():
+            wait_for_values(flat[0])  # They may never come, so the lookout must be free until then.
         ready = time.perf_counter()  # Until now the devices were training.
         given.measure()
         with lookout.talking(due.step), jax.set_mesh(None):

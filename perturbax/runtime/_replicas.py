@@ -31,7 +31,7 @@ _ADVICE = (
 
 
 class Replicas:
-    """For states of one layout. All ranks make the same calls, but for `is_affordable`."""
+    """For states of one layout. All ranks make the same calls, but for `is_due`."""
 
     def __init__(
         self, job: Job, layout: StateLayout, families: list[Family], compiler: Executor
@@ -48,9 +48,13 @@ class Replicas:
         families = [] if job.settings.on_replica_mismatch == "ignore" else find_families(layout)
         return cls(job, layout, families, compiler) if families else None
 
-    def is_affordable(self) -> bool:
-        """On rank 0. After a difference it always is, until a comparison shows none."""
-        return time.monotonic() >= self._next
+    def is_due(self) -> bool:
+        """On rank 0: whether to compare at a save that is no full checkpoint.
+
+        With "raise" it always is. Otherwise the restart that follows the error could find a bad
+        copy in an earlier snapshot, and give it to every replica.
+        """
+        return self._job.settings.on_replica_mismatch == "raise" or time.monotonic() >= self._next
 
     def compare(
         self, step: int, values: Sequence[Any], pieces: Sequence[Pieces], *, on_devices: bool
@@ -70,13 +74,14 @@ class Replicas:
         types = _Digests, list[int]
         disputed = job.peers.agree("compare its replicas", digest, _find_disputed, types)
         outcome = self._vote(sums, disputed) if disputed else Outcome([], "", True)
-        now = time.monotonic()
-        job.metrics.compared(step, now - start, outcome.account)
+        job.metrics.compared(step, time.monotonic() - start, outcome.account)
         mending = Mending(self._layout, values, self._families, sums, outcome.choices)
-        if outcome.choices:
-            self._act(step, outcome, mending, pieces)
-        else:
-            self._next, self._account = start + (now - start) / job.settings.max_overhead, ""
+        if not outcome.choices:
+            self._account = ""
+        elif not self._act(step, outcome, mending, pieces):
+            mending = Mending(self._layout, values, self._families, sums, [])
+        if not (outcome.choices and outcome.has_majority):  # Else every save needs mending.
+            self._next = start + (time.monotonic() - start) / job.settings.max_overhead
         return mending
 
     def _ballots(self, sums: Sequence[np.ndarray]) -> list[Ballot]:
@@ -95,26 +100,30 @@ class Replicas:
 
         return members.peers.agree("vote on replicas", lambda: own, judge, (list[Ballot], Outcome))
 
-    def _act(self, step: int, outcome: Outcome, mending: Mending, pieces: Sequence[Pieces]) -> None:
+    def _act(self, step: int, outcome: Outcome, mending: Mending, pieces: Sequence[Pieces]) -> bool:
+        """Returns whether `pieces` are mended."""
         job, found = self._job, f"The replicas of step {step} disagree. {outcome.account}"
         if job.settings.on_replica_mismatch == "raise":
             raise ReplicaError(f"{found} Nothing was saved, and earlier saves stay. {_ADVICE}")
+        is_mended, saved = True, "The majority's copy is saved"
+        if not outcome.has_majority:
+            saved = (
+                "Where there is no majority, the copy that is named first is saved, though it may "
+                "be the wrong one"
+            )
         try:
             mending.mend(job.members, pieces, for_devices=job.durable.reads_devices)
         except PeerError as error:
-            raise ReplicaError(
-                f"{found} Nothing was saved, because the good copy is on another host. {error} "
-                f"Allow TCP connections between the hosts, or set {ADDRESS} on each."
-            ) from error
+            if outcome.has_majority:
+                raise ReplicaError(
+                    f"{found} Nothing was saved, because the good copy is on another host. {error} "
+                    f"Allow TCP connections between the hosts, or set {ADDRESS} on each."
+                ) from error
+            is_mended, saved = False, "Any of the copies may be saved"
         if outcome.account != self._account:
             self._account = outcome.account
-            saved = (
-                "The majority's copy is saved"
-                if outcome.has_majority
-                else "Where there is no majority, the copy that is named first is saved, though it "
-                "may be the wrong one"
-            )
             warnings.warn(f"{found} {saved}. The live state is not mended. {_ADVICE}", stacklevel=7)
+        return is_mended
 
 
 def _digest(sums: bytes) -> int:

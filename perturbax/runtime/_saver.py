@@ -316,4 +316,4 @@ class Saver:
                 "state, with the same shardings, on every rank."
             )
         replicas = None if None in ready else self._prepared and self._prepared.replicas
-        return all(ready) if replicas and (is_needed or replicas.is_affordable()) else None
+        return all(ready) if replicas and (is_needed or replicas.is_due()) else None

@@ -20,6 +20,7 @@ from perturbax.runtime._whereabouts import Board, Position, describe_step, forma
 
 _FIRST_STEPS = 3  # Until so many are seen, the loop may be compiling: a second step often does too.
 _SLOW = 10  # That, and the Manager's own work, may take so many `hang_timeout`s, plus `timeout`.
+_MOST_QUEUED = 64  # Steps. JAX holds up a loop that is a few dozen programs ahead of its devices.
 # In seconds:
 _LEAST_FOR_WRITES, _MOST_FOR_WRITES = 10.0, 60.0
 _FOR_SURVEY, _FOR_EACH_RANK = 5.0, 0.002
@@ -42,6 +43,11 @@ class Watchdog:
         self._members, self._is_writing, self._pid = members, is_writing, os.getpid()
         self._tick = min(self._timeout / 8, _LONGEST_TICK)
         self._step, self._num_steps, self._depth = -1, 0, 0
+        self._caught_up: tuple[int, float] | None = None  # At which of the steps, and when.
+        self._pace, self._for_queue = (
+            self._timeout,
+            0.0,
+        )  # Seconds for a step, and for the queue.
         self._caller = threading.current_thread()
         self._last = self._deadline = self._armed = math.inf
         self._stop, self._fired, self._surveyed = (threading.Event() for _ in range(3))
@@ -63,6 +69,7 @@ class Watchdog:
     def restart(self, step: int | None = None) -> None:
         """After a recovery, the loop may compile again."""
         self._step, self._num_steps = self._step if step is None else step, 0
+        self._caught_up = None
         self._renew()
 
     @contextlib.contextmanager
@@ -74,6 +81,22 @@ class Watchdog:
             yield
         finally:
             self._depth -= 1
+            self._renew()
+
+    @contextlib.contextmanager
+    def catching_up(self) -> Iterator[None]:
+        """Surrounds a wait for the devices, which may have many steps still to do."""
+        steps, since = self._caught_up or (0, None)
+        steps = self._num_steps - steps
+        self._for_queue = self._pace * min(steps - 1, _MOST_QUEUED) if steps > 1 else 0.0
+        self._renew()
+        try:
+            yield
+        finally:
+            now = time.monotonic()
+            if since and steps:
+                self._pace = min((now - since) / steps, self._timeout)
+            self._caught_up, self._for_queue = (self._num_steps, now), 0.0
             self._renew()
 
     def close(self) -> None:
@@ -89,7 +112,8 @@ class Watchdog:
         with self._lock:
             is_slow = self._depth or self._num_steps < _FIRST_STEPS
             self._caller, self._last = threading.current_thread(), time.monotonic()
-            self._deadline = self._last + (self._slow_timeout if is_slow else self._timeout)
+            usual = min(self._timeout + self._for_queue, self._slow_timeout)
+            self._deadline = self._last + (self._slow_timeout if is_slow else usual)
             if abs(self._deadline - self._armed) > _BACKSTOP / 5:
                 self._armed = self._deadline
                 backstop.set(self, self._deadline + _BACKSTOP)

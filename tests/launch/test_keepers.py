@@ -10,6 +10,7 @@ from pathlib import Path
 
 import jax
 import keepers
+import numpy as np
 import pytest
 from keepers import is_gone, until
 
@@ -80,9 +81,7 @@ def test_a_silent_host_is_noticed_and_cannot_take_its_seat_back(make):
 def test_strangers_change_nothing(make):
     job = make(2).start()
     job.lives(0)
-    ready = (
-        b'{"type":"Ready","job":"","rank":%d,"size":%d,"tally":{"number":7},"sees_cache":true}\n'
-    )
+    ready = b'{"type":"Ready","job":"","rank":%d,"size":%d,"tally":{"number":7},"cache":""}\n'
     failure = b'{"type":"Failure","rank":1,"cause":"lied"}\n'
     junk = b"GET / HTTP/1.1\r\n\r\n", b"\xff\n", b"[" * 40_000, b'{"type":"Done"}\n', failure
     for data in *junk, ready % (1, 2) + failure, ready % (5, 2), ready % (2, 3):
@@ -130,6 +129,49 @@ def test_a_hung_child_is_replaced(make):
     assert f"exited with status {px.errors.HANG_STATUS} after step 6. Restart 1" in job.output
 
 
+def test_a_crash_before_any_step_counts_as_a_bug_too(make):
+    job = make(1, "", "os._exit(2)", restarts=99).start()
+    assert job.statuses() == [2]
+    assert job.output.count("in place.") == 2
+
+
+def test_a_failing_child_waits_for_no_thread_and_leaves_the_keepers_files(make):
+    before = "import tempfile, threading; kept = tempfile.TemporaryDirectory(dir=folder)"
+    after = "note['is_kept'] = os.path.isdir(kept.name)"
+    job = make(1, before, after).start()
+    job.tell(0, "1 / 0")
+    job.tell(1, "threading.Thread(target=time.sleep, args=[600]).start(); 1 / 0")
+    assert job.lives(2)[0]["is_kept"]
+
+
+def test_a_notice_between_two_children_ends_the_job(make):
+    late = (
+        "from perturbax.launch._child import Child\n"
+        "Child.end_descendants = lambda _: os.kill(os.getpid(), signal.SIGTERM)"
+    )
+    job = make(1, late).start()
+    job.tell(0, "1 / 0")
+    assert job.statuses() == [-signal.SIGTERM]
+    assert not (job.folder / "life-1-0").exists()
+
+
+SAVE = """
+with px.Manager(folder / "run", full_every=1) as manager:
+    manager.save(manager.restore({"x": np.zeros(3)})[1].step + 1, {"x": np.zeros(3)})
+"""
+
+
+def test_a_job_that_fails_before_it_knows_of_its_successor_does_not_take_the_run_back(make):
+    job = make(1, "", SAVE).start()
+    os.kill(job.lives(0)[0]["child"], signal.SIGKILL)
+    child = job.lives(1)[0]["child"]
+    exec(SAVE, {"px": px, "np": np, "folder": job.folder})
+    os.kill(child, signal.SIGKILL)
+    assert job.statuses() == [1]
+    assert "SupersededError: Another job has taken over" in job.output
+    assert px.history(job.folder / "run")[-1].step == 3
+
+
 def test_one_ranks_bug_ends_all_ranks(make):
     job = make(3, "", "assert rank != 1, 'wrong shape'", restarts=99).start()
     assert job.statuses() == [1, 1, 1]
@@ -144,7 +186,7 @@ def test_a_job_that_another_has_superseded_does_not_take_the_run_back(make):
 
 @pytest.mark.parametrize(
     ("death", "statuses"),
-    [("os._exit(7)", [7, 7]), ("os.kill(os.getpid(), 9)", [128 + 9, -9])],
+    [("os._exit(5 + restart)", [7, 7]), ("os.kill(os.getpid(), 9)", [128 + 9, -9])],
 )
 def test_restarts_have_a_limit_and_the_last_status_passes_through(make, death, statuses):
     job = make(2, "", f"rank and {death}", restarts=2).start()
@@ -216,6 +258,17 @@ def test_all_ranks_use_the_cache_or_none(make, tmp_path, is_shared):
     (cache,) = set(pids(job.lives(0), "cache"))
     assert (cache is not None) == is_shared
     assert ("Set JAX_COMPILATION_CACHE_DIR" in job.output) != is_shared
+
+
+def test_ranks_that_see_different_entries_use_none(make, tmp_path):
+    """Rank 1 has a view of its own, as a client of NFS may."""
+    job = make(2, "", "note['cache'] = jax.config.jax_compilation_cache_dir").start(0)
+    cache = until(lambda: list(tmp_path.glob("cache/perturbax/*")))[0]
+    (tmp_path / "view" / "perturbax" / cache.name).mkdir(0o700, parents=True)
+    assert all(pids(job.start(1, XDG_CACHE_HOME=str(tmp_path / "view")).lives(0), "cache"))
+    (cache / "entry").touch()
+    job.tell(0, "1 / 0")
+    assert pids(job.lives(1), "cache") == [None, None]
 
 
 @pytest.mark.parametrize(

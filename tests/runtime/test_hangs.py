@@ -22,6 +22,7 @@ SIZES = {
     "the_gil": 1,
     "the_first_step": 1,
     "no_hang": 1,
+    "running_ahead": 1,
 }
 
 
@@ -85,6 +86,11 @@ def test_a_checkpointer_whose_first_step_never_ends_is_ended_too(ended):
 def test_what_is_only_slow_is_no_hang(ended):
     statuses, log, _ = ended["no_hang"]
     assert statuses == [0] and "hangs" not in log and "Timeout" not in log, log
+
+
+def test_a_save_may_wait_for_queued_steps_but_not_as_long_for_one(ended):
+    statuses, log, _ = ended["running_ahead"]
+    assert statuses == [HANG_STATUS] and "caught up" in log and "hangs after step 8" in log, log
 
 
 def test_the_survey_of_a_large_job_is_short_and_has_the_odd_ranks_first():

@@ -7,6 +7,7 @@ from disks import LAST_OF_A_FULL, before_writes, no_space, read_tree
 from states import small
 
 import perturbax as px
+from perturbax.runtime._preemption import Notices
 
 OPTIONS = {"full_every": 4, "policy": px.checkpoint.round_robin(1 / 2), "patch_every": 2, "keep": 9}
 
@@ -98,3 +99,19 @@ def test_should_save_foretells_save_and_hears_a_notice(tmp_path):
             if manager.should_stop:
                 break
     assert saved == [1, 4, 6]
+
+
+def test_asking_again_about_one_step_does_not_count_towards_the_step_of_a_notice(
+    tmp_path, monkeypatch
+):
+    """Ranks must poll equally often, though their evaluations differ in length."""
+    polls = []
+    monkeypatch.setattr(Notices, "poll", lambda _: bool(polls.append(None)))
+    with px.Manager(tmp_path, full_every=9) as manager:
+        for step in 1, 2, 3:
+            for _ in range(step - 1):
+                manager.should_save(step)
+            manager.save(step, small(step))
+            for _ in range(step - 1):
+                manager.should_save(step)
+            assert len(polls) == step

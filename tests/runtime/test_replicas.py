@@ -138,6 +138,28 @@ def test_raise_saves_nothing_and_the_manager_goes_on(tmp_path):
         assert checkpointer.latest is None
 
 
+def test_with_raise_no_snapshot_holds_a_bad_copy(tmp_path):
+    state = at(1, make_mesh())
+    options = {"full_every": 100, "local_dir": tmp_path / "local", "max_overhead": 1e-6}
+    with px.Manager(tmp_path / "run", on_replica_mismatch="raise", **options) as manager:
+        for step in 1, 2:
+            manager.save(step, state)
+        with pytest.raises(px.ReplicaError):
+            manager.save(3, state | {"w": flip(state["w"], 0)})
+        restored, report = manager.restore(state)
+    assert report.step == 2
+    assert_same_bits(restored, state)
+
+
+def test_replicas_that_have_no_majority_are_compared_only_as_the_overhead_allows(tmp_path):
+    x = flip(put(normal(0, 8), make_mesh((2, 1))), 1)
+    options = {"full_every": 100, "local_dir": tmp_path / "local", "max_overhead": 1e-6}
+    with px.Manager(tmp_path / "run", **options) as manager, pytest.warns(match="no majority"):
+        for step in range(4):
+            manager.save(step, {"w": x})
+    assert manager.metrics["replicas/count"] == 1
+
+
 def test_nan_on_one_device_is_a_bad_replica_and_on_most_is_refused(tmp_path):
     x = put(np.full(99, 1.5, np.float32), make_mesh())  # Bit 30 makes it NaN.
     with px.Manager(tmp_path, full_every=1) as manager:

@@ -102,11 +102,11 @@ def test_rank_0_is_on_the_first_host_of_a_step(hosts, first):
     assert find_seat(SLURM | PORT | {"SLURM_STEP_NODELIST": hosts}).address == f"{first}:99"
 
 
-def test_neighbouring_jobs_and_steps_have_pairs_of_ports_of_their_own():
+def test_neighbouring_jobs_and_steps_have_ports_of_their_own():
     launches = [{"SLURM_JOB_ID": job, "SLURM_STEP_ID": step} for job in "789" for step in "012"]
     ports = {int(find_seat(SLURM | each).address.split(":")[1]) for each in launches}
     assert len(ports) == len(launches)
-    assert all(port % 2 == 0 and 61440 <= port < 65535 for port in ports)
+    assert all(61440 <= port <= 65535 for port in ports)
 
 
 @pytest.mark.parametrize(
