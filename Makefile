@@ -9,13 +9,24 @@ COMPILERS ?= 0.10.2
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 
-.PHONY: demo test lint bench accelerators api packages install
+.PHONY: demo test cluster lint bench accelerators api packages install
 
 demo: $(READY)
 	$(BIN)/perturbax demo
 
 test: $(READY)
 	$(BIN)/python -m pytest -q -n 2 --dist loadfile
+
+# Real schedulers, in a network that has only loopback. docs/cluster.md says what it needs.
+cluster: $(READY) $(addprefix .venv-cluster/,openmpi4 openmpi5 mpich kubernetes)
+	$(BIN)/python tests/schedulers/isolated.py $(BIN)/python -m pytest -q -rs tests/schedulers $(ARGS)
+
+.venv-cluster/openmpi4: PACKAGES = openmpi=4.1
+.venv-cluster/openmpi5: PACKAGES = openmpi=5.0
+.venv-cluster/mpich: PACKAGES = mpich
+.venv-cluster/kubernetes: PACKAGES = kubernetes-server=1.34 kubernetes-client=1.34 etcd openssl
+.venv-cluster/%:
+	-micromamba create --quiet --yes --prefix "$(CURDIR)/$@" --override-channels -c conda-forge $(PACKAGES)
 
 lint: $(READY)
 	$(BIN)/ruff format --check .

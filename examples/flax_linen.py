@@ -2,8 +2,10 @@
 
 Alone:          python examples/flax_linen.py DIRECTORY [STEPS] [LOCAL_DIR]
 As four hosts:  perturbax run -n 4 --kill 2@50 -- python examples/flax_linen.py run 100 /dev/shm/run
+On a cluster:   see examples/cluster, which sets RESTARTS so that survivors restart in place.
 """
 
+import os
 import sys
 
 import jax
@@ -17,7 +19,7 @@ from jax.sharding import Mesh
 import perturbax as px
 from perturbax.models.transformer import shard
 
-px.initialize()
+px.initialize(restarts=int(os.environ.get("RESTARTS", "0")))
 directory, num_steps = sys.argv[1], int(sys.argv[2]) if len(sys.argv) > 2 else 2000
 model = linen.Sequential([linen.Dense(192), linen.relu, linen.Dense(1)])
 optimizer = optax.adamw(3e-3)
@@ -51,4 +53,6 @@ with px.Manager(directory, policy=px.checkpoint.delta(2), local_dir=local_dir) a
         if manager.should_stop:
             break
 
+if manager.should_stop:
+    sys.exit(75)  # Saved, but not finished: a scheduler must not take it for a success.
 print(f"Loss {float(jax.jit(loss)(state.params, num_steps)):.6f}")

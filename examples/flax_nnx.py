@@ -37,4 +37,6 @@ with px.Manager(directory, policy=px.checkpoint.delta(2)) as manager:
         if manager.should_stop:
             break
 
+if manager.should_stop:
+    sys.exit(75)  # Saved, but not finished: a scheduler must not take it for a success.
 print(f"Loss {nnx.jit(loss)(model, corpus.held_out()):.6f}")

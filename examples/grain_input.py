@@ -47,4 +47,6 @@ with px.Manager(directory, policy=px.checkpoint.delta(2)) as manager:
             break
 
 batches.close()
+if manager.should_stop:
+    sys.exit(75)  # Saved, but not finished: a scheduler must not take it for a success.
 print(f"Loss {loss(params, inputs, targets):.6f}")

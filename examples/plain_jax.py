@@ -31,4 +31,6 @@ with px.Manager(directory, policy=px.checkpoint.delta(2)) as manager:
         if manager.should_stop:
             break
 
+if manager.should_stop:
+    sys.exit(75)  # Saved, but not finished: a scheduler must not take it for a success.
 print(f"Loss {jnp.mean((state['params'] - truth) ** 2):.6f}")
