@@ -17,9 +17,9 @@ from flax.training.train_state import TrainState
 from jax.sharding import Mesh
 
 import perturbax as px
-from perturbax.models.transformer import shard
+from perturbax.models.transformer import shard  # Splits each matrix. Use your own shardings.
 
-px.initialize(restarts=int(os.environ.get("RESTARTS", "0")))
+px.initialize(restarts=int(os.environ.get("RESTARTS", "0")), rejoin_timeout="15m")
 directory, num_steps = sys.argv[1], int(sys.argv[2]) if len(sys.argv) > 2 else 2000
 model = linen.Sequential([linen.Dense(192), linen.relu, linen.Dense(1)])
 optimizer = optax.adamw(3e-3)
@@ -44,7 +44,8 @@ train_step = jax.jit(
 state = jax.jit(init, out_shardings=shardings)()
 
 local_dir = sys.argv[3] if len(sys.argv) > 3 else None
-with px.Manager(directory, policy=px.checkpoint.delta(2), local_dir=local_dir) as manager:
+policy = px.checkpoint.delta(2)
+with px.Manager(directory, policy=policy, local_dir=local_dir, hang_timeout="10m") as manager:
     state, report = manager.restore(state)
     print(f"Starting at {report}")
     for step in range(report.step, num_steps):

@@ -12,7 +12,7 @@ spec:
     enableDNSHostnames: true
     publishNotReadyAddresses: true
   failurePolicy:
-    maxRestarts: 2 # Of all pods together, after one rank has used up its replacements.
+    maxRestarts: 2 # Of all pods together, after the Job has failed.
   replicatedJobs:
     - name: hosts
       replicas: 1
@@ -25,11 +25,13 @@ spec:
           maxFailedIndexes: 0 # No rank can go on without another.
           podReplacementPolicy: Failed # Never two pods for one rank.
           podFailurePolicy:
-            rules: # Neither of these uses up a replacement.
+            rules: # The first two use up no replacement.
               - action: Ignore # It was told to stop, and has saved.
                 onExitCodes: { operator: In, values: [75] }
               - action: Ignore # It was preempted or evicted, or its node is gone.
                 onPodConditions: [{ type: DisruptionTarget, status: "True" }]
+              - action: FailJob # It was not killed, and restarts in place have not helped.
+                onExitCodes: { operator: NotIn, values: [137, 143] }
           template:
             spec:
               restartPolicy: Never

@@ -3,6 +3,7 @@
 #
 # Each rank is a step of its own, with a whole node, so that only what dies is started again. The
 # other ranks restart in place and keep their snapshots. docs/cluster.md has the whole story.
+# SCRIPT must pass the variable RESTARTS to `px.initialize`, as the example does.
 #SBATCH --job-name=train
 #SBATCH --nodes=5
 #SBATCH --exclusive
@@ -15,6 +16,7 @@
 #SBATCH --open-mode=append
 # Warn this script ahead of the time limit: enough for a step and a full checkpoint.
 #SBATCH --signal=B:USR1@300
+# Load modules or activate an environment here, so that `python` is yours.
 set -u
 
 script=${1:-examples/flax_linen.py}
@@ -154,7 +156,7 @@ free_memory() {
     on "$name" --job-name=clean-up --quiet rm -rf "$local_dir"
     removals+=($!)
   done
-  wait "${removals[@]}"
+  ((${#removals[@]} == 0)) || wait "${removals[@]}"
 }
 
 # Leave an unfinished run to the next allocation.
@@ -171,14 +173,15 @@ hand_over() {
 fail() {
   say "$2, so the job fails."
   stop_ranks
+  free_memory
   exit "$1"
 }
 
 trap 'notice=${notice:-USR1}' USR1
 trap 'notice=TERM' TERM # Slurm is ending the job, has told the ranks, and requeues it or not.
 
-((size > 0)) || fail 2 "SPARES leaves none of the $SLURM_JOB_NUM_NODES nodes to train on"
 list_nodes
+((size > 0)) || fail 2 "SPARES leaves none of the $SLURM_JOB_NUM_NODES nodes to train on"
 ranks=($(seq 0 $((size - 1))))
 lost=("${ranks[@]}")
 while true; do

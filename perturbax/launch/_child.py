@@ -90,7 +90,7 @@ class Child:
         error, place = (x.decode(errors="replace") for x in (notes.error, notes.place))
         when = f" after step {notes.step}" if notes.step >= 0 else ""
         if status < 0:
-            cause = f"died of {signal.strsignal(-status)!r}{when}"
+            cause = f"died of signal {-status} ({signal.strsignal(-status)}){when}"
         else:
             cause = f"failed{when} with {error}" if error else f"exited with status {status}{when}"
         # An error's text may hold addresses or times, so the step is the better witness.

@@ -1,6 +1,8 @@
 """Whether this process can serve as a keeper, which forks the script's remainder."""
 
 import contextlib
+import gc
+import io
 import os
 import sys
 import threading
@@ -11,6 +13,7 @@ import jax
 from perturbax.errors import InputError
 
 _FIX = "Call `px.initialize(restarts=...)`"
+_FLUSH_SECONDS = 5.0
 
 
 def check_can_fork() -> None:
@@ -38,9 +41,23 @@ def check_can_fork() -> None:
     if others := [x.name for x in threading.enumerate() if x is not threading.current_thread()]:
         warnings.warn(
             f"These threads will not run in the forked child: {', '.join(others)}. {_FIX} before "
-            "starting loggers, data loaders and thread pools.",
+            "starting loggers, data loaders and pools, or whatever waits for them will hang.",
             stacklevel=3,
         )
+
+
+def flush_files() -> None:
+    """Write out what every open file has buffered, unless that blocks."""
+
+    def flush() -> None:
+        for each in gc.get_objects():
+            if issubclass(type(each), io.TextIOWrapper | io.BufferedWriter | io.BufferedRandom):
+                with contextlib.suppress(OSError, ValueError):
+                    each.flush()
+
+    thread = threading.Thread(target=flush, name="perturbax-flush", daemon=True)
+    thread.start()
+    thread.join(_FLUSH_SECONDS)
 
 
 def fork() -> int:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import signal
 import sys
 from datetime import timedelta
 from typing import Any
@@ -13,9 +14,10 @@ from perturbax.counts import whole_number
 from perturbax.errors import InputError
 from perturbax.launch._child import is_child
 from perturbax.launch._drill import find_drill
-from perturbax.launch._forking import check_can_fork
+from perturbax.launch._forking import check_can_fork, flush_files
 from perturbax.launch._keeper import Keeper
 from perturbax.launch._schedulers import ADDRESS, RANK, RANKS, Seat, connect, find_seat
+from perturbax.launch._signals import exit_as
 from perturbax.launch._wire import await_listener, listening_host, split_address
 from perturbax.runtime import note_jax_handler
 
@@ -54,6 +56,7 @@ def initialize(*, restarts: int = 0, rejoin_timeout: float | str | timedelta = 6
                 f"HOST:PORT of rank 0, {RANKS} to the number of processes, and {RANK} to this "
                 "one's number unless it is an indexed Kubernetes Job's."
             )
+        flush_files()  # Or else every child would write the same buffers.
         port = Keeper(seat, restarts, patience, drill).run()
         if seat:
             seat, options = _move_coordinator(seat, port)
@@ -85,10 +88,13 @@ def _exit_at_once_on_error() -> None:
     """At exit Python waits for its threads, and JAX for ranks that are stuck in a collective."""
     report = sys.excepthook
 
-    def hook(*error: Any) -> None:
-        report(*error)
-        sys.stdout.flush()
-        sys.stderr.flush()
-        os._exit(1)
+    def hook(kind: type[BaseException], *error: Any) -> None:
+        try:
+            report(kind, *error)
+            sys.stdout.flush()
+            sys.stderr.flush()
+            flush_files()
+        finally:
+            exit_as(-signal.SIGINT if issubclass(kind, KeyboardInterrupt) else 1)
 
     sys.excepthook = hook

@@ -25,6 +25,8 @@ from perturbax.runtime import remember_claims
 
 RESTART = "PERTURBAX_RESTART"
 _MOST_REPEATS = 3
+_PAUSE_SECONDS = 10.0  # Before the last try, so that a short outage is not taken for a bug.
+_LONG_WAIT_SECONDS = 30.0  # After which a keeper says what it is waiting for.
 _LAST_WORDS_SECONDS = 2.0  # For a child to end by itself, with its own report and status.
 _NOTICE_SECONDS = 60.0  # For a child that was told to stop to finish saving, if a peer has failed.
 
@@ -66,7 +68,7 @@ class Keeper:
             self._recover(child, outcome)
 
     def _meet(self) -> Go:
-        seat, deadline = self._seat, self._clock.now() + self._patience
+        seat, start, is_quiet = self._seat, self._clock.now(), self._rank > 1
         job, size = (seat.job, seat.size) if seat else ("", 1)
         self._fellows.get_ready(
             lambda: Ready(job, self._rank, size, self._tally, self._cache.contents())
@@ -74,12 +76,16 @@ class Keeper:
         while not isinstance(news := self._listen(), Go) or self._notice:
             if self._notice:
                 self._exit(-self._notice)
-            if self._clock.now() > deadline:
+            if (waited := self._clock.now() - start) > self._patience:
                 self._give_up(
                     f"Rank {self._rank} waited {self._patience:g} s for {self._fellows.awaited}. "
-                    "Have the scheduler replace a rank that dies, or raise `rejoin_timeout`.",
+                    "Pass `restarts` on every rank, have the scheduler replace one that dies, or "
+                    "raise `rejoin_timeout`.",
                     1,
                 )
+            if waited > _LONG_WAIT_SECONDS and not is_quiet:
+                is_quiet = True
+                _say(f"Rank {self._rank} is still waiting for {self._fellows.awaited}.")
         if self._cache.is_wanted and not (news.shares_cache or news.tally.restarts or self._rank):
             _say(
                 f"Restarts will compile again, because not all ranks can use {self._cache.folder}. "
@@ -125,11 +131,15 @@ class Keeper:
         if reason:
             status = status if is_own and status else failure.status
             self._give_up(f"Rank {failure.rank} {failure.cause}. {reason}", status)
+        pause = _PAUSE_SECONDS * (tally.repeats == _MOST_REPEATS - 1)
         if self._rank == (1 if failure.rank == 0 and self._seat else 0):  # One that is alive.
             _say(
                 f"Rank {failure.rank} {failure.cause}. "
                 f"Restart {tally.restarts} of {self._limit}, in place."
+                + f" It begins in {pause:g} s, since that has happened before."
+                * bool(pause)
             )
+        self._wait(lambda: bool(self._notice), pause)
 
     def _end(self, child: Child) -> None:
         child.send(signal.SIGKILL)

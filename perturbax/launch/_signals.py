@@ -40,7 +40,7 @@ class Signals:
 
 
 def exit_as(status: int) -> NoReturn:
-    """End as a child with this status did. It has run the script's `atexit` handlers already."""
+    """End at once, without `atexit` handlers. A negative status stands for that signal."""
     if status < 0:
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # Or it would overwrite the child's.
         if -status != signal.SIGKILL:

@@ -143,7 +143,7 @@ def _enter(env: dict[str, str], log: Path, main: Callable[..., None], arguments:
         os.dup2(file.fileno(), 2)
     try:
         main(*arguments)
-    except Exception as error:
+    except (Exception, KeyboardInterrupt) as error:
         sys.excepthook(type(error), error, error.__traceback__)
         sys.exit(1)
     jax.distributed.shutdown()

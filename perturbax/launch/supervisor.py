@@ -77,7 +77,7 @@ class Supervisor:
                     for rank in dead:
                         workers.replace(rank, restart)
                 else:
-                    self.say(f"{count}, with {len(hosts)} ranks.")
+                    self.say(f"{count}, with {len(hosts)} rank{'s' * (len(hosts) != 1)}.")
                     job.close()
                     workers, status = self._start(job, hosts, restart, kills)
         reason = "No host is left" if not hosts else f"The limit of {self.max_restarts} is reached"

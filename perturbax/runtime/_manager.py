@@ -53,12 +53,13 @@ class Manager:
         snapshot_every: Likewise for snapshots. With `full_every`, the default is every step.
         tolerate: How many hosts may die at once with nothing lost.
         group_size: The most hosts that share checksums. Each group tolerates `tolerate` deaths.
-        timeout: Seconds to wait for another rank before naming it in a `PeerError`.
+        timeout: How long to wait for another rank before naming it in a `PeerError`: seconds, a
+            `timedelta`, or text such as "10m".
         allow_nan: Save a state that holds NaN, instead of raising an error.
         mtbf: A first guess at the time between the job's failures: seconds, a `timedelta`, or
             text such as "6h". The run's own failures correct it.
         max_overhead: The share of wall time for which automatic saves may hold up the loop.
-        hang_timeout: Seconds without a call of `save` or `should_save`, or a `timedelta`, after
+        hang_timeout: Likewise, the time without a call of `save` or `should_save` after
             which the process prints its stacks and exits with `perturbax.errors.HANG_STATUS`. The
             first steps and the Manager's own work get ten times as long, plus `timeout`.
         on_replica_mismatch: What to do if devices that should hold the same values do not: "warn"
@@ -77,11 +78,11 @@ class Manager:
         snapshot_every: Interval = None,
         tolerate: int = 1,
         group_size: int = 8,
-        timeout: float = 600.0,
+        timeout: float | str | timedelta = 600.0,
         allow_nan: bool = False,
         mtbf: float | str | timedelta = "6h",
         max_overhead: float = 0.02,
-        hang_timeout: float | timedelta | None = None,
+        hang_timeout: float | str | timedelta | None = None,
         on_replica_mismatch: OnMismatch = "warn",
     ) -> None:
         settings = ManagerSettings(

@@ -38,7 +38,7 @@ class ManagerSettings:
     snapshot_every: Interval = None
     tolerate: int = 1
     group_size: int = 8
-    timeout: float = 600.0
+    timeout: Any = 600.0  # Becomes seconds.
     allow_nan: bool = False
     mtbf: Any = "6h"  # Becomes seconds.
     max_overhead: float = 0.02
@@ -60,15 +60,15 @@ class ManagerSettings:
                     f"`local_dir` is {self.local_dir}. Use a folder on the host's own disk."
                 )
             self.local_dir = os.path.abspath(os.path.expanduser(self.local_dir))
-        if not self.timeout > 0:
-            raise InputError(f"`timeout` is {self.timeout!r}. Pass a positive number of seconds.")
+        self.timeout = _timeout("timeout", self.timeout)
         self.mtbf = seconds("mtbf", self.mtbf)
         if not (isinstance(self.max_overhead, numbers.Real) and 0 < self.max_overhead < 1):
             raise InputError(
                 f"`max_overhead` is {self.max_overhead!r}. Pass a share of the wall time between 0 "
                 "and 1, such as 0.02 for 2%."
             )
-        self.hang_timeout = _hang_timeout(self.hang_timeout)
+        hang = math.inf if self.hang_timeout is None else self.hang_timeout
+        self.hang_timeout = None if hang == math.inf else _timeout("hang_timeout", hang)
         if self.on_replica_mismatch not in get_args(OnMismatch):
             raise InputError(
                 f"`on_replica_mismatch` is {self.on_replica_mismatch!r}. Pass 'warn', 'raise' or "
@@ -137,16 +137,10 @@ def _interval(name: str, value: Any) -> Interval:
         ) from None
 
 
-def _hang_timeout(value: Any) -> float | None:
-    found = value.total_seconds() if isinstance(value, timedelta) else value
-    if found is None or found == math.inf:
-        return None
-    if isinstance(found, bool) or not (isinstance(found, numbers.Real) and float(found) > 0):
-        raise InputError(
-            f"`hang_timeout` is {value!r}. Pass a positive number of seconds, well above the "
-            "longest time between two calls of `save`, or None to wait for ever."
-        )
-    return float(found)
+def _timeout(name: str, value: Any) -> float:
+    if isinstance(value, bool):
+        raise InputError(f'`{name}` is {value}. Pass a time: seconds, or text such as "10m".')
+    return value if value == math.inf else seconds(name, value)
 
 
 def _count_to_keep(keep: Any) -> int:

@@ -1,6 +1,7 @@
 """Where the threads of this process, and the ranks of a hung job, have got to."""
 
 import collections
+import itertools
 import os
 import sys
 import threading
@@ -27,11 +28,15 @@ def describe_step(step: int) -> str:
 
 
 def place_of(thread: threading.Thread) -> str:
-    frame = sys._current_frames().get(thread.ident or 0)
-    if frame is None:
+    """Its innermost line. If it is in a Manager, the line that called that."""
+    if (top := sys._current_frames().get(thread.ident or 0)) is None:
         return "a thread that has ended"
-    code = frame.f_code
-    return f"{code.co_name} ({os.path.basename(code.co_filename)}:{frame.f_lineno})"
+    frames, method = [frame for frame, _ in traceback.walk_stack(top)], ""
+    for inner, outer in itertools.pairwise(frames):
+        if inner.f_globals.get("__name__", "").startswith("perturbax.runtime."):
+            top, method = outer, f"perturbax's `{inner.f_code.co_name}`, from "
+    code = top.f_code
+    return f"{method}{code.co_name} ({os.path.basename(code.co_filename)}:{top.f_lineno})"
 
 
 def format_stacks(last: threading.Thread) -> str:

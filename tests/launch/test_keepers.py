@@ -144,6 +144,31 @@ def test_a_failing_child_waits_for_no_thread_and_leaves_the_keepers_files(make):
     assert job.lives(2)[0]["is_kept"]
 
 
+def test_a_short_outage_is_waited_out(make):
+    before = "keeper._PAUSE_SECONDS = 2"
+    after = "assert restart > 1 and time.time() > (folder / 'log').stat().st_mtime + 1"
+    job = make(1, before, after).start()
+    job.tell(2, "")
+    assert job.statuses() == [0]
+    assert job.output.count("It begins in 2 s") == 1
+
+
+def test_open_files_lose_no_line_and_repeat_none(make):
+    before = "file = open(folder / 'rows', 'w'); print('header', file=file)"
+    job = make(1, before, "print(restart, file=file)").start()
+    for restart, end in enumerate(["1 / 0", "file.close(); os._exit(3)", "file.close()"]):
+        job.tell(restart, end)
+    assert job.statuses() == [0]
+    assert (job.folder / "rows").read_text().split() == ["header", "0", "1", "2"]
+
+
+def test_an_interrupt_ends_the_keeper_as_it_would_python(make):
+    job = make(1, "signal.signal(signal.SIGINT, signal.default_int_handler)").start()
+    os.kill(job.lives(0)[0]["keeper"], signal.SIGINT)
+    assert job.statuses() == [-signal.SIGINT]
+    assert "KeyboardInterrupt" in job.output
+
+
 def test_a_notice_between_two_children_ends_the_job(make):
     late = (
         "from perturbax.launch._child import Child\n"

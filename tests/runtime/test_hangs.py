@@ -13,6 +13,7 @@ import pytest
 import perturbax as px
 from perturbax.errors import HANG_STATUS
 from perturbax.launch.processes import forked, running, send
+from perturbax.runtime._settings import ManagerSettings
 from perturbax.runtime._whereabouts import Position, summarise
 
 SIZES = {
@@ -53,6 +54,7 @@ def test_ranks_in_a_collective_or_a_save_report_and_name_the_one_behind(ended):
     for rank, step in enumerate([5, 6, 4]):
         assert f"Rank {rank} on host-{rank} hangs after step {step}," in log
     assert log.count("behind first:\n  rank 2 on host-2: after step 4, in load_batch (") == 3, log
+    assert "after step 6, in perturbax's `save`, from a_collective (hang_worker.py:" in log
     assert "in sync_global_devices" in log and "Thread perturbax-lookout" in log
     assert re.search(r"Rank 1 on host-1 hangs .*\(rank [02] has given up\)", log)
 
@@ -109,5 +111,11 @@ def test_the_survey_of_a_large_job_is_short_and_has_the_odd_ranks_first():
 
 @pytest.mark.parametrize("bad", [0, -1, np.nan, True, "soon", datetime.timedelta(0)])
 def test_a_bad_timeout_is_refused(tmp_path, bad):
-    with pytest.raises(px.InputError, match="`hang_timeout` is .* positive number of seconds"):
+    with pytest.raises(px.InputError, match="`hang_timeout` is "):
         px.Manager(tmp_path, hang_timeout=bad)
+
+
+@pytest.mark.parametrize("time", [300, "5m", datetime.timedelta(minutes=5)])
+def test_both_timeouts_take_any_form_of_time(time):
+    settings = ManagerSettings(timeout=time, hang_timeout=time)
+    assert (settings.timeout, settings.hang_timeout) == (300, 300)

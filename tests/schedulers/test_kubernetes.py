@@ -125,3 +125,10 @@ def test_ranks_that_have_stopped_on_a_notice_start_again_at_no_cost(kubectl):
     for pod in job.pods():
         job.end(pod, 75)
     assert [failures_of(pod) for pod in job.pods()] == [0] * 4
+
+
+def test_a_script_that_fails_is_not_replaced(kubectl):
+    job = Job(kubectl, "failed")
+    job.end(job.pods()[1], 1)
+    reasons = "--output=jsonpath={.items[*].status.conditions[*].reason}"
+    assert "PodFailurePolicy" in until(lambda: job.kubectl("get", "jobs", reasons), "a condition")

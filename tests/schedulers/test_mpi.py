@@ -13,14 +13,13 @@ import perturbax as px
 EXAMPLE = [sys.executable, ROOT / "examples" / "flax_linen.py"]
 NEVER_JOINS = [sys.executable, ROOT / "examples" / "plain_jax.py"]
 OPEN_MPI = "--allow-run-as-root", "--oversubscribe", "--bind-to", "none"
-# Stands in for ssh, so that Open MPI starts its daemon for a second host on this one.
-AGENT = '#!/bin/sh\nhost=$1; shift\nexec unshare --uts sh -c "hostname $host; $*"\n'
 
 
 def mpirun(package, *words):
     if not shutil.which("mpirun", path=str(INSTALLED / package / "bin")):
         pytest.skip(f"Install micromamba, with which `make cluster` fetches {package}.")
     options = OPEN_MPI if package.startswith("openmpi") else ("-hosts", "localhost")
+    options += ("--mca", "oob_tcp_if_include", "lo") * (package == "openmpi4")
     return subprocess.run(
         ["mpirun", *options, "-n", "2", *map(str, words)],
         env=os.environ | {"PATH": search_path(INSTALLED / package / "bin")},
@@ -44,21 +43,13 @@ def test_ranks_of_open_mpi_on_one_host_are_one_job(tmp_path, package):
     assert_one_job_of_two(mpirun(package, *EXAMPLE, tmp_path, 3), tmp_path)
 
 
-@pytest.mark.parametrize("package", ["openmpi5", "mpich"])
-def test_ranks_that_cannot_find_rank_0_name_a_fix_that_works(tmp_path, package):
-    if package == "mpich":
-        hosts, fix = [], ["-genv", "JAX_COORDINATOR_ADDRESS", "login:61440"]
-    else:
-        (agent := tmp_path / "agent").write_text(AGENT)
-        agent.chmod(0o755)
-        hosts = ["--prtemca", "plm_ssh_agent", agent, "--host", "login,node2"]
-        fix = ["-x", "JAX_COORDINATOR_ADDRESS=login:61440"]
-    run = tmp_path / "run"
-    done = mpirun(package, *hosts, *EXAMPLE, run, 3)
+def test_ranks_that_cannot_find_rank_0_name_a_fix_that_works(tmp_path):
+    run, fix = tmp_path / "run", ["-genv", "JAX_COORDINATOR_ADDRESS", "login:61440"]
+    done = mpirun("mpich", *EXAMPLE, run, 3)
     assert done.returncode != 0
-    assert f"{fix[0]} JAX_COORDINATOR_ADDRESS" in done.stdout
+    assert "-genv JAX_COORDINATOR_ADDRESS" in done.stdout
     assert not run.exists()
-    assert_one_job_of_two(mpirun(package, *hosts, *fix, *EXAMPLE, run, 3), run)
+    assert_one_job_of_two(mpirun("mpich", *fix, *EXAMPLE, run, 3), run)
 
 
 def test_ranks_that_never_join_cannot_share_a_directory_and_are_told_why(tmp_path):

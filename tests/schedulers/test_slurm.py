@@ -49,6 +49,11 @@ class Job:
     def process(self, rank):
         return self.slurm.processes(rank.node)[rank.pid]
 
+    def in_memory(self, ranks):
+        """Whether any of their nodes has this job's snapshots in /dev/shm."""
+        folder = f"/dev/shm/perturbax-job-{self.id}"
+        return any(self.slurm.path_on(rank.node, folder).exists() for rank in ranks)
+
     def keepers(self):
         return [self.process(rank).parent() for rank in self.ranks()]
 
@@ -133,8 +138,9 @@ def test_only_what_is_killed_starts_again(expected, slurm, tmp_path):
         survivor, keepers = keepers[1 - victim], job.keepers()
         assert keepers[1 - victim] == survivor
 
+    assert job.in_memory(ranks)
     job.assert_finishes(expected, requeues=0)
-    assert not [path for x in ranks for path in slurm.path_on(x.node, "/dev/shm").iterdir()]
+    assert not job.in_memory(ranks)
 
 
 def test_a_spare_takes_over_from_a_node_that_falls_silent(expected, slurm, tmp_path):
@@ -211,6 +217,7 @@ def test_a_bug_fails_the_job_with_its_traceback(slurm, tmp_path):
     job = Job(slurm, tmp_path, RESTARTS="1")
     assert (*job.end(), job["Restarts"]) == ("FAILED", "1:0", "0"), job.output
     assert "ZeroDivisionError: A bug in the script" in job.output
+    assert not job.in_memory(job.ranks())
 
 
 def test_snapshots_avoid_dev_shm_where_logind_empties_it(expected, slurm, tmp_path):
@@ -218,7 +225,7 @@ def test_snapshots_avoid_dev_shm_where_logind_empties_it(expected, slurm, tmp_pa
     busctl.chmod(0o755)
     job = Job(slurm, tmp_path, PATH=f"{tmp_path}:{slurm.environ['PATH']}")
     before = job.training(starts=1)
-    assert not [path for x in before for path in slurm.path_on(x.node, "/dev/shm").iterdir()]
+    assert not job.in_memory(before)
 
     # If they are removed all the same, the next ones are whole.
     for rank in before:
