@@ -64,6 +64,14 @@ class Simulation(contextlib.ExitStack):
         self._rounds = {}  # Rank 0's, in each of its lives.
 
     def __enter__(self):
+        try:
+            self._prepare()
+        except BaseException:
+            self.close()  # Or else the mocks would stay for all later tests.
+            raise
+        return self
+
+    def _prepare(self):
         self._folder = Path(self.enter_context(tempfile.TemporaryDirectory()))
         self._blobs = Blobs(self.enter_context((self._folder / "blobs").open("w+b")))
         self._settings = ManagerSettings(
@@ -80,8 +88,7 @@ class Simulation(contextlib.ExitStack):
         self.enter_context(mock.patch("jax.devices", lambda: self.state.devices))
         self.enter_context(mock.patch("perturbax.runtime._saver.check_alive", lambda *_: None))
         self.enter_context(mock.patch("perturbax.runtime._replicas.Checksums", Checksums))
-        self.enter_context(mock.patch.object(Replicas, "is_affordable", lambda _: True))
-        return self
+        self.enter_context(mock.patch.object(Replicas, "is_due", lambda _: True))
 
     def lead(self, latency=0.0):
         """Rank 0's cost in each phase. `in_sequence` is right only without a `latency`."""
