@@ -46,6 +46,7 @@ def test_a_writer_frozen_at_any_point_spoils_nothing(tmp_path, monkeypatch, step
                     new.restore(small(0))
                     for n in 10, 12, 20, 22, 24:
                         new.save(n, small(100 + n))
+                        new.wait()  # Or else 22 may join the chain of 10, which then stays.
 
             old.save(step, small(step))
             outcome, has_frozen = freezer.run(old.wait, succeed)

@@ -7,7 +7,7 @@ rename every file, and leave the folders that it makes unsynced.
 import contextlib
 import errno
 import os
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,6 +16,7 @@ from perturbax.durable.stores._store import Buffer
 from perturbax.errors import DamageError
 
 _ABSENT = FileNotFoundError, NotADirectoryError
+_TRIES = 8  # A clean-up in another thread or rank may prune a folder while it is still empty.
 
 
 class Folder:
@@ -52,12 +53,14 @@ class Folder:
 
     def write(self, key: str, *parts: Buffer, replace: bool = True) -> None:
         path = self._path(key)
-        top = self._make_parents(path)
-        with contextlib.suppress(FileExistsError), open(path, "wb" if replace else "xb") as file:
-            file.writelines(part.data if isinstance(part, np.ndarray) else part for part in parts)
-            file.flush()
-            os.fsync(file.fileno())
-        _sync_folders(path, top)
+
+        def put() -> None:
+            with contextlib.suppress(FileExistsError), open(path, "wb" if replace else "xb") as to:
+                to.writelines(x.data if isinstance(x, np.ndarray) else x for x in parts)
+                to.flush()
+                os.fsync(to.fileno())
+
+        self._create(path, put)
 
     def delete(self, key: str) -> None:
         with contextlib.suppress(*_ABSENT):
@@ -79,10 +82,9 @@ class Folder:
         return [name for name in names if not name.startswith(starts)]
 
     def move(self, source: str, target: str) -> None:
-        top = self._make_parents(self._path(target))
-        os.rename(self._path(source), self._path(target))
-        _sync_folders(self._path(target), top)
-        _sync_folders(self._path(source), self.root)
+        old, new = self._path(source), self._path(target)
+        self._create(new, lambda: os.rename(old, new))
+        _sync_folders(old, self.root)
         self._prune(source)
 
     def spec(self, folder: str) -> dict[str, Any]:
@@ -102,13 +104,20 @@ class Folder:
                 return []
             raise
 
-    def _make_parents(self, path: str) -> str:
-        """Make the folders above `path`, and return the highest that may need a sync."""
+    def _create(self, path: str, make: Callable[[], None]) -> None:
+        """Make the folders above `path`, call `make`, and sync them."""
         top = self.root
         while not os.path.isdir(top):
             top = os.path.dirname(top)
-        os.makedirs(os.path.dirname(path), exist_ok=True)
-        return top
+        for tries_left in reversed(range(_TRIES)):
+            try:
+                os.makedirs(os.path.dirname(path), exist_ok=True)
+                make()
+                break
+            except (FileNotFoundError, FileExistsError):  # `makedirs` may raise either.
+                if not tries_left:
+                    raise
+        _sync_folders(path, top)
 
     def _prune(self, key: str) -> None:
         """Remove the folders that `key` leaves empty, as a bucket would, but for the topmost."""
@@ -119,7 +128,10 @@ class Folder:
 
 def _sync_folders(path: str, top: str) -> None:
     while path != top and path != (path := os.path.dirname(path)):
-        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            descriptor = os.open(path, os.O_RDONLY)
+        except FileNotFoundError:  # Emptied and pruned, which the folder above it records.
+            continue
         try:
             os.fsync(descriptor)
         except OSError as error:
