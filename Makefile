@@ -8,14 +8,28 @@ COMPILERS ?= 0.10.2
 
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
+PYTEST := $(BIN)/python -m pytest -q -n 2 --dist loadfile
+# The doctests, and the tests that start no job and compile little.
+EVERYDAY := perturbax $(addprefix tests/,bounds cluster formats layout snapshots) \
+	$(patsubst %,tests/runtime/test_%.py,absurd any_state capture chains checkpointer damage \
+		history metrics plain_orbax replicas templates timetable) \
+	$(patsubst %,tests/durable/test_%.py,folder keeping power preserving) \
+	$(addprefix tests/,checkpoint/test_delta.py codes/test_schemes.py faults/test_fault_values.py \
+		cli/test_export.py cli/test_inspect.py schedulers/test_seats.py)
 
-.PHONY: demo test cluster lint bench accelerators api packages install
+.PHONY: demo test slow check cluster lint bench accelerators api packages install
 
 demo: $(READY)
 	$(BIN)/perturbax demo
 
 test: $(READY)
-	$(BIN)/python -m pytest -q -n 2 --dist loadfile
+	$(PYTEST) -m "not slow"
+
+slow: $(READY)
+	$(PYTEST) -m slow
+
+check: lint
+	$(PYTEST) -m "not slow" $(EVERYDAY)
 
 # Real schedulers, in a network that has only loopback. docs/cluster.md says what it needs.
 cluster: $(READY) $(addprefix .venv-cluster/,openmpi4 openmpi5 mpich kubernetes)

@@ -60,6 +60,7 @@ def test_an_example_that_is_told_to_stop_is_no_success(
     assert px.load(tmp_path)[1].step == 3
 
 
+@pytest.mark.slow
 def test_the_linen_example_survives_a_host(tmp_path):
     script = [sys.executable, EXAMPLES / "flax_linen.py", tmp_path / "run", "12", tmp_path]
     command = [*PERTURBAX, "run", "-n", "2", "--kill", "1@7", "--", *script]

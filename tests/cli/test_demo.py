@@ -9,6 +9,7 @@ from perturbax.cli._app import app
 from perturbax.experiments.demo import read_text
 
 
+@pytest.mark.slow
 def test_the_whole_story(tmp_path):
     out = tmp_path / "my démo"
     command = [*PERTURBAX, "demo", "--steps", "60", "--hosts", "4", "--out", out]

@@ -42,6 +42,7 @@ def test_every_loss_pattern_at_8_plus_2():
         assert_same_bits(recover(code, shards, checksums, lost), shards)
 
 
+@pytest.mark.slow
 def test_every_loss_pattern_at_11_plus_5():
     code, shards = codes.exact(11, 5), awkward_shards(11)
     checksums, decode = code.encode(shards), jax.jit(jax.vmap(code.decode))

@@ -71,6 +71,7 @@ def test_an_interrupted_run_resumes_to_the_same_results(data, tmp_path, monkeypa
         reproduce(*arguments, "--out", tmp_path, "--seed", 1)
 
 
+@pytest.mark.slow
 def test_priority_runs_every_policy(data, tmp_path):
     reproduce(
         "priority", "--data", data, "--model", "mlr-covertype", "--trials", 3, "--out", tmp_path
@@ -118,6 +119,7 @@ def test_the_summary_keeps_runs_that_never_converged():
 @pytest.mark.parametrize(
     "name", ["mlr-mnist", "mlr-covertype", "mf-movielens", "mf-jester", "lda-20news"]
 )
+@pytest.mark.slow
 def test_a_pair_learns_its_published_data(data_dir, name):
     model = pairs.load(name, data_dir, {"mf-movielens": 2, "mf-jester": 20}.get(name, 128))
     key = jax.random.key(0)
@@ -127,6 +129,7 @@ def test_a_pair_learns_its_published_data(data_dir, name):
     assert after < before
 
 
+@pytest.mark.slow
 def test_the_cnn_of_both_pairs_learns_mnist_to_its_target(data_dir):
     assert pairs.PAIRS["cnn-layer"].build is pairs.PAIRS["cnn-shard"].build
     # Loading trains to the target, to choose an iteration's length, and raises if it cannot.
@@ -143,6 +146,7 @@ def test_errors(tmp_path):
         Journal(tmp_path / "journal", {})
 
 
+@pytest.mark.slow
 def test_the_bound_on_lda(data_dir, tmp_path):
     options = "--model", "lda-reuters", "--trials", 2, "--examples", 200
     reproduce("bounds", "--data", data_dir, "--out", tmp_path, *options)

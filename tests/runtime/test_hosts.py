@@ -25,6 +25,7 @@ def assert_exact_recoveries(job, clean, restarts):
     assert_same_bits(job.state("final"), clean.state(f"step-{FEW_STEPS}"))
 
 
+@pytest.mark.slow
 def test_a_generation_is_little_more_than_the_code_needs(clean):
     state = sum(x.nbytes for x in clean.state("final").values())
     files = [path for path in (clean.folder / "local").rglob("*") if path.is_file()]
@@ -59,6 +60,7 @@ def test_two_can_die_and_ranks_can_move(tmp_path, clean):
     assert job.notes(1)["lost_hosts"] == ["host-0", "host-2"]
 
 
+@pytest.mark.slow
 def test_deaths_in_a_snapshot_and_a_recovery_and_a_hang(tmp_path, clean):
     faults = {"0,1": "die_in_snapshot@8", "1,1": "die_in_recovery", "2,3": "stop@12"}
     job = run_job(tmp_path, 4, "", {"hang_timeout": 10}, steps=FEW_STEPS, faults=faults)
@@ -68,6 +70,7 @@ def test_deaths_in_a_snapshot_and_a_recovery_and_a_hang(tmp_path, clean):
     assert "Rank 3 (host-3) hung" in job.output
 
 
+@pytest.mark.slow
 def test_with_too_many_lost_survivors_keep_their_shards(tmp_path, clean):
     settings = {"manager": {"patch_every": 4}, "waits": [1, 8, 28]}
     job = run_job(tmp_path, 4, "1,2@11 all@30", steps=STEPS, **settings)
@@ -94,6 +97,7 @@ def test_with_too_many_lost_survivors_keep_their_shards(tmp_path, clean):
     assert notes["loss"] < 1.25 * clean.notes()["loss"]
 
 
+@pytest.mark.slow
 def test_shrinking_and_growing_again_keep_every_bit(tmp_path, clean):
     job = run_job(tmp_path, 4, "1@6", {"mode": "shrink"}, steps=9)
     notes = job.notes(1, 2)
@@ -108,6 +112,7 @@ def test_shrinking_and_growing_again_keep_every_bit(tmp_path, clean):
     assert_same_bits(job.state("restored-0"), shrunk)
 
 
+@pytest.mark.slow
 def test_hosts_with_several_processes_and_devices(tmp_path):
     hosts = {"0": ["a", "a", "b"], "1": ["c", "b", "c"]}  # Host a does not come back.
     job = run_job(tmp_path, 3, "0@5", steps=6, devices=2, hosts=hosts, dumps=[5])

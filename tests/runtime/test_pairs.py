@@ -14,12 +14,12 @@ from perturbax.launch.supervisor import Supervisor
     "script",
     [
         "mistakes",
-        "policies",
+        pytest.param("policies", marks=pytest.mark.slow),
         "metrics_and_asking",
         "notice_with_a_handler_and_two_managers",
         "a_data_worker_dies_of_the_notice",
         "a_chain_goes_on",
-        "automatic_intervals",
+        pytest.param("automatic_intervals", marks=pytest.mark.slow),
     ],
 )
 def test_a_script(tmp_path, script):

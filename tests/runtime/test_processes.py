@@ -41,6 +41,7 @@ def test_each_process_writes_its_own_shards_and_any_mesh_reads_them(tmp_path):
     assert_same_bits(alone["opt"][0].nu["w"], restored["opt.0.nu.w"])
 
 
+@pytest.mark.slow
 def test_a_stalled_rank_is_named_within_the_timeout(tmp_path):
     settings = {"manager": {"timeout": 15}, "faults": {"0,1": "stall@3"}}
     job = run_job(

@@ -6,6 +6,8 @@ import jax
 import pytest
 from simulated_job import Cost, Simulation
 
+pytestmark = pytest.mark.slow
+
 SIZES = 64, 512, 4096
 TRACED = 64, 4096  # Tracing is slow, so memory is compared between the ends of the range.
 PHASES = "patch", "snapshot", "clean-up", "survivor", "replacement", "full"
