@@ -1,6 +1,6 @@
 """Make failures in JAX training cheap."""
 
-from perturbax import bounds, checkpoint, codes, faults, layout
+from perturbax import bounds, checkpoint, codes, faults, layout, runtime
 from perturbax.errors import (
     DamageError,
     DamageWarning,
@@ -13,6 +13,9 @@ from perturbax.errors import (
 )
 from perturbax.launch import initialize
 from perturbax.runtime import Checkpointer, Manager, PerHost, Report, Save, history, load
+
+# Programs may import it from there too. `runtime` lies below `launch`, so it cannot do this itself.
+runtime.__dict__["initialize"] = initialize
 
 __all__ = [
     "Checkpointer",
