@@ -21,6 +21,7 @@ def save(folder, steps, *, offset=0, start=None, restore=True, **options):
             writer.restore(small(0), step=start)
         for step in steps:
             writer.save(step, small(step + offset), extra=step)
+            writer.wait()  # Or else a patch behind a slow full checkpoint goes on the older chain.
 
 
 def load(folder, *, exact=False, step=None, **options):
