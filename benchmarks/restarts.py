@@ -136,7 +136,7 @@ def compare_bits(folder, size, kills):
         for _ in range(kills):
             job.await_steps(rng.integers(1, 4))
             time.sleep(rng.uniform(0, 0.3))
-            job.kill(rng.choice([CHILD, HOST]), rng.integers(size))
+            job.kill(rng.choice([CHILD, HOST]), int(rng.integers(size)))
         job.await_steps(10)
     found = {(step, digest) for _, step, _, digest in job.steps() if digest != "-"}
     last = max(found)[0]
