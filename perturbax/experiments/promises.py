@@ -50,11 +50,12 @@ class Promises:
         """No run of crashes and no rollback takes away the last checkpoint that fell due.
 
         Only `KEEP` more of them do, whose commits the job may have died too soon to report.
+        One that makes up for an interrupted checkpoint lies later in the same interval.
         """
         if self.last_due is None or self.last_due in steps:
             return
-        later = (step for step in steps if step > self.last_due or self.has_rolled_back)
-        if sum(step % FULL_EVERY == 0 for step in later) < KEEP:
+        intervals, own = {step // FULL_EVERY for step in steps}, self.last_due // FULL_EVERY
+        if sum(each > own or self.has_rolled_back for each in intervals) < KEEP:
             raise SoakError(f"Lost commit: the full checkpoint of step {self.last_due} is gone")
 
     def _note_save(self, event: Event) -> None:

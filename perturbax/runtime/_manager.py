@@ -308,8 +308,8 @@ class Manager:
             decision.reached,
             last_full=tail.full_step if tail else None,
             is_changed=bool(report.cast or report.missing or report.unused),
+            is_hidden=bool(tail and tail.is_hidden),
         )
-        self._schedule.owes_full |= bool(tail and tail.is_hidden)
         if self._pacer:
             self._pacer.restart(max(decision.stamp.time - tail.full_time, 0) if tail else 0.0)
 

@@ -34,6 +34,7 @@ class Schedule:
     may_patch: bool = False  # Whether the first save may go on with the chain that was restored.
     is_changed: bool = False  # Whether what was restored is not what was saved.
     owes_full: bool = False  # Whether one that fell due before the restart was never finished.
+    is_hidden: bool = False  # Whether the newest was committed, but never shown to plain Orbax.
     called: frozenset[str] = frozenset()  # What is due by the clock, until it is saved.
 
     def restart(
@@ -43,12 +44,13 @@ class Schedule:
         *,
         last_full: int | None = None,
         is_changed: bool = False,
+        is_hidden: bool = False,
     ) -> None:
         """`last_full` is the newest full checkpoint's step, if there is a chain to go on with."""
         self.restored, self.reached, self.last = restored, reached, None
         self.may_patch, self.is_changed = last_full is not None, is_changed
         self.owes_full = self.may_patch and _passes(self.settings.full_every, last_full, reached)
-        self.called = frozenset()
+        self.is_hidden, self.called = is_hidden, frozenset()
 
     def due(self, step: int, *, force: bool = False, ending: bool = False) -> Due:
         """A level is due when `step` reaches or passes a multiple of its interval, or is `called`.
@@ -66,9 +68,10 @@ class Schedule:
         }
         goes_on = last is None and self.may_patch and before is not None and step > before
         is_break = force or ending or (not goes_on if last is None else step < last)
-        is_owed = self.owes_full and last is not None and step > last
-        counts = force or is_owed or "full" in levels
-        full = is_break or counts
+        is_later = last is not None and step > last
+        counts = force or (self.owes_full and is_later) or "full" in levels
+        # A clean-up shows the hidden one. That has counted already, so this one must not.
+        full = is_break or counts or (self.is_hidden and is_later)
         patch = not full and (goes_on or "patch" in levels)
         snapshot = self.settings.local_dir is not None
         snapshot &= is_break or goes_on or "snapshot" in levels
@@ -89,6 +92,7 @@ class Schedule:
     def saved(self, step: int, *, in_full: bool) -> None:
         self.last = self.reached = step
         self.owes_full &= not in_full
+        self.is_hidden &= not in_full
         self.called = frozenset()
 
 

@@ -70,7 +70,10 @@ def test_an_abandoned_state_a_lost_checkpoint_and_a_fresh_reader_are_seen():
         promises.note(found | {"restored": 24})
     with pytest.raises(SoakError, match="step 12 is gone"):
         promises.check_kept([0, 13, 14, 24])
+    with pytest.raises(SoakError, match="step 12 is gone"):
+        promises.check_kept([24, 26])
     promises.check_kept([24, 36])
+    promises.check_kept([26, 36])  # A crash cut step 24 short, and 26 made up for it.
     promises.note(found | {"read": 12})
     with pytest.raises(SoakError, match="told that it is fresh"):
         promises.note(found | {"read": 0, "source": "fresh"})

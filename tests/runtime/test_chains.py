@@ -231,7 +231,7 @@ def test_a_restart_makes_up_for_a_checkpoint_that_orbax_was_never_shown(tmp_path
         save(tmp_path, [10], **EVERY_STEP)
     assert full_steps(tmp_path) == [9]
     save(tmp_path, [11, 12], **EVERY_STEP)
-    assert full_steps(tmp_path) == [10, 12]
+    assert full_steps(tmp_path) == [9, 10, 12]  # A restart's checkpoint pushes out none.
 
 
 def test_a_commit_at_any_moment_leaves_each_patch_on_its_own_chain(tmp_path, hold, monkeypatch):

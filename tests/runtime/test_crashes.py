@@ -13,6 +13,7 @@ from disks import (
     read_tree,
     write_tree,
 )
+from runs import full_steps
 from states import assert_same_bits, small
 
 import perturbax as px
@@ -49,6 +50,33 @@ def test_the_last_commit_loads_whenever_the_writer_dies(tmp_path):
         assert_same_bits(state, small(value))
         seen.append(value)
     assert seen == sorted(seen) and set(seen) == {0, *done}
+
+
+def test_a_restart_pushes_out_no_checkpoint_wherever_the_last_one_was_cut_short(tmp_path):
+    options, images = OPTIONS | {"keep": 2}, []
+
+    def note():
+        if (image := read_tree(tmp_path)) not in images[-1:]:
+            images.append(image)
+
+    with px.Manager(tmp_path, **options) as manager:
+        for step in 4, 8, 11:
+            manager.save(step, small(step))
+            manager.wait()
+        with before_each_change(note):
+            manager.save(12, small(12))
+            manager.wait()
+    found = set()
+    for files in images:
+        write_tree(tmp_path, files)
+        with px.Manager(tmp_path, **options) as manager:
+            _, report = manager.restore(small(0))
+            for step in range(report.step + 1, 16):
+                manager.save(step, small(step))
+                manager.wait()
+        found.add(tuple(step for step in full_steps(tmp_path) if step > 4))
+    # Step 14 is saved only so that its clean-up shows step 12 to plain Orbax.
+    assert found == {(8, 12), (8, 12, 14)}
 
 
 def test_a_job_that_always_dies_in_its_first_save_fills_no_disk(tmp_path, monkeypatch):
