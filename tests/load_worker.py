@@ -19,6 +19,7 @@ def main(folder):
     px.initialize()
     loading(folder / "run", jax.process_index())
     a_changed_state_from_snapshots(folder, jax.process_index())
+    a_mixture_never_comes_back_as_exact(folder, jax.process_index())
 
 
 def loading(run, rank):
@@ -78,3 +79,25 @@ def a_changed_state_from_snapshots(folder, rank):
             assert_same_bits(own(state), own(changed(expected)))
             # The snapshots still hold the state as it was saved.
             assert_same_bits(own(manager.restore(at(0))[0]["w"]), own(put(expected, "x")))
+
+
+def a_mixture_never_comes_back_as_exact(folder, rank):
+    def at(step):
+        return {"w": put(normal(step, 8, 256), "x")}
+
+    run, local = folder / "mixed", folder / f"local-mixed-{rank}"
+    options = {"full_every": 100, "policy": px.checkpoint.delta(2), "local_dir": local}
+    with px.Manager(run, patch_every=50, tolerate=0, **options) as manager:
+        manager.save(1, at(1))
+        manager.save(45, at(45))
+    if rank == 1:
+        shutil.rmtree(local)
+    meet()
+    for _ in range(2):  # Each job ends before its first save.
+        with px.Manager(run, patch_every=1, **options) as manager:
+            _, report = manager.restore(at(0))
+            assert (report.step, report.source, report.exact) == (45, "partial", False)
+    with px.Manager(run, patch_every=1, **options) as manager:
+        state, report = manager.restore(at(0), exact=True)
+        assert report.step == 1
+        assert_same_bits(own(state), own(at(1)))

@@ -6,7 +6,6 @@ import secrets
 from collections.abc import Callable
 
 import jax
-import msgspec
 
 from perturbax.durable import Origin
 from perturbax.errors import InputError, StorageError
@@ -50,7 +49,7 @@ def restore(
     state, tail = template, None
     if not is_fresh:
         tail = decision.tail if filling.match.is_whole else None
-        is_needed = peers.size > 1 if decision.ticket else tail is not None
+        is_needed = peers.size > 1 and decision.exact if decision.ticket else tail is not None
         state = filling.build(peers, keep_pieces=is_needed)
         report = filling.explain(report)
     if (job.snapshots or tail) and (leaves := describe(state)) != layout.leaves:
@@ -87,8 +86,8 @@ def _protect(
     """Go on with snapshots from a recovery. Returns why not, if a host has no room for them.
 
     A state that now has one copy too few is snapshotted again, in the background. The shards that
-    were read serve as its capture. One that was cast, filled in or cut down is not what was saved,
-    and must not replace that.
+    were read serve as its capture. One that was cast, filled in, cut down or mixed from two steps
+    is not what was saved, and must not pass for that.
     """
     level, ticket, peers = job.snapshots, decision.ticket, job.peers
     assert level is not None
@@ -104,14 +103,14 @@ def _protect(
         ticket
         and level.tolerate
         and not lack
+        and decision.exact
         and filling.match.is_whole
         and (ticket.servers.absent or ticket.rule != placement.rule)
     ):
-        stamp = msgspec.structs.replace(decision.stamp, ever_approximate=decision.is_tainted)
         generation = Generation(*ticket.generation[:2], ticket.retake, tag)
         own = decision.extras_of(range(peers.rank, decision.num_ranks, peers.size))
         extras = (own[0], None) if decision.num_ranks == peers.size else ("null", own)
-        capture = Capture(layout.schema, filling.pieces, stamp, *extras)
+        capture = Capture(layout.schema, filling.pieces, decision.stamp, *extras)
         level.take(capture, generation, ticket.durable)
     return lack
 
