@@ -89,7 +89,9 @@ def refusals(folder, rank):
         bad = flip(at(2)["pair"], jax.local_devices(2)[1].id)
         with pytest.raises(px.ReplicaError, match=r"state\['pair'\] has no majority .* host-2"):
             manager.save(2, at(2) | {"pair": bad})
-    with px.Manager(folder / "b", full_every=1) as manager, pytest.MonkeyPatch.context() as patch:
+    # With a policy on the devices, the odd rank needs the good copy even of what it does not write.
+    options = {"full_every": 1, "policy": delta(8, offload=False), "patch_every": 1}
+    with px.Manager(folder / "b", **options) as manager, pytest.MonkeyPatch.context() as patch:
 
         def refuse(*_):
             raise px.PeerError("The connection was refused.")
