@@ -6,6 +6,8 @@ training step.
 
 import collections
 import contextlib
+import uuid
+import weakref
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
@@ -21,6 +23,7 @@ from perturbax.errors import PeerError
 _MOST_BYTES, _MOST_REQUESTS = 4 * LARGEST_REPLY, 64  # On their way at a time.
 _MOST_CONNECTIONS = 128
 _GREETING, _GREETING_SECONDS = "greeting", 10.0
+_NEVER = 2**30  # Milliseconds. With -1, ZeroMQ may drop replies that have already arrived.
 _BREAKS = zmq.EVENT_DISCONNECTED | zmq.EVENT_CONNECT_RETRIED | zmq.EVENT_HANDSHAKE_FAILED_AUTH
 
 
@@ -101,13 +104,11 @@ class Link:
 
     def hang_up(self) -> None:
         """Close the connections that this rank made. They are made again when needed."""
-        while self._connections:
-            self._connections.popitem()[1].close()
+        _close_all(self._connections)
 
     def close(self) -> None:
-        self.hang_up()
         if self._context:
-            self._context.term()
+            self._end_context()
         if self._listener:
             self._listener.close()
         self._context = self._listener = None
@@ -131,10 +132,24 @@ class Link:
             endpoint = self._peers.get(f"endpoint/{rank}")
             if endpoint is None:
                 raise PeerError(f"The coordinator does not know where rank {rank} listens.")
-            self._context = self._context or zmq.Context()
+            if self._context is None:
+                self._context = zmq.Context()
+                # Collected together with its sockets, a context would wait for them for good.
+                self._end_context = weakref.finalize(self, _end, self._context, self._connections)
+                self._end_context.atexit = False  # A background thread may still be using them.
             secret = self._members.secret
             self._connections[rank] = _Connection(self._context, rank, endpoint.decode(), secret)
         return self._connections[rank]
+
+
+def _close_all(connections: "dict[int, _Connection]") -> None:
+    while connections:
+        connections.popitem()[1].close()
+
+
+def _end(context: zmq.Context, connections: "dict[int, _Connection]") -> None:
+    _close_all(connections)
+    context.term()
 
 
 class _Connection:
@@ -146,7 +161,9 @@ class _Connection:
         socket.linger, socket.maxmsgsize, socket.ipv6 = 0, LARGEST_REPLY, "[" in endpoint
         socket.plain_username, socket.plain_password = USER, secret.encode()
         socket.tcp_keepalive = 1  # Between snapshots it may be idle for long.
-        self._breaks = socket.get_monitor_socket(_BREAKS)
+        # Each try to connect again adds an event, and a full queue of those blocks ZeroMQ's thread.
+        socket.reconnect_ivl = _NEVER
+        self._breaks = socket.get_monitor_socket(_BREAKS, f"inproc://{uuid.uuid4()}")
         socket.connect(endpoint)
 
     def ask(self, request: Request) -> None:

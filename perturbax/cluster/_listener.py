@@ -44,6 +44,7 @@ class Listener:
 
     def __init__(self, address: str, secret: str, offers: Mapping[str, Offer]) -> None:
         self._secret, self._offers = secret.encode(), offers
+        self._reply = np.empty(LARGEST_REPLY, np.uint8)
         self._context = zmq.Context()
         self._context.linger = 0
         doorman, server = self._context.socket(zmq.REP), self._context.socket(zmq.ROUTER)
@@ -76,7 +77,9 @@ class Listener:
                         doorman.send_multipart(self._admit(doorman.recv_multipart()))
                     if server in ready:
                         client, *frames = server.recv_multipart()
-                        server.send_multipart([client, *self._answer(frames)], copy=False)
+                        # Not `copy=False`: all such sends of a process share one socket, which
+                        # pyzmq sets up without a lock. Two listeners could hang there for good.
+                        server.send_multipart([client, *self._answer(frames)])
             except zmq.ContextTerminated:
                 return
 
@@ -94,7 +97,7 @@ class Listener:
         if offer is None or request.offset + request.size > offer.size:
             return b"it has no such bytes", b""
         try:
-            offer.read(request.offset, out := np.empty(request.size, np.uint8))
+            offer.read(request.offset, out := self._reply[: request.size])
         except Exception as error:  # The one who asked reports it, and this thread goes on.
             return str(error).encode(errors="replace") or b"it failed", b""
         return b"", out.data

@@ -1,12 +1,15 @@
 """The listener serves the job's ranks and nobody else, and no client or server can hang another."""
 
 import dataclasses
+import gc
 import socket
 import threading
+import weakref
 
 import numpy as np
 import pytest
 import zmq
+import zmq.utils.garbage
 from threaded_job import make_members, on_all
 
 import perturbax as px
@@ -121,6 +124,38 @@ def test_a_peer_that_dies_halfway_is_noticed_at_once(pair):
         with pytest.raises(px.PeerError, match="rank 1 .*refused or lost"):
             pair.fetch("dying")
         closing.join()
+
+
+def test_the_port_of_a_dead_peer_is_left_alone(pair):
+    """ZeroMQ would try it several times a second, and block for good after two thousand tries."""
+    address = "127.0.0.1", int(pair.endpoint.rpartition(":")[2])
+    pair.links[1].close()
+    with socket.create_server(address) as successor, pytest.raises(TimeoutError):
+        successor.settimeout(1)
+        successor.accept()[0].close()
+    with pytest.raises(px.PeerError, match="rank 1 .*refused or lost"):
+        pair.fetch()
+
+
+def test_listeners_of_one_process_share_no_socket(pair, monkeypatch):
+    """Two that begin to lend buffers to ZeroMQ at the same moment can block each other for good."""
+    lender = zmq.utils.garbage.gc
+    lent, store = [], lender.store
+    monkeypatch.setattr(lender, "store", lambda *args: lent.append(1) or store(*args))
+    pair.assert_still_serves()
+    assert not lent
+
+
+def test_a_link_that_is_dropped_without_closing_can_be_collected(pair):
+    link = Link(pair.members[0])
+    np.testing.assert_array_equal(pair.fetch(link=link), DATA)
+    link.circle, dropped = link, weakref.ref(link)
+    del link
+    collecting = threading.Thread(target=gc.collect, daemon=True)
+    collecting.start()
+    collecting.join(60)
+    assert not collecting.is_alive() and dropped() is None
+    pair.assert_still_serves()
 
 
 def test_hosts_that_cannot_reach_each_other_are_told_how_to_mend_it(monkeypatch):
