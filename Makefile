@@ -8,7 +8,7 @@ COMPILERS ?= 0.10.2
 
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
-PYTEST := $(BIN)/python -m pytest -q -n 2 --dist loadfile
+PYTEST := $(BIN)/python -m pytest -q -n 2 --dist loadfile --max-worker-restart 0
 # The doctests, and the tests that start no job and compile little.
 EVERYDAY := perturbax $(addprefix tests/,bounds cluster formats layout snapshots) \
 	$(patsubst %,tests/runtime/test_%.py,absurd any_state capture chains checkpointer damage \

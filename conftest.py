@@ -17,6 +17,8 @@ hypothesis.settings.register_profile(
 )
 hypothesis.settings.load_profile("seeded")
 
+pytest_plugins = ["time_limit"]
+
 QUICK = "cli", "cluster", "durable", "faults", "formats", "layout", "runtime", "snapshots", "tests"
 
 # The search for doctests imports every module; these must be imported only by their own tests.
