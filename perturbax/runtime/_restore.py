@@ -49,8 +49,9 @@ def restore(
     state, tail = template, None
     if not is_fresh:
         tail = decision.tail if filling.match.is_whole else None
-        is_needed = peers.size > 1 and decision.exact if decision.ticket else tail is not None
-        state = filling.build(peers, keep_pieces=is_needed)
+        may_snapshot_again = decision.ticket is not None and peers.size > 1 and decision.exact
+        may_extend_chain = decision.ticket is None and tail is not None
+        state = filling.build(peers, keep_pieces=may_snapshot_again or may_extend_chain)
         report = filling.explain(report)
     if (job.snapshots or tail) and (leaves := describe(state)) != layout.leaves:
         # Scalars come back as they were saved.
