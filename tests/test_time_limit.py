@@ -21,7 +21,9 @@ def test_that_fails(stuck_at_the_end):
 
 def test_a_fixture_that_hangs_after_a_failure_ends_the_run(tmp_path):
     (tmp_path / "test_hanging.py").write_text(HANGING)
-    plugins = "-p time_limit -p xdist.plugin -o time_limit=3 -n 1 --dist loadfile --max-worker-restart 0"
+    plugins = (
+        "-p time_limit -p xdist.plugin -o time_limit=3 -n 1 --dist loadfile --max-worker-restart 0"
+    )
     ended = subprocess.run(
         [sys.executable, "-m", "pytest", *plugins.split()],
         cwd=tmp_path,

@@ -137,8 +137,11 @@ class Link:
                 # Collected together with its sockets, a context would wait for them for good.
                 self._end_context = weakref.finalize(self, _end, self._context, self._connections)
                 self._end_context.atexit = False  # A background thread may still be using them.
-            secret = self._members.secret
-            self._connections[rank] = _Connection(self._context, rank, endpoint.decode(), secret)
+            address, secret = endpoint.decode(), self._members.secret
+            try:
+                self._connections[rank] = _Connection(self._context, rank, address, secret)
+            except zmq.ZMQError as error:
+                raise PeerError(f"Cannot connect to rank {rank} at {address}: {error}.") from error
         return self._connections[rank]
 
 
@@ -149,7 +152,7 @@ def _close_all(connections: "dict[int, _Connection]") -> None:
 
 def _end(context: zmq.Context, connections: "dict[int, _Connection]") -> None:
     _close_all(connections)
-    context.term()
+    context.destroy(linger=0)  # With the sockets of a connection that was only half made.
 
 
 class _Connection:

@@ -47,11 +47,11 @@ class Listener:
         self._reply = np.empty(LARGEST_REPLY, np.uint8)
         self._context = zmq.Context()
         self._context.linger = 0
-        doorman, server = self._context.socket(zmq.REP), self._context.socket(zmq.ROUTER)
-        doorman.bind(_DOORMAN)
-        server.plain_server, server.zap_domain = True, USER
-        server.maxmsgsize, server.ipv6 = _LARGEST_REQUEST, ":" in address
         try:
+            doorman, server = self._context.socket(zmq.REP), self._context.socket(zmq.ROUTER)
+            doorman.bind(_DOORMAN)
+            server.plain_server, server.zap_domain = True, USER
+            server.maxmsgsize, server.ipv6 = _LARGEST_REQUEST, ":" in address
             server.bind(f"tcp://[{address}]:*" if ":" in address else f"tcp://{address}:*")
         except zmq.ZMQError as error:
             self._context.destroy()

@@ -1,6 +1,8 @@
 """The listener serves the job's ranks and nobody else, and no client or server can hang another."""
 
+import contextlib
 import dataclasses
+import errno
 import gc
 import socket
 import threading
@@ -114,11 +116,13 @@ def test_a_reply_of_the_wrong_size_is_not_taken(pair, monkeypatch, size):
 
 def test_a_peer_that_dies_halfway_is_noticed_at_once(pair):
     closing = threading.Thread(target=pair.links[1].close)
+    probe = pair.links[1]._listener._context.socket(zmq.PULL)
 
     def read(offset, out):
         if offset and closing.ident is None:
             closing.start()
-            closing.join(0.2)  # It cannot finish before this returns.
+            with probe, contextlib.suppress(zmq.ContextTerminated):
+                probe.recv()  # Returns only once the listener is being closed.
 
     with pair.links[1].offering({"dying": Offer(DATA.size, read)}):
         with pytest.raises(px.PeerError, match="rank 1 .*refused or lost"):
@@ -156,6 +160,20 @@ def test_a_link_that_is_dropped_without_closing_can_be_collected(pair):
     collecting.join(60)
     assert not collecting.is_alive() and dropped() is None
     pair.assert_still_serves()
+
+
+def test_a_link_closes_after_a_connection_was_only_half_made(pair, monkeypatch):
+    def no_descriptor(*_):
+        raise zmq.ZMQError(errno.EMFILE)
+
+    link = Link(pair.members[0])
+    monkeypatch.setattr(zmq.Socket, "get_monitor_socket", no_descriptor)
+    with pytest.raises(px.PeerError, match="rank 1 .*Too many open files") as holds_the_socket:
+        pair.fetch(link=link)
+    closing = threading.Thread(target=link.close, daemon=True)
+    closing.start()
+    closing.join(60)
+    assert not closing.is_alive(), holds_the_socket
 
 
 def test_hosts_that_cannot_reach_each_other_are_told_how_to_mend_it(monkeypatch):
