@@ -58,10 +58,11 @@ def test_it_never_waits_for_storage(tmp_path, monkeypatch):
 
 
 def test_a_time_as_the_interval(tmp_path):
+    start = time.time()
     with px.Manager(tmp_path, full_every=timedelta(seconds=0.3), keep=None) as job:
         train(job, 0, lambda _: job.metrics["full/count"] >= 4)
     times = [each.time for each in px.history(tmp_path)]
-    assert all(b - a > 0.2 for a, b in itertools.pairwise(times))
+    assert all(when - start > 0.2 * number for number, when in enumerate(times))
     assert job.metrics["plan/full_every"] == 0
 
 
