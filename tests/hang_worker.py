@@ -3,8 +3,10 @@
 import ctypes
 import datetime
 import faulthandler
+import gc
 import os
 import signal
+import threading
 import time
 
 import jax
@@ -37,9 +39,9 @@ def wait_for(text, folder):
         time.sleep(0.05)
 
 
-def start(folder, last):
+def start(folder, last, timeout=TIMEOUT):
     """A Manager that is past its first steps."""
-    manager = px.Manager(folder / "run", full_every=1000, hang_timeout=TIMEOUT)
+    manager = px.Manager(folder / "run", full_every=1000, hang_timeout=timeout)
     manager.restore(at(0))
     manager.save(1, at(1))
     manager.wait()
@@ -52,7 +54,7 @@ def a_collective(folder, rank):
     """Rank 2 gets no batch. Rank 0 waits for it in a collective, and rank 1 in the Manager."""
     _watchdog._FOR_SURVEY, _watchdog._LONGEST_TICK = 60.0, 2.0  # For a loaded machine.
     multihost_utils.sync_global_devices("a training step")
-    with start(folder, 4) as manager:
+    with start(folder, 4, 3 * TIMEOUT) as manager:
         if rank == 2:
             load_batch()
         manager.save(5, at(5))
@@ -118,6 +120,34 @@ def no_hang(folder, _):
     for manager in asking, compiling, closed:
         manager.close()
     assert found[1] == 0
+
+
+def leaving_a_fork(folder, _):
+    """The child leaves the `with` block while the parent has a write in flight."""
+    go = threading.Event()
+    try:
+        with px.Manager(folder / "run", full_every=1) as manager:
+            before_writes(PACK, go.wait)
+            manager.save(1, at(1))
+            if (child := os.fork()) == 0:
+                raise SystemExit
+            assert os.waitpid(child, 0)[1] == 0
+            go.set()
+    except SystemExit:
+        os._exit(0)
+
+
+def collected_by_the_watchdog(folder, _):
+    """The garbage collector may run on any thread, whatever lock that holds."""
+    gc.disable()
+    _watchdog._BACKSTOP = 1.0
+    manager = start(folder, 3)
+    manager.circle, stop = manager, manager._joined.lookout.watchdog._stop
+    wait = stop._cond.wait
+    del manager
+    stop._cond.wait = lambda seconds: (gc.collect(), wait(seconds))[1]
+    while not stop.is_set():
+        time.sleep(0.05)
 
 
 def running_ahead(folder, _):

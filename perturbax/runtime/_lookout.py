@@ -40,7 +40,7 @@ class Lookout:
     ) -> None:
         self.watchdog = watchdog
         self._peers, self._object_to, self._rescue = peers, object_to, rescue
-        self._turn, self._stop = threading.Lock(), threading.Event()
+        self._turn, self._stop = threading.RLock(), threading.Event()
         self._step, self._num_calls, self._last_joined = 0, 0, 0
         self._open: int | None = None
         self._error: PeerError | None = None

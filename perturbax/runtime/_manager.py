@@ -3,10 +3,11 @@
 import contextlib
 import functools
 import os
+import threading
 import time
 import warnings
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from datetime import timedelta
 from typing import Any, Self
 
@@ -28,7 +29,7 @@ from perturbax.runtime._metrics import Metrics
 from perturbax.runtime._observers import Progress, make_observers
 from perturbax.runtime._pacer import Pacer
 from perturbax.runtime._per_host import check_alike, list_per_host
-from perturbax.runtime._preemption import Notices
+from perturbax.runtime._preemption import Notices, postponing_handler
 from perturbax.runtime._report import Report
 from perturbax.runtime._restore import restore
 from perturbax.runtime._schedule import Due, Schedule
@@ -110,6 +111,8 @@ class Manager:
         self._advice = Advice(ranks_by_metrics=looks_at_metrics(settings.keep))
         self._asked: int | None = None  # The step of a `should_save` since the last `save`.
         self._should_stop = self._closed = False
+        self._pid = os.getpid()  # Of the process that used it last.
+        self._callers: set[int] = set()  # The threads that are inside a call.
 
     @property
     def should_stop(self) -> bool:
@@ -155,41 +158,47 @@ class Manager:
         if not (init is None or callable(init)):
             raise InputError("`init` is no function. Pass one that makes the first state.")
         check_not_traced(template)
-        self.wait()
-        start = time.perf_counter()
-        job, saver, lookout = self._join()
-        settings = job.settings
-        every = settings.patch_every if isinstance(settings.patch_every, int) else None
-        request = RestoreRequest(
-            step, exact, bool(settings.policy), every, *allowed, is_lossless=settings.is_lossless
-        )
-        arrays = Translator(job.peers.size).translate(template)
-        first = functools.cache(init or (lambda: template))
-        with lookout.quiet():
-            if list_per_host(arrays.leaves):
-                check_alike(job.peers, arrays.leaves)
-            saver.free_memory()
-            make = init and (lambda: to_arrays(first(), job.peers.size))
-            found = restore(job, request, arrays.tree, make)
-            saver.resign()
-        self._given = self._asked = None
-        state, report, damage = found.state, found.report, found.decision.damage
-        if report.source == "fresh":
-            state = first()
-        elif arrays.tree is not template:
-            state = from_arrays(template, state)
-        self._advice.restored(arrays, allow_cast=request.allow_cast)
-        self._restart(job, report, found.decision)
-        lookout.watchdog.restart(report.step)
-        seconds = time.perf_counter() - start
-        self._metrics.found(found.decision.last_steps)
-        self._metrics.restored(report, seconds, len(damage), aloud=job.peers.rank == 0)
-        if damage:
-            message = f"Restored step {report.step} in spite of damage: {'; '.join(damage)}."
-            warnings.warn(message, DamageWarning, stacklevel=2)
-        for caution in found.decision.cautions:
-            warnings.warn(caution, stacklevel=2)
-        return state, report
+        with self._calling("restore"):
+            self.wait()
+            start = time.perf_counter()
+            job, saver, lookout = self._join()
+            settings = job.settings
+            every = settings.patch_every if isinstance(settings.patch_every, int) else None
+            request = RestoreRequest(
+                step,
+                exact,
+                bool(settings.policy),
+                every,
+                *allowed,
+                is_lossless=settings.is_lossless,
+            )
+            arrays = Translator(job.peers.size).translate(template)
+            first = functools.cache(init or (lambda: template))
+            with lookout.quiet():
+                if list_per_host(arrays.leaves):
+                    check_alike(job.peers, arrays.leaves)
+                saver.free_memory()
+                make = init and (lambda: to_arrays(first(), job.peers.size))
+                found = restore(job, request, arrays.tree, make)
+                saver.resign()
+            self._given = self._asked = None
+            state, report, damage = found.state, found.report, found.decision.damage
+            if report.source == "fresh":
+                state = first()
+            elif arrays.tree is not template:
+                state = from_arrays(template, state)
+            self._advice.restored(arrays, allow_cast=request.allow_cast)
+            self._restart(job, report, found.decision)
+            lookout.watchdog.restart(report.step)
+            seconds = time.perf_counter() - start
+            self._metrics.found(found.decision.last_steps)
+            self._metrics.restored(report, seconds, len(damage), aloud=job.peers.rank == 0)
+            if damage:
+                message = f"Restored step {report.step} in spite of damage: {'; '.join(damage)}."
+                warnings.warn(message, DamageWarning, stacklevel=2)
+            for caution in found.decision.cautions:
+                warnings.warn(caution, stacklevel=2)
+            return state, report
 
     def should_save(self, step: int) -> bool:
         """Whether `save` has anything to do at `step`, so that a loop can skip building the state.
@@ -202,14 +211,15 @@ class Manager:
             step: The number of steps done, as for `save`.
         """
         step = whole_number("step", step, 0)
-        lookout = self._join().lookout
-        if is_new := step != self._asked and not (self._given and self._given.step == step):
-            self._asked = step
-        has_notice = self._notices.poll() if is_new else self._notices.has_heard()
-        is_due = has_notice | self._due(step).anything
-        if not is_due:
-            lookout.passed(step, is_final=False)
-        return is_due
+        with self._calling("should_save"):
+            lookout = self._join().lookout
+            if is_new := step != self._asked and not (self._given and self._given.step == step):
+                self._asked = step
+            has_notice = self._notices.poll() if is_new else self._notices.has_heard()
+            is_due = has_notice | self._due(step).anything
+            if not is_due:
+                lookout.passed(step, is_final=False)
+            return is_due
 
     def save(
         self,
@@ -244,49 +254,50 @@ class Manager:
             ReplicaError: On all ranks, as `on_replica_mismatch` says. Nothing is saved.
         """
         step = whole_number("step", step, 0)
-        job, saver, lookout = self._join()
-        if extra is None and self._restored and self._restored.step == step:
-            extra = self._restored.extra
-        given = Given(step, flat := jax.tree.flatten(state), extra, metrics, self._given)
-        asked, self._asked = self._asked == step, None  # Then the two calls count as one.
-        if stopping := self._notices.has_heard() if asked else self._notices.poll():
-            with lookout.quiet():
-                saver.drain()  # An earlier failure must not cost this step too.
-        ending = stopping and not job.durable.has_in_full(step)
-        due, reached = self._due(step, force=force, ending=ending), self._schedule.reached
-        if is_saving := due.anything:
-            due = self._save(due, state, flat, given)
-        elif metrics is not None and saver.has_saved_in_full(step):
-            given.measure()
-            with lookout.talking(step):
-                is_saving = saver.add_metrics(given.measured)
-        else:
-            lookout.passed(step)
-            given.extra()
-            if job.peers.size == 1 and saver.has_failed:
-                saver.wait()
-        self._schedule.saved(step, in_full=due.full)
-        self._given, self._restored = given, None
-        if due.rolls_back:
-            warnings.warn(self._schedule.describe_rollback(due, reached), stacklevel=2)
-        if stopping:
-            with lookout.quiet():
-                saver.drain(but_raise=job.durable)
-            self._notices.acted()
-            self._should_stop = True
-        for observer in self._observers:
-            folder = job.snapshots.taker.folder.path if job.snapshots else None
-            observer(Progress(step, folder, saver.settle))
-        if is_saving and saver.latest:
-            self._advice.saved(saver.latest)
-        if metrics is not None and job.peers.rank == 0 and not saver.has_saved_in_full(step):
-            self._advice.passed_over_metrics(step)
-        return is_saving
+        with self._calling("save"):
+            job, saver, lookout = self._join()
+            if extra is None and self._restored and self._restored.step == step:
+                extra = self._restored.extra
+            given = Given(step, flat := jax.tree.flatten(state), extra, metrics, self._given)
+            asked, self._asked = self._asked == step, None  # Then the two calls count as one.
+            if stopping := self._notices.has_heard() if asked else self._notices.poll():
+                with lookout.quiet():
+                    saver.drain()  # An earlier failure must not cost this step too.
+            ending = stopping and not job.durable.has_in_full(step)
+            due, reached = self._due(step, force=force, ending=ending), self._schedule.reached
+            if is_saving := due.anything:
+                due = self._save(due, state, flat, given)
+            elif metrics is not None and saver.has_saved_in_full(step):
+                given.measure()
+                with lookout.talking(step):
+                    is_saving = saver.add_metrics(given.measured)
+            else:
+                lookout.passed(step)
+                given.extra()
+                if job.peers.size == 1 and saver.has_failed:
+                    saver.wait()
+            self._schedule.saved(step, in_full=due.full)
+            self._given, self._restored = given, None
+            if due.rolls_back:
+                warnings.warn(self._schedule.describe_rollback(due, reached), stacklevel=2)
+            if stopping:
+                with lookout.quiet():
+                    saver.drain(but_raise=job.durable)
+                self._notices.acted()
+                self._should_stop = True
+            for observer in self._observers:
+                folder = job.snapshots.taker.folder.path if job.snapshots else None
+                observer(Progress(step, folder, saver.settle))
+            if is_saving and saver.latest:
+                self._advice.saved(saver.latest)
+            if metrics is not None and job.peers.rank == 0 and not saver.has_saved_in_full(step):
+                self._advice.passed_over_metrics(step)
+            return is_saving
 
     def wait(self) -> None:
         """Return once all that was saved is written, or raise the error that prevented it."""
         if self._joined:
-            with self._joined.lookout.quiet():
+            with postponing_handler(), self._joined.lookout.quiet():
                 self._joined.saver.wait()
 
     def close(self) -> None:
@@ -298,6 +309,20 @@ class Manager:
 
     def __exit__(self, kind: type | None, *_: object) -> None:
         self._close(is_failing=kind is not None)
+
+    @contextlib.contextmanager
+    def _calling(self, name: str) -> Iterator[None]:
+        if (caller := threading.get_ident()) in self._callers:
+            raise InputError(
+                f"`{name}` was called from within another call of this Manager, probably by a "
+                f"signal handler. Let the handler set a flag, and call `{name}` from the loop."
+            )
+        with postponing_handler():
+            try:
+                self._callers.add(caller)
+                yield
+            finally:
+                self._callers.discard(caller)
 
     def _restart(self, job: Job, report: Report, decision: Decision) -> None:
         """Schedule the saves that follow a recovery."""
@@ -347,19 +372,20 @@ class Manager:
     def _join(self) -> Joined:
         if self._closed:
             raise InputError("This Manager is closed. Use it inside its `with` block.")
+        self._pid = os.getpid()
         if self._joined is None:
             settings = self._schedule.settings
             self._joined = joined = Joined.of(settings, self._store, self._metrics)
             self._pacer = Pacer(joined.job, self._metrics) if settings.goes_by_clock else None
-            weakref.finalize(self, joined.lookout.watchdog.close)  # If it is dropped, not closed.
+            weakref.finalize(self, joined.lookout.watchdog.abandon)
         return self._joined
 
     def _close(self, *, is_failing: bool) -> None:
         joined, self._closed = self._joined, True
-        if joined is None:
+        if joined is None or os.getpid() != self._pid:  # A forked child lacks the threads.
             return
         job, saver, lookout = joined
-        with contextlib.closing(lookout.watchdog), lookout.watchdog.patient():
+        with postponing_handler(), contextlib.closing(lookout.watchdog), lookout.watchdog.patient():
             try:
                 last = self._notices, self._schedule, self._given
                 joined.leave(*last, has_stopped=self._should_stop, is_failing=is_failing)

@@ -4,6 +4,7 @@ A process has one handler for it. Alone, that is ours, from the first `save` unt
 closes. In a job of several processes it is JAX's, which tells every rank.
 """
 
+import contextlib
 import ctypes
 import os
 import signal
@@ -11,7 +12,7 @@ import threading
 import time
 import warnings
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any
 
@@ -33,6 +34,8 @@ class _Process:
         self.previous: Any = signal.SIG_DFL  # The handler that ours has replaced, and calls.
         self.jax_handler: Callable[[int], None] | None = None
         self.seen: Any = None  # What Python took for the handler when JAX's was noted.
+        self.is_in_manager = False  # Whether the main thread is inside a call of one.
+        self.postponed: tuple[Any, int, FrameType | None] | None = None  # A handler and its call.
         self._is_handling = self._watches_forks = False
 
     def handle(self, number: int, frame: FrameType | None) -> None:
@@ -44,13 +47,24 @@ class _Process:
                 self.jax_handler(number)
             else:
                 self.num_notices += 1
-            if callable(self.previous):
+            if callable(self.previous) and self.is_in_manager:
+                self.postponed = self.previous, number, frame
+            elif callable(self.previous):
                 self.previous(number, frame)
             elif not (self.listeners or self.jax_handler):  # A Manager was dropped, not closed.
                 signal.signal(number, self.previous)
                 signal.raise_signal(number)
         finally:
             self._is_handling = False
+
+    def run_postponed(self) -> None:
+        if self.postponed and not (self.is_in_manager or self._is_handling):
+            (handler, *arguments), self.postponed = self.postponed, None
+            self._is_handling = True
+            try:
+                handler(*arguments)
+            finally:
+                self._is_handling = False
 
     def watch_forks(self) -> None:
         """Let SIGTERM end a forked child, such as a data worker, even one that has just begun."""
@@ -69,6 +83,7 @@ class _Process:
             current = self.previous if current == self.handle else current
             signal.signal(signal.SIGTERM, current or signal.SIG_DFL)
             self.listeners, self.jax_handler = weakref.WeakSet(), None
+            self.is_in_manager, self.postponed = False, None
             unblock()
 
         os.register_at_fork(before=block, after_in_parent=unblock, after_in_child=in_child)
@@ -86,6 +101,21 @@ def note_jax_handler() -> None:
             _process.jax_handler = ctypes.PYFUNCTYPE(None, ctypes.c_int)(address)
             _process.seen = signal.getsignal(signal.SIGTERM)
         _process.watch_forks()
+
+
+@contextlib.contextmanager
+def postponing_handler() -> Iterator[None]:
+    """The script's own handler may call a Manager, so it runs only once this block is left."""
+    if not _on_main_thread():
+        yield
+        return
+    before = _process.is_in_manager
+    try:
+        _process.is_in_manager = True
+        yield
+    finally:
+        _process.is_in_manager = before
+        _process.run_postponed()
 
 
 class Notices:

@@ -18,6 +18,7 @@ from perturbax.runtime._backstop import STDERR, backstop
 from perturbax.runtime._settings import ManagerSettings
 from perturbax.runtime._whereabouts import Board, Position, describe_step, format_stacks, place_of
 
+_THREAD = "perturbax-watchdog"
 _FIRST_STEPS = 3  # Until so many are seen, the loop may be compiling: a second step often does too.
 _SLOW = 10  # That, and the Manager's own work, may take so many `hang_timeout`s, plus `timeout`.
 _MOST_QUEUED = 64  # Steps. JAX holds up a loop that is a few dozen programs ahead of its devices.
@@ -44,22 +45,20 @@ class Watchdog:
         self._tick = min(self._timeout / 8, _LONGEST_TICK)
         self._step, self._num_steps, self._depth = -1, 0, 0
         self._caught_up: tuple[int, float] | None = None  # At which of the steps, and when.
-        self._pace, self._for_queue = (
-            self._timeout,
-            0.0,
-        )  # Seconds for a step, and for the queue.
+        self._pace, self._for_queue = self._timeout, 0.0  # Seconds for a step, and for the queue.
         self._caller = threading.current_thread()
         self._last = self._deadline = self._armed = math.inf
         self._stop, self._fired, self._surveyed = (threading.Event() for _ in range(3))
         self._lock = threading.RLock()  # So that it either fires or is called off.
         self._alarm: int | None = None  # Another rank that has given up.
         self._survey: str | None = None
+        self._is_abandoned = False
         if settings.hang_timeout is None:
             self._stop.set()
             return
         self._renew()
         for work in [self._watch, self._talk][: members.peers.size]:
-            threading.Thread(target=work, name="perturbax-watchdog", daemon=True).start()
+            threading.Thread(target=work, name=_THREAD, daemon=True).start()
 
     def reached(self, step: int) -> None:
         """Note a sign of life from the loop."""
@@ -105,6 +104,12 @@ class Watchdog:
                 self._stop.set()
                 backstop.set(self, None)
 
+    def abandon(self) -> None:
+        """`close`, for a finalizer. That may run on a thread that holds the lock of `_stop`."""
+        self._is_abandoned = True
+        if threading.current_thread().name != _THREAD:
+            self.close()
+
     def _renew(self) -> None:
         """Once it has fired, this never returns: a loop that wakes up must start nothing new."""
         if self._stop.is_set() or os.getpid() != self._pid:
@@ -120,8 +125,10 @@ class Watchdog:
 
     def _watch(self) -> None:
         while not self._stop.wait(self._tick):
-            if self._caller is threading.main_thread() and not self._caller.is_alive():
-                self.close()  # The script is over, and Python is waiting for the last writes.
+            # Once the script is over, Python still waits for the last writes.
+            has_ended = self._caller is threading.main_thread() and not self._caller.is_alive()
+            if has_ended or self._is_abandoned:
+                self.close()
             with self._lock:
                 is_over = time.monotonic() > self._deadline or self._alarm is not None
                 if is_over and not self._stop.is_set():

@@ -23,6 +23,8 @@ SIZES = {
     "the_gil": 1,
     "the_first_step": 1,
     "no_hang": 1,
+    "leaving_a_fork": 1,
+    "collected_by_the_watchdog": 1,
     "running_ahead": 1,
 }
 
@@ -88,6 +90,17 @@ def test_a_checkpointer_whose_first_step_never_ends_is_ended_too(ended):
 def test_what_is_only_slow_is_no_hang(ended):
     statuses, log, _ = ended["no_hang"]
     assert statuses == [0] and "hangs" not in log and "Timeout" not in log, log
+
+
+def test_a_forked_child_does_not_wait_for_its_parents_writes(ended):
+    statuses, log, folder = ended["leaving_a_fork"]
+    assert statuses == [0], log
+    assert px.load(folder / "run")[1].step == 1
+
+
+def test_a_dropped_manager_may_be_collected_on_its_watchdogs_thread(ended):
+    statuses, log, _ = ended["collected_by_the_watchdog"]
+    assert statuses == [0], log
 
 
 def test_a_save_may_wait_for_queued_steps_but_not_as_long_for_one(ended):

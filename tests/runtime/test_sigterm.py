@@ -17,6 +17,7 @@ from runs import assert_loads, full_steps, load, manager, save
 from states import assert_same_bits, make_mesh, small, zoo
 
 import perturbax as px
+from perturbax.runtime._saver import Saver
 
 
 def notice():
@@ -54,6 +55,50 @@ def test_every_open_manager_stops_and_the_handler_comes_back(tmp_path, heard):
     with manager(tmp_path / "later") as later:
         later.save(1, small(1))
         assert not later.should_stop
+
+
+def interrupt_a_save(job, number, monkeypatch):
+    """Save step 2, with a signal while the Manager is capturing it."""
+    signals, capture = [number], Saver.save
+
+    def interrupted(*arguments):
+        if signals:
+            signal.raise_signal(signals.pop())
+        capture(*arguments)
+
+    monkeypatch.setattr(Saver, "save", interrupted)
+    job.save(2, small(2), force=True)
+
+
+def test_a_handler_that_saves_and_exits_may_come_in_the_middle_of_a_save(tmp_path, monkeypatch):
+    def handler(*_):
+        job.save(3, small(3), force=True)
+        job.wait()
+        sys.exit(75)
+
+    signal.signal(signal.SIGTERM, handler)
+    with pytest.raises(SystemExit, match="75"), manager(tmp_path) as job:
+        job.save(1, small(1))
+        interrupt_a_save(job, signal.SIGTERM, monkeypatch)
+    assert {2, 3} <= {*full_steps(tmp_path)}
+    assert_loads(tmp_path, 3)
+
+
+def test_another_handler_may_wait_there_but_not_save(tmp_path, monkeypatch, request):
+    def handler(*_):
+        job.wait()
+        waited_for.append(job.metrics["full/step"])
+        job.save(3, small(3), force=True)
+
+    waited_for, before = [], signal.signal(signal.SIGUSR1, handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGUSR1, before))
+    with manager(tmp_path) as job:
+        job.save(1, small(1))
+        with pytest.raises(px.InputError, match="within another call.*set a flag"):
+            interrupt_a_save(job, signal.SIGUSR1, monkeypatch)
+        job.save(4, small(4), force=True)
+    assert waited_for == [1]
+    assert_loads(tmp_path, 4)
 
 
 @pytest.mark.parametrize("chains", [False, True])
