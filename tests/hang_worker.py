@@ -123,12 +123,20 @@ def no_hang(folder, _):
 
 
 def leaving_a_fork(folder, _):
+    fork_and_leave(px.Manager(folder / "run", full_every=1), px.Manager.save)
+
+
+def leaving_a_fork_of_a_checkpointer(folder, _):
+    fork_and_leave(px.Checkpointer(folder / "run"), px.Checkpointer.save_async)
+
+
+def fork_and_leave(saver, save):
     """The child leaves the `with` block while the parent has a write in flight."""
     go = threading.Event()
     try:
-        with px.Manager(folder / "run", full_every=1) as manager:
+        with saver:
             before_writes(PACK, go.wait)
-            manager.save(1, at(1))
+            save(saver, 1, at(1))
             if (child := os.fork()) == 0:
                 raise SystemExit
             assert os.waitpid(child, 0)[1] == 0

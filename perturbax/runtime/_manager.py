@@ -380,9 +380,13 @@ class Manager:
             weakref.finalize(self, joined.lookout.watchdog.abandon)
         return self._joined
 
+    def _is_inherited(self) -> bool:
+        """Whether this is a forked child, which lacks the threads and must not wait for them."""
+        return os.getpid() != self._pid
+
     def _close(self, *, is_failing: bool) -> None:
         joined, self._closed = self._joined, True
-        if joined is None or os.getpid() != self._pid:  # A forked child lacks the threads.
+        if joined is None or self._is_inherited():
             return
         job, saver, lookout = joined
         with postponing_handler(), contextlib.closing(lookout.watchdog), lookout.watchdog.patient():

@@ -24,6 +24,7 @@ SIZES = {
     "the_first_step": 1,
     "no_hang": 1,
     "leaving_a_fork": 1,
+    "leaving_a_fork_of_a_checkpointer": 1,
     "collected_by_the_watchdog": 1,
     "running_ahead": 1,
 }
@@ -92,8 +93,9 @@ def test_what_is_only_slow_is_no_hang(ended):
     assert statuses == [0] and "hangs" not in log and "Timeout" not in log, log
 
 
-def test_a_forked_child_does_not_wait_for_its_parents_writes(ended):
-    statuses, log, folder = ended["leaving_a_fork"]
+@pytest.mark.parametrize("script", ["leaving_a_fork", "leaving_a_fork_of_a_checkpointer"])
+def test_a_forked_child_does_not_wait_for_its_parents_writes(ended, script):
+    statuses, log, folder = ended[script]
     assert statuses == [0], log
     assert px.load(folder / "run")[1].step == 1
 

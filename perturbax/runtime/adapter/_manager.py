@@ -53,6 +53,10 @@ class AdaptedManager(Manager):
     def store(self) -> Store:
         return self._store
 
+    @property
+    def is_inherited(self) -> bool:
+        return self._is_inherited()
+
     def resume(self, *, probe: bool, first_counts: bool) -> Ledger:
         """Go on from the newest step, as after a `restore` of it.
 

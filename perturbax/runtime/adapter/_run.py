@@ -102,6 +102,8 @@ class Run:
             self.manager.wait()
 
     def close(self, *, is_failing: bool) -> None:
+        if self.manager.is_inherited:
+            return
         with self._forgetting_failures():
             try:
                 self.manager.wait()
