@@ -21,9 +21,9 @@ from jax.flatten_util import ravel_pytree
 from jax.sharding import Mesh, NamedSharding
 
 import perturbax as px
-from perturbax.durable.stores import Folder
 from perturbax.experiments.results import size_on_disk
 from perturbax.models.transformer import Corpus, Decoder, Trainer
+from perturbax.storage import Folder
 
 STEP, EVALUATE_EVERY, NUM_HOSTS, BATCH, HELD_OUT = 0.2, 5, 3, 18, 66
 NOTHING, DALY, CONTINUOUS = "No checkpoints", "Orbax, Daly's interval", "Orbax, continuous"

@@ -8,7 +8,7 @@ import threading
 
 import pytest
 
-from perturbax.durable.stores import Folder
+from perturbax.storage import Folder
 
 _CHANGES = "fsync", "mkdir", "remove", "rename", "replace", "rmdir", "unlink"
 

@@ -11,9 +11,9 @@ from rich.console import Console
 from rich.filesize import decimal
 from rich.progress import MofNCompleteColumn, Progress, TimeElapsedColumn
 
-from perturbax.durable.stores import in_parallel, is_url, open_store
 from perturbax.errors import InputError, StorageError
 from perturbax.experiments.promises import SoakError
+from perturbax.storage import in_parallel, is_url, open_store
 
 app = typer.Typer()
 

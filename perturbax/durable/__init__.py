@@ -20,7 +20,7 @@ from perturbax.durable._stored import BadFileError, Fault
 from perturbax.durable._tail import Tail, find_tail
 from perturbax.durable._view import Outline
 from perturbax.durable._writer import Chain, Writer
-from perturbax.durable.stores import Store, is_url, open_store
+from perturbax.storage import Store, is_url, open_store
 
 __all__ = [
     "BadFileError",

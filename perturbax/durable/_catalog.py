@@ -13,9 +13,9 @@ from collections.abc import Sequence
 from msgspec import Struct, structs
 
 from perturbax.durable import _keys
-from perturbax.durable.stores import Store, in_parallel
 from perturbax.errors import DamageError, SupersededError
 from perturbax.formats import EPOCH, LARGEST_SEALED, Name, Record, Stamp, format1, seal, unseal
+from perturbax.storage import Store, in_parallel
 
 _LARGEST_INLINE = 2**18  # Bytes of extras in a record. More get a file of their own.
 _OURS = re.compile(rf"{_keys.COMMITS}({EPOCH})\.(writer|[^/]*\.(commit|pending|extras|rank\d+))")

@@ -9,9 +9,9 @@ from perturbax.durable import _keys, _places
 from perturbax.durable._catalog import Catalog, Listing
 from perturbax.durable._history import History, look
 from perturbax.durable._retention import Keep, choose_kept
-from perturbax.durable.stores import in_parallel
 from perturbax.errors import DamageError
 from perturbax.formats import Name, Record
+from perturbax.storage import in_parallel
 
 _log = logging.getLogger("perturbax")
 # An earlier writer that was only frozen may wake and write more. Its marker tells that from

@@ -10,8 +10,8 @@ from typing import BinaryIO
 from perturbax.durable import _keys
 from perturbax.durable._origin import Origin
 from perturbax.durable._plain import STEP_FOLDER, Plain
-from perturbax.durable.stores import open_store
 from perturbax.errors import InputError
+from perturbax.storage import open_store
 
 
 class Destination:

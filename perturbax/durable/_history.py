@@ -9,9 +9,9 @@ from typing import NamedTuple
 from perturbax.durable import _keys, _places
 from perturbax.durable._catalog import Catalog, Listing
 from perturbax.durable._plain import Plain, list_plain
-from perturbax.durable.stores import in_parallel
 from perturbax.errors import DamageError, StorageError
 from perturbax.formats import Name, Record
+from perturbax.storage import in_parallel
 
 _MOST_LOOKS, _PAUSE = 12, 0.01  # The pause doubles, so a stale listing gets 20 s to catch up.
 

@@ -13,9 +13,9 @@ from perturbax.durable._misplaced import check_not_misplaced
 from perturbax.durable._origin import Origin, find_origin
 from perturbax.durable._saves import Save, list_saves
 from perturbax.durable._stored import Stored
-from perturbax.durable.stores import in_parallel
 from perturbax.errors import DamageError, InputError, StorageError
 from perturbax.formats import Record
+from perturbax.storage import in_parallel
 
 
 @dataclasses.dataclass(frozen=True)

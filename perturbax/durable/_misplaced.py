@@ -5,8 +5,8 @@ import posixpath
 from perturbax.durable import _keys
 from perturbax.durable._catalog import Catalog
 from perturbax.durable._plain import TREE_METADATA, list_plain
-from perturbax.durable.stores import Store, in_parallel, open_store
 from perturbax.errors import InputError
+from perturbax.storage import Store, in_parallel, open_store
 
 _MOST_FOLDERS = 64
 

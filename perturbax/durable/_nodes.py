@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 from perturbax.durable import _keys
 from perturbax.durable._read import Route
 from perturbax.durable._stored import Stored
-from perturbax.durable.stores import Store
 from perturbax.formats import Keys, nest
+from perturbax.storage import Store
 
 _SEQUENCE = 1  # Orbax's kind of key for a position.
 _EMPTY = {"List": list, "Tuple": tuple, "Dict": dict}

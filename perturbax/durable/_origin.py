@@ -20,9 +20,9 @@ from perturbax.durable._plain import (
 )
 from perturbax.durable._read import Route
 from perturbax.durable._stored import Entry
-from perturbax.durable.stores import Store, open_store
 from perturbax.errors import DamageError, InputError
 from perturbax.formats import Name, Record, Stamp
+from perturbax.storage import Store, open_store
 
 EXPORT = "perturbax_export"  # In the label of an exported checkpoint: where it came from.
 

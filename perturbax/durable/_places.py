@@ -11,9 +11,9 @@ import json
 from collections.abc import Collection, Iterable
 
 from perturbax.durable import _keys
-from perturbax.durable.stores import Store, in_parallel
 from perturbax.errors import DamageError
 from perturbax.formats import Name, Record
+from perturbax.storage import Store, in_parallel
 
 FOREIGN = "foreign"
 

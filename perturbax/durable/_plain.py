@@ -6,8 +6,8 @@ from collections.abc import Collection
 from typing import Any, NamedTuple
 
 from perturbax.durable import _keys
-from perturbax.durable.stores import Store, in_parallel
 from perturbax.errors import DamageError
+from perturbax.storage import Store, in_parallel
 
 STEP_FOLDER = re.compile(r"(?:.+_)?([0-9]{1,18})")  # With Orbax's optional `step_prefix`.
 TREE_METADATA = "_METADATA"

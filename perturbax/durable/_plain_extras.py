@@ -10,8 +10,8 @@ from perturbax.durable import _keys
 from perturbax.durable._nodes import Node, holds_only_json, make_tree, parse_nodes
 from perturbax.durable._plain import METRICS, TREE_METADATA, Plain, read_object, trees, unreadable
 from perturbax.durable._read_plain import PlainReader
-from perturbax.durable.stores import Store, in_parallel
 from perturbax.errors import DamageError
+from perturbax.storage import Store, in_parallel
 
 # The file of the older API's JSON items, and those of all others.
 _JSON_FILE = re.compile(r"metadata|[^/]*\.json")

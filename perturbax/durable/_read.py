@@ -17,9 +17,9 @@ from perturbax.durable._read_full import read_boxes
 from perturbax.durable._read_patches import Batches
 from perturbax.durable._replay import Format1, Format2, Replayer
 from perturbax.durable._stored import Entry, Stored
-from perturbax.durable.stores import Store, in_parallel
 from perturbax.formats import FullIndex, Record, Wanted
 from perturbax.layout.boxes import Box, Pieces, assemble, box_shape
+from perturbax.storage import Store, in_parallel
 
 _NUM_THREADS = 4
 

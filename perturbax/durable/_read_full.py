@@ -9,10 +9,10 @@ import numpy as np
 
 from perturbax.durable import _chunks, _keys, _zarr
 from perturbax.durable._stored import Stored
-from perturbax.durable.stores import in_parallel
 from perturbax.errors import StorageError
 from perturbax.formats import FullIndex, StoredLeaf, Wanted, digest
 from perturbax.layout.boxes import Box, Pieces, allocate, as_bytes, box_shape, overlap
+from perturbax.storage import in_parallel
 
 
 class _Wanted(NamedTuple):

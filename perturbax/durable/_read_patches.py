@@ -10,8 +10,8 @@ import numpy as np
 from perturbax.durable._packing import Shard
 from perturbax.durable._replay import Loaded, Replayer
 from perturbax.durable._stored import Stored
-from perturbax.durable.stores import in_parallel
 from perturbax.errors import DamageError
+from perturbax.storage import in_parallel
 
 # A batch is this share of the values that it applies to. Two are in memory at a time.
 _BATCH_SHARE, _LEAST_BATCH = 0.15, 2**23

@@ -9,11 +9,11 @@ import tensorstore as ts
 from perturbax.durable import _zarr
 from perturbax.durable._nodes import Node, holds_only_json, parse_nodes
 from perturbax.durable._plain import TREE_METADATA, Plain, trees, unreadable
-from perturbax.durable.stores import Store
 from perturbax.formats import Schema, StoredLeaf, Wanted, pair_paths
 from perturbax.layout.boxes import Pieces
 from perturbax.layout.leaves import Leaf
 from perturbax.layout.words import is_key
+from perturbax.storage import Store
 
 
 class _Entry(NamedTuple):

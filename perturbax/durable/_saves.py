@@ -8,8 +8,8 @@ from perturbax.durable._history import History
 from perturbax.durable._origin import Origin
 from perturbax.durable._plain import Plain, read_notes
 from perturbax.durable._read_plain import PlainReader
-from perturbax.durable.stores import Store, in_parallel
 from perturbax.errors import DamageError
+from perturbax.storage import Store, in_parallel
 
 
 @dataclasses.dataclass(frozen=True)

@@ -9,7 +9,6 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 
 from perturbax.durable import _keys
-from perturbax.durable.stores import Store
 from perturbax.errors import DamageError
 from perturbax.formats import (
     LARGEST_SEALED,
@@ -24,6 +23,7 @@ from perturbax.formats import (
     header_size,
     unseal,
 )
+from perturbax.storage import Store
 
 _SMALL_FILE = 2**16  # A quick check reads a file of up to this size, and of others just the end.
 _LARGEST_HEADER = 2**10  # Of a patch.

@@ -8,9 +8,9 @@ from perturbax.durable import _places
 from perturbax.durable._history import History
 from perturbax.durable._patchers import Patcher
 from perturbax.durable._read import ChainReader, Route
-from perturbax.durable.stores import Store
 from perturbax.errors import DamageError
 from perturbax.formats import Record, Schema, StoredBlockMap, digest
+from perturbax.storage import Store
 
 # Only a full checkpoint clears away what earlier jobs left, so a run of crashes must lead to one.
 _MOST_WRITERS = 8

@@ -9,7 +9,6 @@ from concurrent.futures import Future, ThreadPoolExecutor
 
 from perturbax.durable import _chunks, _keys, _ocdbt, _places
 from perturbax.durable._view import Outline
-from perturbax.durable.stores import Store, in_parallel
 from perturbax.errors import StorageError
 from perturbax.formats import (
     Capture,
@@ -23,6 +22,7 @@ from perturbax.formats import (
     seal,
 )
 from perturbax.layout.boxes import as_bytes
+from perturbax.storage import Store, in_parallel
 
 
 @dataclasses.dataclass

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 import tensorstore as ts
 
-from perturbax.durable.stores import Store
 from perturbax.layout.boxes import Box
+from perturbax.storage import Store
 
 _CONTEXT = {"cache_pool#ocdbt": {"total_bytes_limit": 10**8}}  # For the keys, not the values.
 _TRANSIENT = "UNAVAILABLE", "ABORTED", "DEADLINE", "RESOURCE", "PERMISSION", "UNAUTH"

@@ -7,7 +7,7 @@ import shutil
 from perturbax.durable import _keys, _places
 from perturbax.durable._catalog import Catalog
 from perturbax.durable._history import read_history
-from perturbax.durable.stores import Store, in_parallel
+from perturbax.storage import Store, in_parallel
 
 _UNFINISHED = ".orbax-checkpoint-tmp"  # Neither Orbax nor we take such a folder for a step.
 

@@ -3,7 +3,7 @@
 from perturbax.durable import _keys
 from perturbax.durable._read import Route
 from perturbax.durable._stored import BadFileError, Fault, Stored
-from perturbax.durable.stores import Store, in_parallel
+from perturbax.storage import Store, in_parallel
 
 _MOST_READ = 2**30  # Of a larger part of a full checkpoint, only the sizes of files are checked.
 

@@ -16,13 +16,13 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from perturbax.durable import inspect_directory
-from perturbax.durable.stores import Store, in_parallel
 from perturbax.experiments import _soak_worker
 from perturbax.experiments._soak_job import Job
 from perturbax.experiments._soak_worker import FULL_EVERY, KEEP, PATCH_EVERY, STATE_BYTES, Life
 from perturbax.experiments.promises import Promises, SoakError
 from perturbax.experiments.results import size_on_disk
 from perturbax.launch.processes import Rank, forked, running
+from perturbax.storage import Store, in_parallel
 
 _METADATA = 2**13  # A generous size for what each rank adds to a checkpoint besides values.
 _READER = -1  # Its life's number.

@@ -8,7 +8,7 @@ import pytest
 import servers
 from buckets.proxy import Proxy
 
-from perturbax.durable.stores import _bucket, open_store
+from perturbax.storage import _bucket, open_store
 
 HERE, SERVERS = Path(__file__).parent, servers.running()
 

@@ -10,7 +10,7 @@ import runs
 
 import perturbax as px
 from perturbax.durable import open_store
-from perturbax.durable.stores import Bucket, Folder, in_parallel
+from perturbax.storage import Bucket, Folder, in_parallel
 
 PATCHES = {"policy": px.checkpoint.round_robin(1), "patch_every": 1}  # They lose nothing.
 save = functools.partial(runs.save, restore=False)  # A restore is many requests.

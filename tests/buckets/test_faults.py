@@ -13,7 +13,7 @@ from states import small
 
 import perturbax as px
 from perturbax.durable import inspect_directory, open_store
-from perturbax.durable.stores import _bucket
+from perturbax.storage import _bucket
 
 TRANSIENT = 429, 503, BEFORE, AFTER, MIDWAY
 
@@ -193,7 +193,7 @@ def test_the_number_of_requests(root, proxy):
 def test_a_listing_on_gcs_carries_the_default_credentials(store, proxy, gcs, monkeypatch):
     import google.auth
 
-    from perturbax.durable.stores import _gcs_listing
+    from perturbax.storage import _gcs_listing
 
     class Credentials:
         valid, token = False, None

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import perturbax as px
-from perturbax.durable.stores import open_store
+from perturbax.storage import open_store
 
 
 def test_ranges(store):

@@ -15,7 +15,7 @@ from typer.testing import CliRunner
 
 import perturbax as px
 from perturbax.cli._app import app
-from perturbax.durable.stores import Folder
+from perturbax.storage import Folder
 
 POLICY = px.checkpoint.delta(2)
 

@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from perturbax.durable.stores import Folder
+from perturbax.storage import Folder
 
 
 @pytest.fixture

@@ -15,7 +15,7 @@ from runs import EXACT_PATCHES, assert_loads, full_steps, manager, save
 from states import assert_same_bits, make_mesh, small
 
 import perturbax as px
-from perturbax.durable.stores import Folder
+from perturbax.storage import Folder
 
 orbax = ocp.checkpoint_managers
 rolling_back = lambda: pytest.warns(UserWarning, match="rolls the run back")  # noqa: E731

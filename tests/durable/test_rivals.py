@@ -12,7 +12,7 @@ from states import assert_same_bits, small
 
 import perturbax as px
 from perturbax.durable import _history, inspect_directory
-from perturbax.durable.stores import Folder
+from perturbax.storage import Folder
 
 
 @pytest.mark.parametrize("saved_before", [[], [10]])

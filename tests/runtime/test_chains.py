@@ -16,7 +16,7 @@ from states import assert_same_bits, make_mesh, normal, small
 import perturbax as px
 from perturbax.checkpoint import apply, delta, lossless, priority, round_robin
 from perturbax.durable import Writer, inspect_directory
-from perturbax.durable.stores import Folder
+from perturbax.storage import Folder
 
 EVERY_STEP = EXACT_PATCHES | {"patch_every": 1}
 

@@ -18,9 +18,9 @@ from states import assert_same_bits, assert_same_types, make_mesh, normal, put, 
 
 import perturbax as px
 from perturbax.durable import inspect_directory
-from perturbax.durable.stores import Folder
 from perturbax.launch.processes import forked
 from perturbax.launch.supervisor import Supervisor
+from perturbax.storage import Folder
 
 
 def trained(step, mesh=None):

@@ -109,7 +109,7 @@ class Simulation(contextlib.ExitStack):
 
         with contextlib.ExitStack() as stack:
             if not latency:
-                pools = "perturbax.durable.stores._store.ThreadPoolExecutor"
+                pools = "perturbax.storage._store.ThreadPoolExecutor"
                 stack.enter_context(mock.patch(pools, meter.pool))
             with life("save") as job:
                 self._save(job, store, meter, restore_chain if self._with_restore else None)

@@ -3,10 +3,10 @@
 import os
 import re
 
-from perturbax.durable.stores._bucket import Bucket
-from perturbax.durable.stores._folder import Folder
-from perturbax.durable.stores._store import Buffer, Store, in_parallel
 from perturbax.errors import InputError
+from perturbax.storage._bucket import Bucket
+from perturbax.storage._folder import Folder
+from perturbax.storage._store import Buffer, Store, in_parallel
 
 __all__ = ["Bucket", "Buffer", "Folder", "Store", "in_parallel", "is_url", "open_store"]
 

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 import tensorstore as ts
 
-from perturbax.durable.stores._store import Buffer
 from perturbax.errors import DamageError, InputError
+from perturbax.storage._store import Buffer
 
 # A request that is throttled, fails or is cut off is sent again, for about a minute in all.
 RETRIES = {"max_retries": 8, "initial_delay": "0.25s", "max_delay": "16s"}
@@ -98,7 +98,7 @@ class Bucket:
 
     @functools.cached_property
     def _gcs_lister(self) -> Any:
-        from perturbax.durable.stores._gcs_listing import GcsLister  # It is slow to import.
+        from perturbax.storage._gcs_listing import GcsLister  # It is slow to import.
 
         return GcsLister(self._bucket, RETRIES)
 

@@ -12,8 +12,8 @@ from typing import Any
 
 import numpy as np
 
-from perturbax.durable.stores._store import Buffer
 from perturbax.errors import DamageError
+from perturbax.storage._store import Buffer
 
 _ABSENT = FileNotFoundError, NotADirectoryError
 _TRIES = 8  # A clean-up in another thread or rank may prune a folder while it is still empty.
