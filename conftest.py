@@ -19,10 +19,11 @@ hypothesis.settings.load_profile("seeded")
 
 pytest_plugins = ["time_limit"]
 
-QUICK = "cli", "cluster", "durable", "faults", "formats", "layout", "runtime", "snapshots", "tests"
+QUICK = {"catalog", "checkpointer", "cli", "cluster", "faults", "formats", "health", "layout"}
+QUICK |= {"manager", "recovery", "snapshots", "tests"}
 
 # The search for doctests imports every module; these must be imported only by their own tests.
-collect_ignore = ["perturbax/models/nnx_transformer.py", "tests/runtime/worker.py"]
+collect_ignore = ["perturbax/models/nnx_transformer.py", "tests/manager/worker.py"]
 
 
 @pytest.fixture(autouse=True)

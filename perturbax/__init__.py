@@ -1,6 +1,7 @@
 """Make failures in JAX training cheap."""
 
-from perturbax import bounds, checkpoint, codes, faults, layout, runtime
+from perturbax import bounds, checkpoint, codes, faults, layout
+from perturbax.catalog import Save
 from perturbax.errors import (
     DamageError,
     DamageWarning,
@@ -12,10 +13,9 @@ from perturbax.errors import (
     SupersededError,
 )
 from perturbax.launch import initialize
-from perturbax.runtime import Checkpointer, Manager, PerHost, Report, Save, history, load
-
-# Programs may import it from there too. `runtime` lies below `launch`, so it cannot do this itself.
-runtime.__dict__["initialize"] = initialize
+from perturbax.manager import Manager
+from perturbax.recovery import Report, history, load
+from perturbax.state import PerHost
 
 __all__ = [
     "Checkpointer",

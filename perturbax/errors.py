@@ -1,5 +1,7 @@
 """The errors that perturbax raises."""
 
+# The exit status of a process that has saved its last step after SIGTERM: EX_TEMPFAIL.
+STOPPED_STATUS = 75
 # The exit status of a process that `hang_timeout` has ended. It means nothing to a shell, to
 # timeout(1) or to Slurm, and is neither a signal's nor one of sysexits.h.
 HANG_STATUS = 86

@@ -13,6 +13,8 @@ __all__ = ["Measured", "Pace", "PatchCosts", "choose_pace", "seconds", "show_tim
 # A restore replays at most so many patches. Reading and decoding them adds at most this share to
 # the time of the full checkpoint, which is taken to be read as fast as it was written.
 _MOST_PATCHES, _MOST_SHARE = 6, 0.45
+# Into how many equal parts patches may divide a given interval between full checkpoints.
+_PARTS = np.array([1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64])
 # A gain of less than this share of the wall time is not worth more work in the background.
 _NEGLIGIBLE = 5e-4
 _SHORTEST = 0.01  # Seconds between saves.
@@ -53,6 +55,7 @@ def choose_pace(
     rounding: float | None,
     with_snapshots: bool,
     max_overhead: float,
+    full_every: float | None = None,
     patch_every: float | None = None,
     snapshot_every: float | None = None,
 ) -> Pace:
@@ -60,16 +63,24 @@ def choose_pace(
 
     Args:
         rounding: As in `PatchCosts`; None without a policy.
-        patch_every: Seconds, if that interval is given; likewise `snapshot_every`.
+        full_every: Seconds, if that interval is given; likewise the other two.
     """
     m, job = measured, _as_job(measured)
     each = m.patch_share + _decoding(m) / max(m.full_write, 1e-9)
     most = min(_MOST_PATCHES, int(_MOST_SHARE / each)) if rounding is not None else 0
-    # A full checkpoint does not take the place of a patch, so a chain has one more than this.
-    lengths = np.arange(1, max(most, 2)) if patch_every else np.arange(max(most, 1))
-    every = _steps(m, patch_every, 64)[:, None, None]
-    patches, work = lengths[None, :, None], every * m.step
+    if full_every:
+        lengths = _PARTS if rounding is not None else np.ones(1)
+        lengths = np.array([max(full_every / patch_every, 1)]) if patch_every else lengths
+        patches = lengths[:, None, None] - 1
+        every = np.maximum(full_every / m.step / (patches + 1), 1)
+        job = dataclasses.replace(job, replay=_COMPILING + _decoding(m) * patches / 2)
+    else:
+        # A full checkpoint does not take the place of a patch, so a chain has one more than this.
+        lengths = np.arange(1, max(most, 2)) if patch_every else np.arange(max(most, 1))
+        every, patches = _steps(m, patch_every, 64)[:, None, None], lengths[None, :, None]
+    work = every * m.step
     fits = (patches + 1) * work >= m.full_write + patches * m.patch_write
+    fits |= bool(full_every) & (patches == 0)
     fits &= (patches == 0) | (work >= m.patch_write)
     rows = []
     for tolerate in [1] if snapshot_every else range(1 + with_snapshots):

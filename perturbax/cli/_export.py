@@ -7,7 +7,7 @@ import typer
 from rich.filesize import decimal
 
 from perturbax.cli._text import say, showing_warnings
-from perturbax.runtime import export as export_step
+from perturbax.recovery import export as export_step
 
 app = typer.Typer()
 

@@ -6,14 +6,13 @@ import json
 from collections.abc import Sequence
 from typing import Annotated, Any
 
-import msgspec
 import typer
 from rich.filesize import decimal
 
+from perturbax.catalog import DirectoryInfo, Save, inspect_directory
 from perturbax.cli._text import say, show_table
-from perturbax.durable import DirectoryInfo, Save, inspect_directory
 from perturbax.formats import StoredLeaf
-from perturbax.runtime import list_leaves
+from perturbax.recovery import list_leaves
 
 app = typer.Typer()
 
@@ -36,8 +35,8 @@ def inspect(
         found = {"format_version": 1, **dataclasses.asdict(info)}
         if leaves is not None:
             found["tree"] = {"step": step, "leaves": list(map(_describe, leaves))}
-        # JSON has no NaN, and msgspec writes it as null.
-        print(json.dumps(json.loads(msgspec.json.encode(found)), indent=2))
+        # JSON has no NaN or infinity, so they become null.
+        print(json.dumps(json.loads(json.dumps(found), parse_constant=lambda _: None), indent=2))
     else:
         _show(directory, info)
         if leaves is not None:
@@ -85,14 +84,19 @@ def _show_saves(saves: Sequence[Save], info: DirectoryInfo) -> None:
         if not (save.aside or save.plain) and save.step in info.damaged_steps:
             return "damaged"
         notes = ["exact" if save.exact else "approximate"]
-        notes += ["approximate past"] * save.ever_approximate + ["set aside"] * save.aside
+        if save.exact and save.ever_approximate:
+            notes.append("approximate past")
+        if save.aside:
+            notes.append("set aside")
         return ", ".join(notes)
 
     def row(save: Save) -> list[object]:
         kind, size = "Orbax" if save.plain else save.kind, decimal(save.bytes)
-        return [save.step, kind, _time(save.time), size, restores(save), _metrics(save.metrics)]
+        cells = [save.step, kind, _time(save.time), size, restores(save)]
+        return [*cells, save.reason, _metrics(save.metrics)]
 
-    show_table(["Step", "Kind", "Time (UTC)", "Size", "Restores", "Metrics"], map(row, saves))
+    heads = ["Step", "Kind", "Time (UTC)", "Size", "Restores", "Here because it", "Metrics"]
+    show_table(heads, map(row, saves))
 
 
 def _time(seconds: float | None) -> str:

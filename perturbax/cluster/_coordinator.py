@@ -1,6 +1,7 @@
 """The one narrow way by which ranks reach each other's decisions, and JAX's service behind it."""
 
 import collections
+import contextlib
 import itertools
 from collections.abc import Callable
 from typing import Any, Protocol
@@ -11,6 +12,7 @@ import orbax.checkpoint as ocp
 from perturbax.errors import PeerError
 
 _MOST_NAMED = 8
+_LONGEST_WAIT = 2**31 - 1  # Milliseconds, which is 24 days. More would overflow.
 # Keys outlive a Manager, so the rounds of a channel are counted for the life of the process.
 _rounds: dict[str, itertools.count] = collections.defaultdict(itertools.count)
 
@@ -51,6 +53,12 @@ class Coordinator(Protocol):
     def get(self, key: str) -> bytes | None:
         """The note under `key`, if there is one by now."""
         ...
+
+    def wait(self, key: str) -> None:
+        """Return once there is a note under `key`, however long that takes. It does not poll."""
+        ...
+
+    def delete(self, key: str) -> None: ...
 
 
 class JaxCoordinator:
@@ -96,7 +104,8 @@ class JaxCoordinator:
         timeout: float,
     ) -> bytes:
         client, number = self._client, next(_rounds[channel])
-        folder, milliseconds = f"perturbax/{channel}/{number}", max(int(1000 * timeout), 1)
+        folder = f"perturbax/{channel}/{number}"
+        milliseconds = max(int(min(1000 * timeout, _LONGEST_WAIT)), 1)
         try:
             client.key_value_set_bytes(f"{folder}/reports/{self.rank}", report)
             client.wait_at_barrier(f"perturbax/{channel}", milliseconds)
@@ -126,6 +135,19 @@ class JaxCoordinator:
             return self._client.key_value_try_get_bytes(f"perturbax/{key}")
         except jax.errors.JaxRuntimeError:
             return None
+
+    def wait(self, key: str) -> None:
+        while True:
+            try:
+                self._client.blocking_key_value_get_bytes(f"perturbax/{key}", _LONGEST_WAIT)
+                return
+            except jax.errors.JaxRuntimeError as error:
+                if "DEADLINE_EXCEEDED" not in str(error):
+                    raise PeerError(f"The job's coordinator does not answer: {error}") from error
+
+    def delete(self, key: str) -> None:
+        with contextlib.suppress(jax.errors.JaxRuntimeError):
+            self._client.key_value_delete(f"perturbax/{key}")
 
     @property
     def _client(self) -> Any:

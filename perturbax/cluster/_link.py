@@ -174,7 +174,7 @@ class _Connection:
             self._socket.send(msgspec.msgpack.encode(request), zmq.DONTWAIT)
 
     def receive(self, out: np.ndarray, timeout: float) -> None:
-        ready, _, _ = zmq.select([self._socket, self._breaks], [], [], timeout)
+        ready, _, _ = zmq.select([self._socket, self._breaks], [], [], min(timeout, _NEVER / 1000))
         if self._socket not in ready:
             problem = "the connection was refused or lost" if ready else f"{timeout:g} s went by"
             raise self._failure(problem)

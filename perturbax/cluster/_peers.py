@@ -103,6 +103,12 @@ class Peers:
     def get(self, key: str) -> bytes | None:
         return self.coordinator.get(f"{self.channel}/notes/{key}")
 
+    def wait(self, key: str) -> None:
+        self.coordinator.wait(f"{self.channel}/notes/{key}")
+
+    def delete(self, key: str) -> None:
+        self.coordinator.delete(f"{self.channel}/notes/{key}")
+
 
 def _first_failure(messages: list[_Message]) -> _Failure | None:
     for rank, message in enumerate(messages):

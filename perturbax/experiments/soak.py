@@ -15,7 +15,7 @@ import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from perturbax.durable import inspect_directory
+from perturbax.catalog import inspect_directory
 from perturbax.experiments import _soak_worker
 from perturbax.experiments._soak_job import Job
 from perturbax.experiments._soak_worker import FULL_EVERY, KEEP, PATCH_EVERY, STATE_BYTES, Life

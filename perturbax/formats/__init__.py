@@ -1,6 +1,6 @@
 """What is stored, as typed records. Each is checked once, when it is decoded.
 
-`docs/formats.md` describes the files. `format1` turns those of format 1 into these types.
+`docs/formats.md` describes the files. `format1` and `format2` turn older ones into these types.
 """
 
 from perturbax.formats._blocks import Coding, StoredBlockMap, StoredGroup, StoredPool
@@ -16,14 +16,17 @@ from perturbax.formats._headers import (
 from perturbax.formats._matching import Allow, Match, match_template, pair_paths
 from perturbax.formats._paths import HiddenKeys, Keys, find_hidden_keys, keys_of, names_of, nest
 from perturbax.formats._records import (
+    DEFAULT_ITEM,
     EPOCH,
     File,
     FullIndex,
     Name,
     PatchHeader,
     RankIndex,
+    Reason,
     Record,
     StoredChunk,
+    is_item_name,
 )
 from perturbax.formats._schema import Holders, Schema, StoredLeaf, is_host_local
 from perturbax.formats._seal import (
@@ -39,6 +42,7 @@ from perturbax.formats._seal import (
 from perturbax.formats._table import Table
 
 __all__ = [
+    "DEFAULT_ITEM",
     "EPOCH",
     "FORMAT",
     "LARGEST_SEALED",
@@ -58,6 +62,7 @@ __all__ = [
     "PatchHeader",
     "PlacementRule",
     "RankIndex",
+    "Reason",
     "Record",
     "Schema",
     "SnapshotHeader",
@@ -75,6 +80,7 @@ __all__ = [
     "frame",
     "header_size",
     "is_host_local",
+    "is_item_name",
     "keys_of",
     "match_template",
     "names_of",

@@ -40,6 +40,7 @@ class Stamp(Struct, frozen=True):
     ever_approximate: bool
     measured: str = "null"  # The `metrics` as JSON text, which unlike a record can hold NaN.
     tally: Tally | None = None
+    not_finite: tuple[str, ...] = ()  # The paths of the leaves that hold an infinity or NaN.
 
     def __post_init__(self) -> None:
         json.loads(self.measured)

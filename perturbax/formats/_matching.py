@@ -81,6 +81,8 @@ def match_template(
 
     def differs(i: int) -> str:
         leaf, old = pairs[i]
+        if (str(leaf.dtype), leaf.shape) == (old.dtype, old.shape):
+            return f"state{leaf.path} is {old.dtype}, which JAX has only with jax_enable_x64"
         return (
             f"state{leaf.path} is {leaf.dtype}{list(leaf.shape)} in the template but "
             f"{old.dtype}{list(old.shape)} in the checkpoint"

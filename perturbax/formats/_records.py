@@ -14,6 +14,17 @@ EPOCH = r"\d{6,}-[0-9a-f]{8}"  # One writer's time in charge: a number and a ran
 _NAME = re.compile(rf"({EPOCH})\.(\d+)\.(full|spare|patch)-(\d+)")
 
 
+DEFAULT_ITEM = "default"  # Where both of Orbax's APIs look for a lone item.
+
+# Why a full checkpoint was written: for `force`, for a `full_every` in steps, because it fell due
+# by the clock or began the run, or for a restart, a rollback, a notice or the end of a job.
+Reason = Literal["forced", "interval", "automatic", "other"]
+
+
+def is_item_name(name: str) -> bool:
+    return stays_inside(name) and "/" not in name
+
+
 class Name(NamedTuple):
     """Names a full checkpoint or a patch. Later saves sort later, whatever their steps."""
 
@@ -51,12 +62,19 @@ class Record(Struct, frozen=True, kw_only=True):
     parent: Name | None = None  # What it builds on.
     coding: Coding | None = None
     # Of a full checkpoint:
-    counts: bool = False  # Whether it fell due or was forced, and not just caused by a restart.
-    num_counted: Count = 0  # How many of the run's have, this one included.
-    aside: tuple[tuple[Name, Count], ...] = ()  # What is set aside, and `num_counted` at that time.
-    replaces: Name | None = None  # An earlier one of the very same state.
-    plain_steps: tuple[int, ...] = ()  # Steps of plain Orbax's that the run has passed.
-    version: Literal[1, 2] = 2  # The format of its files.
+    reason: Reason = "other"
+    is_final: bool = False  # Whether it is the last of a job that ended cleanly.
+    has_keep: bool = False  # Whether its job was given a `keep`.
+    aside: tuple[tuple[Name, float], ...] = ()  # What is set aside, and since when.
+    content: str = ""  # A digest of its values, which is the same if they are saved again alike.
+    plain_steps: tuple[int, ...] = ()  # Steps that others wrote, and that the run has passed.
+    items: tuple[str, ...] = (DEFAULT_ITEM,)  # Its folders. The first has the indices.
+    parent_folder: Literal["", "full/"] = ""  # Where the folder of its step is.
+    version: Literal[1, 2, 3] = 3  # The format of its files.
+
+    @property
+    def folder(self) -> str:
+        return f"{self.parent_folder}{self.name.step}/"
 
     def __post_init__(self) -> None:
         require(self.follows < self.stamp.step == self.name.step, "its step is not its name's")
@@ -65,6 +83,7 @@ class Record(Struct, frozen=True, kw_only=True):
             is_patch = self.name.is_patch
             require(is_patch == bool(self.parent) == bool(self.coding), "it is of another kind")
         require(self.parent is None or self.parent < self.name, "it builds on its own future")
+        require(bool(self.items) and all(map(is_item_name, self.items)), "an item is outside it")
 
 
 class File(NamedTuple):
@@ -108,9 +127,12 @@ class RankIndex(Struct, frozen=True):
     rank: Count
     packs: tuple[File, ...]
     shards: tuple[tuple[Count, Count, tuple[StoredChunk, ...]], ...]  # Leaf, shard, and its chunks.
+    items: tuple[str, ...] = ()  # The one that each pack is in, unless all are in the first.
 
     def __post_init__(self) -> None:
         require(all(stays_inside(pack.path) for pack in self.packs), "a file is outside it")
+        require(len(self.items) in (0, len(self.packs)), "its packs and their items differ")
+        require(all(map(is_item_name, self.items)), "an item is outside it")
         used = (chunk.pack for _, _, chunks in self.shards for chunk in chunks)
         require(max(used, default=-1) < len(self.packs), "a chunk is in no file")
 

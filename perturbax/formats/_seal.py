@@ -11,7 +11,8 @@ import xxhash
 from perturbax.errors import DamageError, StorageError
 from perturbax.layout.boxes import as_bytes
 
-FORMAT = 2
+FORMAT = 3
+_OLDEST_TYPED = 2  # From this format on, all but records have today's types.
 LARGEST_SEALED = 2**30
 _LINE = 17  # A digest and a line end.
 _T = TypeVar("_T")
@@ -56,7 +57,7 @@ def version_of(sealed: bytes, source: object) -> int:
 
 def unseal(sealed: bytes, kind: type[_T], source: object) -> _T:
     """Undo `seal`. `source` names the file in errors."""
-    if version_of(sealed, source) != FORMAT:
+    if version_of(sealed, source) < _OLDEST_TYPED:
         raise DamageError(f"{source} has an unexpected format")
     with refusing(source):
         return msgspec.json.decode(body_of(sealed), type=kind)

@@ -3,7 +3,7 @@
 from perturbax.launch._child import note_steps
 from perturbax.launch._drill import stage_deaths
 from perturbax.launch._initialize import initialize
-from perturbax.runtime import observe_saves
+from perturbax.manager import observe_saves
 
 __all__ = ["initialize"]
 

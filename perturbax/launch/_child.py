@@ -17,7 +17,7 @@ import psutil
 from perturbax.errors import SupersededError
 from perturbax.launch._forking import fork
 from perturbax.launch._wire import Failure
-from perturbax.runtime import Progress
+from perturbax.manager import Progress
 
 _SET_PDEATHSIG, _SET_CHILD_SUBREAPER = 1, 36  # Options of Linux's prctl.
 _STRAGGLER_SECONDS = 1.0

@@ -10,7 +10,7 @@ from pathlib import Path
 import msgspec
 
 from perturbax.launch._schedulers import Seat
-from perturbax.runtime import Progress
+from perturbax.manager import Progress
 
 JOB = "PERTURBAX_JOB"  # A `Drill`, as JSON.
 _HEARTBEAT_SECONDS = 0.25

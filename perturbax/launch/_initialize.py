@@ -12,6 +12,7 @@ import jax
 from perturbax.bounds.pace import seconds
 from perturbax.counts import whole_number
 from perturbax.errors import InputError
+from perturbax.health import process
 from perturbax.launch._child import is_child
 from perturbax.launch._drill import find_drill
 from perturbax.launch._forking import check_can_fork, flush_files
@@ -19,7 +20,6 @@ from perturbax.launch._keeper import Keeper
 from perturbax.launch._schedulers import ADDRESS, RANK, RANKS, Seat, connect, find_seat
 from perturbax.launch._signals import exit_as
 from perturbax.launch._wire import await_listener, listening_host, split_address
-from perturbax.runtime import note_jax_handler
 
 
 def initialize(*, restarts: int = 0, rejoin_timeout: float | str | timedelta = 600.0) -> None:
@@ -67,7 +67,7 @@ def initialize(*, restarts: int = 0, rejoin_timeout: float | str | timedelta = 6
             # With source lines in a program, ranks that got it by different ways deadlock in gloo.
             jax.config.update("jax_traceback_in_locations_limit", 0)
         connect(seat, **options)
-        note_jax_handler()
+        process.listen()  # Now, so that JAX's handler still runs if the script sets its own.
     if seat or restarts:
         _exit_at_once_on_error()
 
@@ -91,6 +91,7 @@ def _exit_at_once_on_error() -> None:
     def hook(kind: type[BaseException], *error: Any) -> None:
         try:
             report(kind, *error)
+            process.end_all(is_clean=False)
             sys.stdout.flush()
             sys.stderr.flush()
             flush_files()

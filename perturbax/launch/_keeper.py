@@ -13,6 +13,7 @@ from typing import NoReturn
 
 import psutil
 
+from perturbax.catalog import remember_claims
 from perturbax.errors import HANG_STATUS
 from perturbax.launch._child import Child
 from perturbax.launch._compile_cache import CompileCache
@@ -21,7 +22,6 @@ from perturbax.launch._fellows import Fellows, News
 from perturbax.launch._schedulers import Seat
 from perturbax.launch._signals import Signals, exit_as
 from perturbax.launch._wire import Clock, Done, Failure, Go, Ready, Tally
-from perturbax.runtime import remember_claims
 
 RESTART = "PERTURBAX_RESTART"
 _MOST_REPEATS = 3

@@ -11,7 +11,7 @@ from typing import Any
 import jax
 
 from perturbax.errors import InputError
-from perturbax.runtime import observe_saves
+from perturbax.manager import observe_saves
 
 ADDRESS, RANK, RANKS = "JAX_COORDINATOR_ADDRESS", "PERTURBAX_RANK", "PERTURBAX_RANKS"
 UNKNOWN = -1

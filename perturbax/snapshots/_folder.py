@@ -14,7 +14,7 @@ import numpy as np
 import xxhash
 
 from perturbax.cluster import Offer
-from perturbax.errors import DamageError
+from perturbax.errors import DamageError, StorageError
 from perturbax.formats import EPOCH, Generation, SnapshotHeader, format1, header_size, unseal
 
 _FILE = re.compile(rf"({EPOCH})\.(\d+)\.(\d+)-([0-9a-f]+)\.rank(\d+)(\.draft)?")
@@ -57,6 +57,8 @@ class HostFolder:
     def room(self) -> int:
         """The bytes that snapshots could take here, counting those that they would replace."""
         existing = next(path for path in (self.path, *self.path.parents) if path.exists())
+        if not os.access(existing, os.W_OK | os.X_OK):
+            raise PermissionError(f"{existing} may not be written to")
         used = 0
         for *_, path in self._entries():
             with contextlib.suppress(FileNotFoundError):
@@ -108,7 +110,14 @@ class HostFolder:
         return self.path / f"{generation}.rank{rank}.draft"
 
     def _entries(self) -> list[tuple[Generation, int, Path]]:
-        names = sorted(os.listdir(self.path)) if self.path.is_dir() else []
+        try:
+            names = sorted(os.listdir(self.path))
+        except (FileNotFoundError, NotADirectoryError):
+            names = []
+        except OSError as error:
+            raise StorageError(
+                f"Cannot use {self.path}: {error}. Give each user a `local_dir` of their own."
+            ) from error
         return [
             (Generation(m[1], int(m[2]), int(m[3]), m[4]), int(m[5]), self.path / m[0])
             for m in filter(None, map(_FILE.fullmatch, names))

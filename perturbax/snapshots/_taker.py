@@ -95,6 +95,10 @@ class Taker:
             self._inherited.add(generation)
         return draft.size
 
+    def discard(self, epoch: str) -> None:
+        """Remove all snapshots of the writer with this `epoch`, and those that it found."""
+        self.folder.remove(lambda old: old in self._inherited or old.epoch == epoch)
+
     def _is_obsolete(self, new: Generation, old: Generation) -> bool:
         # What came after we looked is a newer writer's, and not ours to remove.
         ours = old in self._inherited or old.epoch == new.epoch

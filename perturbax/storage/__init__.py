@@ -6,13 +6,19 @@ import re
 from perturbax.errors import InputError
 from perturbax.storage._bucket import Bucket
 from perturbax.storage._folder import Folder
-from perturbax.storage._store import Buffer, Store, in_parallel
+from perturbax.storage._store import Buffer, Store
+from perturbax.threads import in_parallel
 
-__all__ = ["Bucket", "Buffer", "Folder", "Store", "in_parallel", "is_url", "open_store"]
+__all__ = ["Bucket", "Buffer", "Folder", "Store", "in_parallel", "is_link", "is_url", "open_store"]
 
 
 def is_url(directory: str | os.PathLike) -> bool:
     return "://" in os.fspath(directory)
+
+
+def is_link(store: Store, key: str) -> bool:
+    """Whether the user has put a symbolic link in the place of this file or folder."""
+    return store.can_move and os.path.islink(os.path.join(store.root, key.removesuffix("/")))
 
 
 def open_store(directory: str | os.PathLike) -> Store:

@@ -7,6 +7,7 @@ rename every file, and leave the folders that it makes unsynced.
 import contextlib
 import errno
 import os
+import secrets
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
@@ -55,16 +56,20 @@ class Folder:
         path = self._path(key)
 
         def put() -> None:
-            with contextlib.suppress(FileExistsError), open(path, "wb" if replace else "xb") as to:
-                to.writelines(x.data if isinstance(x, np.ndarray) else x for x in parts)
-                to.flush()
-                os.fsync(to.fileno())
+            try:
+                _write_new(path, parts)
+            except FileExistsError:
+                if replace:
+                    _write_over(path, parts)
 
         self._create(path, put)
 
     def delete(self, key: str) -> None:
+        path = self._path(key)
+        if os.path.realpath(path) != os.path.join(os.path.realpath(self.root), key):
+            return
         with contextlib.suppress(*_ABSENT):
-            os.unlink(self._path(key))
+            os.unlink(path)
         self._prune(key)
 
     def files(self, folder: str, *, deep: bool = True) -> list[str]:
@@ -120,10 +125,27 @@ class Folder:
         _sync_folders(path, top)
 
     def _prune(self, key: str) -> None:
-        """Remove the folders that `key` leaves empty, as a bucket would, but for the topmost."""
+        """Remove the folders that `key` leaves empty, as a bucket would."""
         with contextlib.suppress(OSError):
-            while "/" in (key := os.path.dirname(key)):
+            while key := os.path.dirname(key):
                 os.rmdir(self._path(key))
+
+
+def _write_new(path: str, parts: Sequence[Buffer]) -> None:
+    with open(path, "xb") as file:
+        file.writelines(x.data if isinstance(x, np.ndarray) else x for x in parts)
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def _write_over(path: str, parts: Sequence[Buffer]) -> None:
+    draft = f"{path}.{secrets.token_hex(4)}.draft"
+    try:
+        _write_new(draft, parts)
+        os.replace(draft, path)
+    finally:
+        with contextlib.suppress(*_ABSENT):
+            os.unlink(draft)
 
 
 def _sync_folders(path: str, top: str) -> None:

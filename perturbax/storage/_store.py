@@ -1,14 +1,11 @@
 """What the durable level asks of storage."""
 
-from collections.abc import Callable, Collection, Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any, Protocol, TypeVar
+from collections.abc import Collection, Sequence
+from typing import Any, Protocol
 
 import numpy as np
 
 Buffer = bytes | np.ndarray  # An array is of bytes.
-_T = TypeVar("_T")
-_R = TypeVar("_R")
 
 
 class Store(Protocol):
@@ -37,22 +34,21 @@ class Store(Protocol):
     def write(self, key: str, *parts: Buffer, replace: bool = True) -> None:
         """Return once the file, and every folder above it, would outlast a power cut.
 
-        If the writer dies first, a part of it may be there. Without `replace`, a file that is
-        already there stays as it is.
+        If the writer dies first, a part of a new file may be there, but a file that is replaced is
+        whole. Without `replace`, a file that is already there stays as it is.
         """
         ...
 
-    def delete(self, key: str) -> None: ...
+    def delete(self, key: str) -> None:
+        """Remove a file, unless it lies behind a link."""
+        ...
 
     def files(self, folder: str, *, deep: bool = True) -> list[str]:
         """The keys of the files in `folder` and, if `deep`, in all folders below it."""
         ...
 
     def folders(self, folder: str, skip: Collection[str] = ()) -> list[str]:
-        """The names of the folders in `folder`, but for those that start with any of `skip`.
-
-        On S3 it must list all the files in them to find out.
-        """
+        """The names of the folders in `folder`, but for those that start with any of `skip`."""
         ...
 
     def move(self, source: str, target: str) -> None:
@@ -62,12 +58,3 @@ class Store(Protocol):
     def spec(self, folder: str) -> dict[str, Any]:
         """How TensorStore opens `folder`."""
         ...
-
-
-def in_parallel(call: Callable[[_T], _R], items: Iterable[_T], width: int = 64) -> list[_R]:
-    """`call` for each item, with up to `width` waiting for storage at a time."""
-    items = list(items)
-    if len(items) < 2:
-        return list(map(call, items))
-    with ThreadPoolExecutor(width, "perturbax-storage") as threads:
-        return list(threads.map(call, items))

@@ -14,7 +14,7 @@ from jax.sharding import Mesh
 from states import assert_same_bits
 
 import perturbax as px
-from perturbax.durable import inspect_directory
+from perturbax.catalog import inspect_directory
 from perturbax.experiments._journal import Journal
 from perturbax.formats import FORMAT
 

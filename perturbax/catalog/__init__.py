@@ -1,0 +1,42 @@
+"""What a directory holds: claims, commits, the history, and what is kept."""
+
+from perturbax.catalog._catalog import Catalog, Listing, forget_claim, remember_claims
+from perturbax.catalog._history import History
+from perturbax.catalog._inspect import DirectoryInfo, Save, inspect_directory, list_saves
+from perturbax.catalog._origin import (
+    Origin,
+    Tail,
+    check_not_misplaced,
+    check_nothing_like_a_step,
+    find_origin,
+    find_tail,
+    route_to,
+    run_above,
+)
+from perturbax.catalog._retention import Keep, looks_at_metrics
+from perturbax.catalog._writer import RemovedError, Writer, claim_directory
+
+__all__ = [
+    "Catalog",
+    "DirectoryInfo",
+    "History",
+    "Keep",
+    "Listing",
+    "Origin",
+    "RemovedError",
+    "Save",
+    "Tail",
+    "Writer",
+    "check_not_misplaced",
+    "check_nothing_like_a_step",
+    "claim_directory",
+    "find_origin",
+    "find_tail",
+    "forget_claim",
+    "inspect_directory",
+    "list_saves",
+    "looks_at_metrics",
+    "remember_claims",
+    "route_to",
+    "run_above",
+]

@@ -1,0 +1,103 @@
+"""Find NaN and infinities in a state, before it can push good checkpoints out."""
+
+import functools
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Executor
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from perturbax.errors import InputError
+from perturbax.health._per_shard import PerShard, group_alike
+from perturbax.layout.leaves import Leaf
+
+_PIECE, _MOST_PIECES = 2**18, 64  # What must be widened is searched in pieces, to bound memory.
+
+
+# For each leaf that has a value which is not finite: whether it has NaN.
+NotFinite = dict[int, bool]
+
+
+class FiniteCheck:
+    """Searches states with these `leaves` where they are: on the devices, or on the host.
+
+    No device talks to another. The devices' programs are compiled in the background.
+    """
+
+    def __init__(self, leaves: Sequence[Leaf], compiler: Executor) -> None:
+        self.floats = [i for i, x in enumerate(leaves) if _is_inexact(x.dtype) and 0 not in x.shape]
+        able = [i for i in self.floats if leaves[i].kind == "jax" and not leaves[i].offloaded]
+        self.on_host = sorted({*self.floats}.difference(able))
+        self._programs = PerShard(_may_not_be_finite, leaves, group_alike(leaves, able), compiler)
+
+    @property
+    def is_compiled(self) -> bool:
+        return self._programs.is_compiled
+
+    def start_on_devices(self, values: Sequence[Any]) -> Callable[[], NotFinite]:
+        """Start to search all but the leaves `on_host`. The result waits for what it finds."""
+        running = self._programs.start(values)
+
+        def finish() -> NotFinite:
+            suspects = set()
+            for batch, flags in running:
+                hits = np.any([np.asarray(s.data) for s in flags.addressable_shards], axis=0)
+                suspects.update(batch[n] for n in np.flatnonzero(hits))
+            return search_on_host(
+                {i: [s.data for s in values[i].addressable_shards] for i in suspects}
+            )
+
+        return finish
+
+
+def search_on_host(shards: Mapping[int, Iterable[Any]]) -> NotFinite:
+    """Search these shards of some leaves."""
+    found: NotFinite = {}
+    for i, some in shards.items():
+        for piece in (piece for shard in some for piece in _pieces(np.asarray(shard))):
+            if not (found.get(i) or np.isfinite(piece).all()):
+                found[i] = bool(np.isnan(piece).any())
+    return found
+
+
+def refuse_nan(step: int, leaves: Sequence[Leaf], found: NotFinite) -> None:
+    """Raise if NaN was `found` in any leaves."""
+    if paths := [f"state{leaves[i].path}" for i in sorted(found) if found[i]]:
+        more = f" and {len(paths) - 3} more leaves" if len(paths) > 3 else ""
+        raise InputError(
+            f"Step {step} has NaN in {', '.join(paths[:3])}{more}, so it was not saved and earlier "
+            "checkpoints stay. Restore one, or pass allow_nan=True if NaN belongs in this state."
+        )
+
+
+def _pieces(x: np.ndarray) -> Iterator[np.ndarray]:
+    flat = x.reshape(-1)
+    return (flat[n : n + _PIECE] for n in range(0, len(flat), _PIECE))
+
+
+@functools.cache
+def _is_inexact(dtype: Any) -> bool:
+    return jnp.issubdtype(dtype, jnp.inexact)
+
+
+@jax.jit  # So that the leaves of a batch are traced once.
+def _may_not_be_finite(x: jax.Array) -> jax.Array:
+    """A sum is the one reduction that runs at memory speed without a temporary.
+
+    Large values make it infinite too, so the host takes a second look.
+    """
+    if x.dtype.itemsize >= 4 or x.size <= _PIECE:
+        return ~jnp.isfinite(jnp.sum(x.astype(jnp.float32) if x.dtype.itemsize < 4 else x))
+    x = x.reshape(-1) if x.size < 2**31 else x  # Indices have 32 bits.
+    count = min(-(-x.size // _PIECE), _MOST_PIECES, len(x))
+    length = -(-len(x) // count)
+    starts = np.minimum(np.arange(count) * length, len(x) - length).astype(np.int32)
+
+    def piece(start: jax.Array) -> jax.Array:
+        return ~jnp.isfinite(
+            jnp.sum(jax.lax.dynamic_slice_in_dim(x, start, length).astype(jnp.float32))
+        )
+
+    return jax.lax.map(piece, starts).any()

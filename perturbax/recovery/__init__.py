@@ -1,0 +1,21 @@
+"""Choosing what to recover from, and reading it: for `restore`, `load` and export."""
+
+from perturbax.recovery._decision import Decision, Report, RestoreRequest, Source
+from perturbax.recovery._export import export
+from perturbax.recovery._load import history, list_leaves, load
+from perturbax.recovery._recovery import Recovery
+from perturbax.recovery._template import TemplateReader, on_devices
+
+__all__ = [
+    "Decision",
+    "Recovery",
+    "Report",
+    "RestoreRequest",
+    "Source",
+    "TemplateReader",
+    "export",
+    "history",
+    "list_leaves",
+    "load",
+    "on_devices",
+]

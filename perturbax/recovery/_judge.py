@@ -1,0 +1,337 @@
+"""Rank 0's side of a recovery: choosing a source, and saying what it passed over."""
+
+import dataclasses
+import logging
+from collections.abc import Collection, Iterator, Sequence
+
+from perturbax.catalog import (
+    History,
+    Origin,
+    check_not_misplaced,
+    check_nothing_like_a_step,
+    find_tail,
+    route_to,
+    run_above,
+)
+from perturbax.errors import DamageError, InputError, StorageError
+from perturbax.formats import Name, Record, Stamp
+from perturbax.recovery._decision import Decision, RestoreRequest, Source, Ticket
+from perturbax.saves import Fault, Plain, list_plain, read_extras
+from perturbax.snapshots import Remains, Stock
+from perturbax.storage import Store
+
+_log = logging.getLogger("perturbax")
+_LEVELS = {"full": "full", "patches": "patch"}  # By source. All others are snapshots.
+
+
+@dataclasses.dataclass(frozen=True)
+class Option:
+    """One way to get a state."""
+
+    source: Source
+    step: int
+    age: tuple[str, int, int]  # Sorts later for a later save, whatever its step.
+    chain: Sequence[Record]  # What is read from durable storage.
+    remains: Remains | None = None
+    is_aside: bool = False
+
+    @property
+    def exact(self) -> bool:
+        return self.source != "partial" and all(record.exact for record in self.chain)
+
+
+class Judge:
+    """Remembers, from one attempt to the next, what has turned out to be of no use."""
+
+    def __init__(self, origin: Origin, request: RestoreRequest) -> None:
+        self._origin, self._catalog, self._request = origin, origin.catalog, request
+        self._skip: set[Name | Plain] = set()
+        self._damage: list[str] = []
+        self._misfits: list[str] = []
+        self.history: History = origin.history()
+
+    def pass_over(self, decision: Decision, error: Exception) -> bool:
+        """Take in that a checkpoint of plain Orbax's is of no use. Returns whether to go on."""
+        plain = decision.plain
+        assert plain is not None
+        if isinstance(error, DamageError):
+            self.history = self._origin.history()
+            if plain not in self.history.plain:  # Its writer has just removed it.
+                return True
+            self._damage.append(str(error))
+        elif plain.is_numbered:  # Any other may well be of something else: exported weights, say.
+            self._misfits.append(f"Passed over step {plain.step} of plain Orbax's. {error}")
+        self._skip.add(plain)
+        return decision.has_fallback
+
+    def hear(self, faults: Sequence[tuple[int, Fault]]) -> None:
+        """Take in what ranks found wrong, and look at the directory again."""
+        self.history = history = self._origin.history()
+        for rank, (name, message, missing) in faults:
+            copies = {plain for plain, record in history.copies.items() if record.name == name}
+            # A live writer removes the record first, so with it gone this is no damage.
+            if not (name in history.records or copies) or name in self._skip:
+                continue
+            if missing and self._catalog.store.read(missing, 0, 1) is not None:
+                if rank == 0:  # A writer has just moved it.
+                    continue
+                raise StorageError(
+                    f"Rank {rank} does not see the files that rank 0 does in "
+                    f"{self._catalog.where()}. It must be one directory that all hosts share."
+                )
+            self._skip |= {name, *copies}
+            self._damage.append(message)
+
+    def decide(self, stock: Stock | None) -> Decision:
+        request, history = self._request, self.history
+        everything = list(list_options(history, stock.remains if stock else [], self._skip))  # type: ignore
+        options = [option for option in everything if option.exact or request.approximate]
+        option = choose(options, request.patch_every, request.step)
+        damage = [*(stock.damage if stock else []), *self._damage, *history.damage]
+        if (plain := self._choose_plain(option)) and plain in history.copies:
+            record = history.copies[plain]
+            decision = self._describe(Option("full", plain.step, ("", 0, -1), [record]), stock)
+        elif plain:
+            ever = any(record.stamp.ever_approximate for record in history.fulls)
+            stamp = Stamp(plain.step, 0.0, ever)
+            decision = Decision(source="full", stamp=stamp, plain=plain, has_fallback=bool(option))
+            try:
+                decision.extras = tuple(read_extras(self._catalog.store, plain))
+            except DamageError as error:
+                if not self.pass_over(decision, error):
+                    raise
+                return self.decide(stock)
+            decision.num_ranks = len(decision.extras)
+            if run := run_above(self._catalog.store):
+                decision.cautions = [
+                    f"{self._catalog.where()} is read as plain Orbax's: without digests, patches "
+                    f"or `extra`. It is a part of the run in {run}: give the Manager that."
+                ]
+            decision.cautions += _check_names(self._catalog.store, plain)
+        elif option is None:
+            cautions = self._explain_nothing(options, damage)
+            return Decision(source="fresh", stamp=Stamp(0, 0.0, False), cautions=cautions)
+        else:
+            try:
+                decision = self._describe(option, stock)
+            except DamageError as error:  # In its file of extras.
+                self.hear([(0, Fault(option.chain[-1].name, str(error)))])
+                return self.decide(stock)
+            decision.cautions = self._cautions(option, everything, stock) + self._misfits
+            if not (request.is_load or damage):
+                self._look_ahead(decision, option, everything)
+        newest = choose(options, request.patch_every, None) if request.step is not None else None
+        decision.reached = max(decision.stamp.step, newest.step if newest else -1)
+        for each in sorted((x for x in everything if not x.is_aside), key=lambda x: x.age):
+            decision.last_steps[_LEVELS.get(each.source, "snapshot")] = each.step
+        if plain and plain.step > decision.last_steps.get("full", -1):
+            decision.last_steps["full"] = plain.step
+        decision.damage = list(dict.fromkeys(damage))
+        return decision
+
+    def _look_ahead(self, decision: Decision, option: Option, everything: list[Option]) -> None:
+        """Add what a job needs in order to go on saving."""
+        request, history = self._request, self.history
+        decision.num_silent = sum(epoch > option.age[0] for epoch in history.listing.epochs)
+        chain = option.chain or chain_before(everything, option.step, option.age)
+        if newest := next((x for x in history.fulls if x.name.step <= option.step), None):
+            decision.last_full = newest.stamp.step, newest.stamp.time
+        if chain and request.has_policy and request.step is None:
+            decision.tail = find_tail(self._catalog.store, history, chain)
+
+    def _choose_plain(self, option: Option | None) -> Plain | None:
+        """A checkpoint of plain Orbax's, if it was asked for or the run has gone on without us."""
+        history, step = self.history, self._request.step
+        found = [each for each in history.plain if each not in self._skip]
+        if step is not None:
+            return None if option else next((each for each in found if each.step == step), None)
+        ours = option.step if option else max((name.step for name in history.chains), default=-1)
+        passed = history.fulls[0].plain_steps if history.fulls else ()
+        return max((x for x in found if x.step > ours and x.step not in passed), default=None)
+
+    def _describe(self, option: Option, stock: Stock | None) -> Decision:
+        remains, chain = option.remains, option.chain
+        decision = Decision(source=option.source, stamp=(remains or chain[-1]).stamp)
+        decision.exact = option.exact
+        decision.route = route_to(self.history, chain) if chain else None
+        if stock and stock.remains:  # The fullest generation: a torn one also lacks the living.
+            left = [remains] if remains else stock.remains
+            decision.lost_hosts = min(map(self._lost_hosts, left), key=len)
+        elif stock:
+            decision.lost_hosts = next((r.hosts for r in reversed(chain) if r.hosts), ())
+        if not (remains and stock):
+            decision.num_ranks, decision.extras = (
+                chain[-1].num_ranks,
+                self._catalog.extras(chain[-1]),
+            )
+            return decision
+        rule, retake = remains.placement.rule, 1 + max(x.generation.retake for x in stock.remains)
+        parts = remains.generation, rule, remains.servers, remains.counters, remains.durable
+        extras = tuple(remains.extras())
+        decision.ticket, decision.num_ranks = Ticket(*parts, retake), len(extras)
+        decision.extras = extras[:1] if len(set(extras)) == 1 else extras
+        if chain:
+            decision.lost_fraction = remains.loss.lost_bytes / rule.schema.nbytes
+            decision.stale_steps = option.step - chain[-1].name.step
+        return decision
+
+    def _lost_hosts(self, remains: Remains) -> tuple[str, ...]:
+        records, epoch = self.history.records.values(), remains.generation.epoch
+        return remains.lost_hosts(
+            next((r.hosts for r in records if r.name.epoch == epoch and r.hosts), ())
+        )
+
+    def _cautions(self, option: Option, everything: list[Option], stock: Stock | None) -> list[str]:
+        """What the user may not expect of this choice."""
+        request, where, cautions = self._request, self._catalog.where(), []
+        wants_truth = (request.exact or request.is_lossless) and not request.is_load
+        if wants_truth and (option.remains or option.chain[-1]).stamp.ever_approximate:
+            cautions.append(
+                f"Step {option.step} has the very bits that were saved, but the run had been "
+                "through an approximate recovery before. `perturbax inspect` shows if an older "
+                "step is from before that."
+            )
+        if request.step is not None:
+            return cautions
+        best = choose(everything, request.patch_every, None)
+        if best and best.step > option.step and request.is_load:
+            _log.warning(
+                "Loaded step %d. Approximate patches in %s reach step %d: ask for them if they "
+                "will do.",
+                *(option.step, where, best.step),
+            )
+        elif best and best.step > option.step and not (request.approximate or request.exact):
+            cautions.append(
+                f"Restored step {option.step}, though patches in {where} reach step {best.step}. "
+                "Pass the run's `policy` to use them, or exact=True to do without."
+            )
+        listing, remains = self.history.listing, option.remains
+        if (
+            remains
+            and remains.durable
+            and remains.durable > max(listing.names(), default=Name("", 0, "full", 0))
+        ):
+            cautions.append(
+                f"Restored step {option.step} from snapshots, but {where} is older than when they "
+                "were taken. If it is a backup that you want to go back to, pass its `step`."
+            )
+        newest = max(listing.epochs, default="")
+        if stock and any(generation.epoch > newest for generation in stock.foreign):
+            cautions.append(
+                f"Restored step {option.step}, and passed over snapshots in `local_dir` by a job "
+                f"that {where} does not know: it is an older backup, or another run."
+            )
+        return cautions
+
+    def _explain_nothing(self, options: list[Option], damage: list[str]) -> list[str]:
+        """Raise, unless it is right to start afresh. Returns what may speak against that."""
+        request, where, found = (
+            self._request,
+            self._catalog.where(),
+            "; ".join(dict.fromkeys(damage)),
+        )
+        steps = ", ".join(map(str, sorted({x.step for x in (*options, *self.history.plain)})))
+        if request.step is not None and (options or not damage):
+            is_patch = any(name.step == request.step for name in self.history.chains)
+            if not steps and request.is_load:
+                raise self._nothing_to_load()
+            if not steps:
+                check_not_misplaced(self._catalog.store)
+            needs = "exact=False" if request.is_load else "a policy and exact=False"
+            is_damaged = request.is_load and any(x.step == request.step for x in self._skip)
+            raise (DamageError if is_damaged else InputError)(
+                f"Step {request.step} cannot be restored from {where}. Steps that can: "
+                f"{steps or 'none'}."
+                + (f" Patches count only with {needs}." * (is_patch and not request.approximate))
+                + (f" Damage found: {found}." if damage else "")
+            )
+        if damage or self.history.chains:
+            raise DamageError(
+                f"Nothing in {where} can be restored: {found or 'no full checkpoint is left'}. Put "
+                "the files back from a backup, or use a new directory to start again."
+                + (f" With `step`, these that were set aside still load: {steps}." * bool(options))
+            )
+        below = check_not_misplaced(self._catalog.store)
+        check_nothing_like_a_step(self._catalog.store)
+        if request.is_load:
+            raise self._nothing_to_load()
+        return [
+            f"Starting afresh in {where}, but {root} holds a run. To go on with it, give the "
+            "Manager that directory."
+            for root in below[:3]
+        ]
+
+    def _nothing_to_load(self) -> InputError:
+        runs = check_not_misplaced(self._catalog.store)[:3]
+        advice = f"Pass a run in it: {', '.join(runs)}" if runs else "Check the path"
+        return InputError(f"Nothing was saved in {self._catalog.where()}. {advice}.")
+
+
+def _check_names(store: Store, plain: Plain) -> list[str]:
+    """Folders such as "actor_5", "critic_5" and "4" may all look like steps of one run."""
+    if plain.is_numbered or not plain.folder:
+        return []
+    prefix = lambda step: step.folder.rstrip("/0123456789")  # noqa: E731
+    others = [each for each in list_plain(store, "") if prefix(each) != prefix(plain)]
+    return [
+        f"Loaded {plain.where(store)}, but {other.where(store)} is named another way, and may be "
+        "of something else. Pass the checkpoint's own folder to `load` to choose."
+        for other in sorted(others)[-1:]
+    ]
+
+
+def list_options(
+    history: History, remains: Sequence[Remains], skip: Collection[Name]
+) -> Iterator[Option]:
+    """Every state within reach without the saves in `skip`. Snapshots of a save sort after it."""
+    live = []
+    for name, chain in history.chains.items():
+        if not any(record.name in skip for record in chain):
+            source, age = "patches" if name.is_patch else "full", (name.epoch, name.serial, -1)
+            yield (option := Option(source, name.step, age, chain, None, name in history.aside))
+            live += [] if option.is_aside else [option]
+    for some in remains:
+        g, step = some.generation, some.stamp.step
+        age = g.epoch, g.serial, g.retake
+        if not some.knows_every_rank or _is_abandoned(some, history):
+            continue
+        if not some.loss.lost_bytes:
+            yield Option("checksums" if some.loss.needs_decoding else "local", step, age, (), some)
+        # What replaces the lost shards must be from this generation's past.
+        elif past := chain_before(live, step, age):
+            yield Option("partial", step, age, past, some)
+
+
+def chain_before(options: Sequence[Option], step: int, age: tuple) -> Sequence[Record]:
+    """The newest live chain of a snapshot's past, if any."""
+    live = (x for x in reversed(options) if not (x.remains or x.is_aside))
+    return next((x.chain for x in live if x.step <= step and x.age < age), ())
+
+
+def choose(options: Sequence[Option], patch_every: int | None, step: int | None) -> Option | None:
+    """The newest option, or an exact one that is at most a patch interval older.
+
+    What is set aside counts only if its `step` is asked for, and no live save has that step.
+    Without `patch_every`, it may be older by what the newest option's rounding is likely to cost: a
+    quarter of the steps before its last patch.
+    """
+    options = [option for option in options if step in (None, option.step)]
+    options = [x for x in options if not x.is_aside] or (options if step is not None else [])
+    if not options:
+        return None
+    newest = max(options, key=lambda option: option.age)
+    if patch_every is None:
+        steps = [record.name.step for record in newest.chain[-2:]]
+        patch_every = (steps[-1] - steps[0]) // 4 if steps else 0
+    close = [o for o in options if o.exact and 0 <= newest.step - o.step <= patch_every]
+    return max(close, key=lambda option: option.age, default=newest)
+
+
+def _is_abandoned(remains: Remains, history: History) -> bool:
+    g = remains.generation
+    live = (record for name, record in history.records.items() if name not in history.aside)
+    return any(
+        r.follows < remains.stamp.step or (r.name.epoch > g.epoch and not r.name.is_patch)
+        for r in live
+        if r.name[:2] > g[:2]
+    )

@@ -1,0 +1,144 @@
+"""TemplateReader a template: which stored values it needs, and the state that they make."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import msgspec
+import numpy as np
+from jax.sharding import AbstractMesh, NamedSharding
+
+from perturbax.cluster import Peers
+from perturbax.errors import InputError
+from perturbax.formats import Allow, Match, StoredLeaf, Wanted, find_hidden_keys, match_template
+from perturbax.layout.boxes import Pieces, assemble
+from perturbax.layout.leaves import Leaf, PyTree, describe, is_abstract
+from perturbax.recovery._decision import Report
+from perturbax.recovery._recovery import Saved
+from perturbax.state import build, cast_values, lay_out
+
+
+def on_devices(template: PyTree) -> PyTree:
+    """`template` with the current mesh in place of the abstract one that `jax.eval_shape` gives."""
+
+    def is_nowhere(x: Any) -> bool:
+        sharding = x.sharding if isinstance(x, jax.ShapeDtypeStruct) else None
+        return isinstance(sharding, NamedSharding) and isinstance(sharding.mesh, AbstractMesh)
+
+    def place(path: Any, x: Any) -> Any:
+        if not is_nowhere(x):
+            return x
+        if x.sharding.mesh.empty:
+            return jax.ShapeDtypeStruct(x.shape, x.dtype, weak_type=x.weak_type)
+        if (mesh := jax.sharding.get_mesh()).shape != x.sharding.mesh.shape:
+            raise InputError(
+                f"state{jax.tree_util.keystr(path)} is on an abstract mesh, which has no devices. "
+                "Make this call inside `jax.set_mesh`, or give the leaf a sharding on a real mesh."
+            )
+        return x.update(sharding=NamedSharding(mesh, x.sharding.spec))
+
+    needs_devices = any(map(is_nowhere, jax.tree.leaves(template)))
+    return jax.tree.map_with_path(place, template) if needs_devices else template
+
+
+@dataclasses.dataclass
+class TemplateReader:
+    """Implements `Consumer`.
+
+    Attributes:
+        boxes: For each of the template's `leaves`, the shards that this rank has.
+        init: Makes a state like the template, with values for abstract leaves that are missing.
+        pieces: Once it has consumed a state: for each of `leaves`, the values of its `boxes`.
+    """
+
+    template: PyTree
+    leaves: Sequence[Leaf]
+    boxes: Wanted
+    allow: Allow
+    init: Callable[[], PyTree] | None = None
+    match: Match = dataclasses.field(default=Match((), (), ()), init=False)
+    pieces: list[Pieces] = dataclasses.field(default_factory=list, init=False)
+    _stored: dict[int, StoredLeaf] = dataclasses.field(default_factory=dict, init=False)
+
+    def consume(self, saved: Saved) -> None:
+        self.pieces, allow, plain = [], self.allow, saved.decision.plain
+        if plain and saved.decision.has_fallback and not plain.is_numbered:
+            allow = allow._replace(missing=False)  # Weights that were put beside a run, say.
+        hidden = find_hidden_keys(jax.tree.structure(self.template), self.leaves)
+        self.match = match = match_template(self.leaves, hidden, saved.schema, allow, saved.where)
+        if (lacking := self._lacking()) and self.init is None:
+            names = ", ".join(f"state{self.leaves[i].path}" for i in lacking[:8])
+            raise InputError(
+                f"{saved.where} lacks {names}{' and more' * (len(lacking) > 8)}, for which the "
+                "template has no values: it is abstract, or was donated. Put arrays there, or "
+                "pass `restore` a function `init=` that makes a first state."
+            )
+        sources = {i: j for i, j in enumerate(match.sources) if j is not None}
+        self._stored = {i: saved.schema.leaves[j] for i, j in sources.items()}
+        wanted: list[Sequence[Any]] = [() for _ in saved.schema.leaves]
+        for i, j in sources.items():
+            wanted[j] = self.boxes[i]
+        found = saved.read(wanted)
+        self.pieces = [{} for _ in self.leaves]
+        for i, j in sources.items():
+            numbers = self._stored[i].numbers
+            self.pieces[i] = {box: assemble(box, found[j], numbers) for box in self.boxes[i]}
+            found[j].clear()
+
+    def build(self, peers: Peers, *, keep_pieces: bool = False) -> PyTree:
+        """The state. All of `peers` call it, once."""
+        if self.match.cast:
+            peers.together("cast its shards", self._cast)
+        values, treedef = jax.tree.flatten(self.template)
+        for i, value in self._initial_values().items():
+            values[i] = value
+        with jax.set_mesh(None):
+            for i, stored in self._stored.items():
+                values[i] = build(values[i], self.leaves[i], stored, self.pieces[i])
+                if not keep_pieces:
+                    self.pieces[i].clear()
+        return treedef.unflatten(values)
+
+    def explain(self, report: Report) -> Report:
+        """`report`, with the leaves in which the state differs from the saved one."""
+        return dataclasses.replace(
+            report,
+            missing=tuple(self.leaves[i].path for i in self.match.missing),
+            unused=self.match.unused,
+            cast=tuple(self.leaves[i].path for i in self.match.cast),
+        )
+
+    def _cast(self) -> None:
+        for i in self.match.cast:
+            leaf, pieces = self.leaves[i], self.pieces[i]
+            dtype = jax.dtypes.canonicalize_dtype(leaf.dtype) if leaf.kind == "jax" else leaf.dtype
+            dtype = np.dtype(dtype)
+            for box, values in pieces.items():
+                pieces[box] = cast_values(values, dtype, leaf.path)
+            types = {"dtype": dtype.name, "data_dtype": dtype.name}
+            self._stored[i] = msgspec.structs.replace(StoredLeaf.of(leaf), **types)
+
+    def _lacking(self) -> list[int]:
+        """The leaves that have a value neither in the checkpoint nor in the template."""
+        values = jax.tree.leaves(self.template)
+        return [i for i in self.match.missing if is_abstract(values[i])]
+
+    def _initial_values(self) -> dict[int, Any]:
+        if not ((lacking := self._lacking()) and self.init):
+            return {}
+        first, like, values = self.init(), jax.tree.leaves(self.template), {}
+        made = {
+            x.path: (x, y) for x, y in zip(describe(first), jax.tree.leaves(first), strict=True)
+        }
+        for i in lacking:
+            leaf = self.leaves[i]
+            new, x = made.get(leaf.path, (None, None))
+            if not new or (new.shape, new.dtype) != (leaf.shape, leaf.dtype) or is_abstract(x):
+                raise InputError(
+                    f"`init` makes no array like the template's state{leaf.path}, which is "
+                    f"{leaf.dtype}{list(leaf.shape)} and was not saved. Make the two alike."
+                )
+            x = x if leaf.is_per_host else jax.device_put(x, leaf.sharding)
+            values[i] = lay_out(x, like[i])
+        return values

@@ -1,0 +1,61 @@
+"""The bytes of full checkpoints and patches, and Orbax's layout."""
+
+from perturbax.saves._exporters import (
+    Destination,
+    ExportContents,
+    Part,
+    write_orbax,
+    write_safetensors,
+)
+from perturbax.saves._format1 import open_save
+from perturbax.saves._full import FullWriter, Written, item_names, shards_to_write
+from perturbax.saves._patchers import Patcher, make_patcher
+from perturbax.saves._plain import (
+    EXPORT,
+    STEP_FOLDER,
+    Node,
+    Plain,
+    is_finished,
+    list_plain,
+    read_notes,
+    read_object,
+    trees,
+)
+from perturbax.saves._read import ChainReader, Route
+from perturbax.saves._read_plain import PlainReader, read_extras
+from perturbax.saves._stored import BadFileError, Entry, Fault, Stored
+from perturbax.saves._view import Items, Outline
+
+__all__ = [
+    "EXPORT",
+    "STEP_FOLDER",
+    "BadFileError",
+    "ChainReader",
+    "Destination",
+    "Entry",
+    "ExportContents",
+    "Fault",
+    "FullWriter",
+    "Items",
+    "Node",
+    "Outline",
+    "Part",
+    "Patcher",
+    "Plain",
+    "PlainReader",
+    "Route",
+    "Stored",
+    "Written",
+    "is_finished",
+    "item_names",
+    "list_plain",
+    "make_patcher",
+    "open_save",
+    "read_extras",
+    "read_notes",
+    "read_object",
+    "shards_to_write",
+    "trees",
+    "write_orbax",
+    "write_safetensors",
+]

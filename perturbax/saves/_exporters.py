@@ -1,0 +1,235 @@
+"""Writing a state for other programs, chunk by chunk: as plain Orbax, or as safetensors."""
+
+import contextlib
+import dataclasses
+import functools
+import itertools
+import json
+import math
+import os
+import secrets
+import shutil
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, BinaryIO
+
+import jax
+import numpy as np
+
+from perturbax.errors import InputError
+from perturbax.formats import DEFAULT_ITEM, Schema, StoredLeaf, keys_of, names_of
+from perturbax.layout.boxes import Box, as_bytes
+from perturbax.layout.leaves import Leaf
+from perturbax.saves import _chunks, _ocdbt, filenames
+from perturbax.saves._plain import EXPORT, STEP_FOLDER, Node, make_tree
+from perturbax.saves._view import Outline, step_files
+from perturbax.storage import Store, open_store
+
+_SAFETENSORS_TYPES = {
+    **{f"{kind}{n}": f"{kind[0].upper()}{n}" for kind in ("int", "uint") for n in (8, 16, 32, 64)},
+    **{f"float{n}": f"F{n}" for n in (16, 32, 64)},
+    "bool": "BOOL",
+    "bfloat16": "BF16",
+    "float8_e4m3fn": "F8_E4M3",
+    "float8_e5m2": "F8_E5M2",
+    "complex64": "C64",
+}
+_KEY_IMPLS = "threefry2x32", "rbg", "unsafe_rbg"
+_PACKS = "ocdbt.process_0/"
+
+Part = tuple[int, Box]  # The index of a leaf, and a box of it.
+
+
+@dataclasses.dataclass(frozen=True)
+class ExportContents:
+    """What is exported.
+
+    Attributes:
+        leaves: With the types that they are to have, and each as one shard.
+        fetch: Given a list of parts, yields the index and the values of each, in any order.
+        notes: Where the state came from.
+    """
+
+    leaves: Sequence[StoredLeaf]
+    fetch: Callable[[list[Part]], Iterator[tuple[int, np.ndarray]]]
+    notes: dict[str, Any]
+
+
+class Destination:
+    """A path or a URL that is free: nothing is there, or only an empty folder."""
+
+    def __init__(self, out: str | os.PathLike, *, is_file: bool) -> None:
+        self._store, self._is_file = open_store(out), is_file
+        self.root = self._store.root
+        if is_file and not self._store.can_move:
+            raise InputError(
+                f"A file cannot be streamed to {self.root}. Export it to a disk, and copy it there."
+            )
+        self._check_free()
+
+    def check_apart_from(self, source: Store, *, is_one: bool) -> None:
+        """Refuse a place where readers would take the export for a step, or for a part of one.
+
+        Args:
+            is_one: Whether `source` is one checkpoint, and not a run.
+        """
+        stores = self._store, source
+        ours, theirs = (os.path.realpath(x.root) if x.can_move else x.root for x in stores)
+        inside = ours.removeprefix(f"{theirs}/")
+        is_step = not self._is_file and (is_one or STEP_FOLDER.fullmatch(inside.partition("/")[0]))
+        if inside != ours and (is_step or f"{inside}/".startswith(filenames.PARTS)):
+            raise InputError(
+                f"{self.root} would be taken for a part of the {'checkpoint' if is_one else 'run'} "
+                f"in {stores[1].root}. Export to a place outside it."
+            )
+
+    @contextlib.contextmanager
+    def folder(self) -> Iterator[Callable[[str, bytes], None]]:
+        """A function that writes files. A bucket cannot rename: write last what makes it count."""
+        self._check_free()
+        if self._store.can_move:
+            draft = self._draft()
+            try:
+                yield open_store(draft).write
+                self._check_free()
+                os.rename(draft, self.root)  # It fails unless what has the name is an empty folder.
+            finally:
+                shutil.rmtree(draft, ignore_errors=True)
+            return
+        written = []
+
+        def write(key: str, data: bytes) -> None:
+            written.append(key)
+            self._store.write(key, data)
+
+        try:
+            yield write
+        except BaseException:
+            with contextlib.suppress(OSError):
+                for key in reversed(written):
+                    self._store.delete(key)
+            raise
+
+    @contextlib.contextmanager
+    def file(self) -> Iterator[BinaryIO]:
+        draft = self._draft()
+        try:
+            with open(draft, "xb") as file:
+                yield file
+                file.flush()
+                os.fsync(file.fileno())
+            open(self.root, "xb").close()  # A rename alone would replace a file made meanwhile.
+            os.replace(draft, self.root)
+        finally:
+            with contextlib.suppress(FileNotFoundError):
+                os.unlink(draft)
+
+    def _draft(self) -> str:
+        """A name beside the result's, which Orbax too takes for something unfinished."""
+        parent, name = os.path.split(self.root)
+        os.makedirs(parent, exist_ok=True)
+        return os.path.join(parent, f".{name[:40]}.{secrets.token_hex(4)}.orbax-checkpoint-tmp")
+
+    def _check_free(self) -> None:
+        root = self.root
+        if not self._store.can_move:
+            is_taken = bool(self._store.files(""))
+        elif os.path.isdir(root) and not (self._is_file or os.path.islink(root)):
+            is_taken = bool(os.listdir(root)) or os.path.samefile(root, os.curdir)
+        else:
+            is_taken = os.path.lexists(root)
+        if is_taken:
+            raise InputError(f"{root} exists, and an export replaces nothing. Pass a new name.")
+
+
+def write_safetensors(destination: Destination, contents: ExportContents) -> None:
+    """One file, in which a leaf's name is its keys joined by dots.
+
+    The format's library writes only what is all in memory, and the format is a header followed by
+    the tensors' bytes.
+    """
+    leaves, offset = contents.leaves, 0
+    header: dict[str, Any] = {"__metadata__": {k: json.dumps(x) for k, x in contents.notes.items()}}
+    # With the widest types first, every tensor is aligned.
+    order = sorted(range(len(leaves)), key=lambda i: -leaves[i].numbers.itemsize)
+    for leaf in (leaves[i] for i in order):
+        name = ".".join(names_of(leaf.path)) or "state"
+        kind = _SAFETENSORS_TYPES.get(leaf.data_dtype)
+        if name in header or kind is None:
+            problem = f"has no type {leaf.dtype}" if kind is None else f"has one name {name!r}"
+            raise InputError(
+                f"state{leaf.path} cannot be exported: safetensors {problem}. Leave it out with "
+                "--only, or export as Orbax."
+            )
+        span = [offset, offset := offset + leaf.nbytes]
+        header[name] = {"dtype": kind, "shape": leaf.data_shape, "data_offsets": span}
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)
+    chunks = _chunks.chunk_shapes(Schema.whole(leaves))
+    parts = [(i, box) for i in order for box in _chunks.chunk_boxes(leaves[i], 0, chunks[i])]
+    sizes = (math.prod(chunks[i]) * leaves[i].numbers.itemsize for i, _ in parts)
+    starts = list(itertools.accumulate(sizes, initial=8 + len(text)))
+    with destination.file() as file:
+        file.write(len(text).to_bytes(8, "little") + text)
+        for n, values in contents.fetch(parts):
+            file.seek(starts[n])
+            file.write(as_bytes(values).data)
+
+
+def write_orbax(destination: Destination, contents: ExportContents, nodes: Sequence[Node]) -> None:
+    """One checkpoint, like those of Orbax's `StandardCheckpointer`, that is tied to no devices.
+
+    Args:
+        nodes: The tree that Orbax knew the state by. With it, Orbax takes the same templates.
+    """
+    treedef, order = _structure(contents.leaves, nodes)
+    schema = Schema.whole([contents.leaves[i] for i in order])
+    outline = Outline(treedef, list(map(_as_leaf, schema.leaves)))
+    chunks = _chunks.chunk_shapes(schema)
+    parts, keys = [], []
+    for i, leaf, name, chunk in zip(order, schema.leaves, outline.names, chunks, strict=True):
+        parts += [(i, box) for box in _chunks.chunk_boxes(leaf, 0, chunk)]
+        keys += [f"{name}/{key}" for key in _chunks.chunk_keys(leaf, 0, chunk)]
+    view = step_files(None)
+    label = json.loads(view[filenames.STEP_METADATA])
+    label["item_handlers"] = label["item_handlers"][DEFAULT_ITEM]  # The folder is the item itself.
+    view[filenames.STEP_METADATA] = json.dumps(
+        label | {"custom_metadata": {EXPORT: contents.notes}}
+    ).encode()
+
+    with destination.folder() as write:
+        database = _ocdbt.RankDatabase()
+        found = ((keys[n], as_bytes(values)) for n, values in contents.fetch(parts))
+        for batch in _chunks.in_packs(found, schema):
+            for path, data in database.pack((key, x.tobytes()) for key, x in batch).items():
+                write(_PACKS + path, data)
+        headers = outline.array_headers(schema, chunks)
+        files = _ocdbt.join({_PACKS: database.keys()} if parts else {}, headers, "d/")
+        files |= outline.files(schema, chunks, {})
+        del files[filenames.SHARDINGS]
+        files |= {file: view[file] for file in (filenames.STEP_METADATA, filenames.MARKER)}
+        for path, data in files.items():  # In order: Orbax opens it only once the last are there.
+            write(path, data)
+
+
+def _structure(leaves: Sequence[StoredLeaf], nodes: Sequence[Node]) -> tuple[Any, list[int]]:
+    """The structure of a tree of dictionaries and lists, and which of `leaves` each leaf is."""
+    known, names = {node.names: node for node in nodes}, [names_of(x.path) for x in leaves]
+    if known.keys() >= set(names):
+        blanks = [node for node in nodes if not (node.is_array or node.names in names)]
+        paths = [known[x].keys for x in names] + [node.keys for node in blanks]
+    else:
+        blanks, paths = [], [keys_of(leaf.path) for leaf in leaves]
+    order, treedef = jax.tree.flatten(make_tree(paths, [*range(len(leaves)), *blanks]))
+    return treedef, order
+
+
+def _as_leaf(leaf: StoredLeaf) -> Leaf:
+    if dtype := _key_types().get(leaf.dtype):
+        return Leaf(leaf.path, leaf.shape, dtype, leaf.kind)
+    return Leaf(leaf.path, leaf.data_shape, leaf.numbers, leaf.kind)
+
+
+@functools.cache
+def _key_types() -> dict[str, Any]:
+    keys = (jax.eval_shape(functools.partial(jax.random.key, 0, impl=x)) for x in _KEY_IMPLS)
+    return {str(key.dtype): key.dtype for key in keys}

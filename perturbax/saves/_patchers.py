@@ -1,0 +1,222 @@
+"""Making a rank's part of each patch: on the host, from a capture, or else on the devices."""
+
+import abc
+import functools
+import itertools
+import logging
+from collections.abc import Callable, Iterable, Iterator
+
+import jax
+import numpy as np
+from jax.sharding import Mesh
+
+from perturbax.checkpoint import Patch, Policy
+from perturbax.checkpoint.block_map import BlockMap, Pool, Settings, map_blocks
+from perturbax.checkpoint.host import HostPolicy
+from perturbax.checkpoint.policy import PolicyState, settings_of, update_blocks
+from perturbax.checkpoint.rows import row_size, split_rows
+from perturbax.checkpoint.runs import RowChanges
+from perturbax.checkpoint.sites import Site
+from perturbax.checkpoint.unchanged import Differ, Digests
+from perturbax.formats import (
+    Capture,
+    Coding,
+    Holders,
+    Schema,
+    StoredBlockMap,
+    StoredGroup,
+    StoredPool,
+    is_host_local,
+)
+from perturbax.layout.leaves import PyTree
+from perturbax.layout.shards import grid_on_mesh
+from perturbax.saves._packing import Contents, Packing, Shard
+
+_log = logging.getLogger("perturbax")
+# The patches that wait behind a full checkpoint take at most this share of a rank's state.
+_WAITING_SHARE, _MOST_WAITING = 0.5, 64
+
+
+class Patcher(abc.ABC):
+    """Runs a policy for states of one schema.
+
+    `start` and `update` are called while the loop waits. They return the rest of their work, which
+    is done in the background, in order.
+    """
+
+    reads_captures = True  # Whether it works from captures of all that this rank writes.
+
+    def __init__(self, contents: Contents, rank: int) -> None:
+        self.blocks, self.coding = contents.blocks, contents.coding
+        self.most_waiting = 1  # Patches that may wait in memory behind a full checkpoint.
+        self._contents, self._rank, self._packing = contents, rank, Packing(contents, rank)
+        self._differs: dict[Shard, Differ] = {}
+        self._digests: dict[Shard, Digests] = {}
+        self._largest = 1
+
+    def shards(self, *, starting: bool) -> Iterator[Shard]:
+        """Those that the capture for `start`, or else for `update`, must have."""
+        yield from self._contents.whole(self._rank)
+        if self.reads_captures or (starting and not self.coding.bits):
+            yield from (shard for site in self._packing.sites for shard in self._held(site))
+
+    @abc.abstractmethod
+    def start(self, state: PyTree) -> Callable[[Capture], None]:
+        """Begin a chain at `state`."""
+
+    @abc.abstractmethod
+    def update(self, state: PyTree) -> Callable[[Capture], list[np.ndarray]]:
+        """Make the bytes of the next patch. They share no memory with the capture."""
+
+    def _remember(self, capture: Capture) -> None:
+        """Note what is saved, so that patches can leave out what still is."""
+        for shard in self._packing.large:
+            if shard in self._differs:
+                self._differs[shard].start(capture.shard(*shard))
+            else:
+                self._differs[shard] = Differ(capture.shard(*shard))
+        for site in () if self.coding.bits else self._packing.sites:
+            blocks = site.cut(capture.read(site.leaf, site.box)) if self._held(site) else None
+            self._digests[site.key] = Digests(site.rows.count, blocks)
+
+    def _pack(self, found: Iterable[tuple[Site, RowChanges]], capture: Capture) -> list[np.ndarray]:
+        runs = {x: list(differ.pack(capture.shard(*x))) for x, differ in self._differs.items()}
+        for site, changes in found:
+            changes = self._digests[site.key].changed(changes) if self._digests else changes
+            runs[site.key] = list(site.rows.pack(changes))
+        small = (capture.shard(*shard).tobytes() for shard in self._packing.small)
+        pieces = self._packing.pack(small, runs)
+        self._largest = max(self._largest, sum(map(len, pieces)))
+        own = capture.schema.nbytes / capture.schema.num_ranks
+        self.most_waiting = min(int(_WAITING_SHARE * own / self._largest), _MOST_WAITING)
+        return pieces
+
+    def _held(self, site: Site) -> list[Shard]:
+        """The shards that cover a site, or none if this rank lacks one of them."""
+        schema, i = self._contents.schema, site.leaf
+        needed = schema.leaves[i].touching([site.box])
+        is_held = self.reads_captures or set(needed) <= set(schema.held_by(i, self._rank))
+        return [(i, n) for n in needed] * is_held
+
+
+class _OnHost(Patcher):
+    def __init__(
+        self, settings: Settings, block_map: BlockMap, contents: Contents, rank: int
+    ) -> None:
+        super().__init__(contents, rank)
+        cells = [pool.holders.led_by(rank) for pool in contents.blocks.pools]
+        self._policy = HostPolicy(settings, block_map, cells)
+
+    def start(self, state: PyTree) -> Callable[[Capture], None]:
+        def begin(capture: Capture) -> None:
+            self._policy.start(capture.read)
+            self._remember(capture)
+
+        return begin
+
+    def update(self, state: PyTree) -> Callable[[Capture], list[np.ndarray]]:
+        return lambda capture: self._pack(self._policy.update(capture.read), capture)
+
+
+class _OnDevices(Patcher):
+    reads_captures = False
+
+    def __init__(self, policy: Policy, contents: Contents, rank: int) -> None:
+        super().__init__(contents, rank)
+        self._policy = policy
+        self._carry: PolicyState | None = None
+
+    def start(self, state: PyTree) -> Callable[[Capture], None]:
+        self._carry = None  # Frees the old references before the new ones are made.
+        self._carry = jax.block_until_ready(self._policy.init(state))
+        return self._remember
+
+    def update(self, state: PyTree) -> Callable[[Capture], list[np.ndarray]]:
+        assert self._carry is not None
+        # A program may read a NumPy leaf in place, so it must be done before the caller goes on.
+        self._carry, patch = jax.block_until_ready(
+            update_blocks(self._policy, self._carry, state, donate=True)
+        )
+        patches = [patch]  # The devices have their memory back once it is fetched.
+        fetch = self._fetch_changes if self.coding.bits else self._fetch_rows
+        return lambda capture: self._pack(fetch(patches.pop()), capture)
+
+    def _fetch_changes(self, patch: Patch) -> Iterator[tuple[Site, RowChanges]]:
+        for site in self._packing.sites:
+            count = self.blocks.pools[site.pool].cells.count
+            own = functools.partial(_part, n=site.cell, count=count)
+            coded, ids, rows = jax.tree.map(own, patch.changes[site.leaf])
+            used, every = ids < site.rows.count, np.arange(site.rows.count)
+            yield site, RowChanges(ids[used], rows[used], every, coded)
+
+    def _fetch_rows(self, patch: Patch) -> Iterator[tuple[Site, RowChanges]]:
+        for p, cell in self._contents.cells(self._rank):
+            cells, packed = self.blocks.pools[p].cells, patch.packed[p]
+            chosen = _part(packed.chosen, cell * cells.num_outer // cells.count, cells.num_outer)
+            data = _part(packed.rows, cell, cells.count).view(np.uint8)
+            for sites in self._contents.sites(p, cell):
+                ids, members = chosen[sites[0].span].nonzero()[0], [x.member for x in sites]
+                size = 4 * row_size(members)
+                rows, data = data[: len(ids) * size].reshape(-1, size), data[len(ids) * size :]
+                for site, blocks in zip(sites, split_rows(rows, members), strict=True):
+                    yield site, RowChanges(ids, blocks)
+
+
+def make_patcher(policy: Policy, state: PyTree, schema: Schema, rank: int) -> Patcher:
+    """A patcher for states like `state`, which may be abstract."""
+    settings = settings_of(policy)
+    block_map = map_blocks(settings, state)
+    pools = tuple(_store_pool(pool, rank, schema.num_ranks) for pool in block_map.pools)
+    coding = Coding(settings.bits, settings.order == "all", settings.order == "lossless")  # type: ignore
+    contents = Contents(schema, StoredBlockMap(pools, block_map.whole), coding)
+    if settings.offload is False and pools:
+        return _OnDevices(policy, contents, rank)
+    rest = block_map, contents.blocks, schema, rank
+    if schema.num_ranks > 1 and (reason := _why_ranks_must_talk(settings, *rest)):
+        level = logging.DEBUG if rank else logging.WARNING
+        _log.log(level, "The policy runs on the devices while the loop waits, because %s.", reason)
+        return _OnDevices(policy, contents, rank)
+    return _OnHost(settings, block_map, contents, rank)
+
+
+def _store_pool(pool: Pool, rank: int, num_ranks: int) -> StoredPool:
+    cells, ranks = pool.cells, np.zeros((pool.cells.count, 1), int)
+    if isinstance(cells.mesh, Mesh):
+        found = grid_on_mesh(cells.mesh, (cells.axes,)).ranks
+        ranks = ranks if num_ranks > 1 and (found == rank).all() else found[:, :1]
+    groups = tuple(map(StoredGroup.of, pool.groups))
+    return StoredPool(cells.outer, cells.inner, cells.sizes, Holders.of(ranks), groups)
+
+
+def _why_ranks_must_talk(
+    settings: Settings, block_map: BlockMap, blocks: StoredBlockMap, schema: Schema, rank: int
+) -> str | None:
+    """What keeps a rank from making its part of a patch from its own shards, if anything does."""
+    ranked = settings.is_ranked
+    writers = [pool.holders.rows.reshape(pool.cells.num_outer, -1) for pool in blocks.pools]
+    if ranked and settings.scope == "global" and any(x.any() for x in writers):
+        return "scope='global' ranks the blocks of all hosts together"
+    surveyed = (ranked or any(not kin.is_certain for kin in x.ranking.kin) for x in block_map.pools)
+    if any((x != x[:, :1]).any() for x in itertools.compress(writers, surveyed)):
+        return "its blocks reach over several hosts"
+    for pool in block_map.pools:
+        for group in pool.groups:
+            for i, member in zip(group.leaves, group.blocks.members, strict=True):
+                leaf = block_map.leaves[i]
+                pairs = zip(leaf.spec, member.spec, strict=False)
+                holds_cell = leaf.mesh == pool.cells.mesh and all(
+                    a == b[: len(a)] for a, b in pairs
+                )
+                if not (leaf.mesh and holds_cell) and not is_host_local(
+                    leaf, rank, schema.num_ranks
+                ):
+                    return f"state{leaf.path} is split otherwise than the leaves tied to it"
+    return None
+
+
+def _part(x: jax.Array, n: int, count: int) -> np.ndarray:
+    """The `n`-th of the `count` equal parts of `x`, each of which is a shard."""
+    start = n * (x.shape[0] // count)
+    return np.asarray(
+        next(s.data for s in x.addressable_shards if (s.index[0].start or 0) == start)
+    )

@@ -1,0 +1,145 @@
+"""Checkpoints that plain Orbax wrote: which there are, and when they were written."""
+
+import itertools
+import json
+import re
+from collections.abc import Collection, Sequence
+from typing import Any, NamedTuple
+
+from perturbax.errors import DamageError
+from perturbax.formats import Keys, nest
+from perturbax.saves import filenames
+from perturbax.storage import Store, in_parallel
+
+STEP_FOLDER = re.compile(r"(?:.+_)?([0-9]{1,18})")  # With Orbax's optional `step_prefix`.
+_DATED = re.compile(r"(?!step_|checkpoint_|ckpt_).+_20\d\d(0\d|1[0-2])[0-3]\d(\d{4}|\d{6})?")
+EXPORT = "perturbax_export"  # In the metadata of an exported checkpoint: where it came from.
+METRICS = "metrics"  # The item in which Orbax's managers keep them.
+_SEQUENCE = 1  # Orbax's kind of key for a position.
+_EMPTY = {"List": list, "Tuple": tuple, "Dict": dict}
+
+
+class Plain(NamedTuple):
+    step: int
+    folder: str
+
+    @property
+    def is_numbered(self) -> bool:
+        """Whether its folder has the name that Orbax gives a step by default."""
+        return self.folder.removeprefix(filenames.OLD_STEPS)[:-1].isdigit()
+
+    def where(self, store: Store) -> str:
+        return f"{store.root}/{self.folder}".removesuffix("/")
+
+
+def list_plain(store: Store, parent: str, skip: Collection[str] = ()) -> list[Plain]:
+    """The finished steps that lie directly in `parent`, and that have no label of ours."""
+    matches = filter(None, map(STEP_FOLDER.fullmatch, store.folders(parent, skip)))
+    steps = [Plain(int(x[1]), f"{parent}{x[0]}/") for x in matches if not _DATED.fullmatch(x[0])]
+
+    def is_step(step: Plain) -> bool:
+        if store.read(step.folder + filenames.LABEL, 0, 1) is not None:
+            return False
+        return is_finished(store, step.folder) and bool(trees(store, step.folder))
+
+    steps = list(itertools.compress(steps, in_parallel(is_step, steps)))
+    numbered = {each.step for each in steps if each.is_numbered}  # "ema_100" beside "100" is none.
+    return [each for each in steps if each.is_numbered or each.step not in numbered]
+
+
+def is_finished(store: Store, folder: str) -> bool:
+    """Orbax marks a step once it is whole. In a file system it may rename it instead."""
+    if store.read(folder + filenames.MARKER, 0, 1) is not None:
+        return True
+    if not store.can_move:
+        return False
+    try:
+        metadata = json.loads(store.read(folder + filenames.STEP_METADATA) or b"")
+        return "init_timestamp_nsecs" not in metadata or bool(metadata["commit_timestamp_nsecs"])
+    except KeyError:
+        return False
+    except (ValueError, TypeError):  # Early releases of Orbax wrote no such file.
+        return True
+
+
+def trees(store: Store, folder: str) -> list[str]:
+    """The folders of a step that hold a pytree."""
+    if store.read(folder + filenames.TREE, 0, 1) is not None:
+        return [folder]
+    places = [f"{folder}{name}/" for name in store.folders(folder)]
+    return [place for place in places if store.read(place + filenames.TREE, 0, 1) is not None]
+
+
+def read_object(store: Store, key: str) -> dict[str, Any]:
+    """A file that only describes a checkpoint: its JSON object, or else an empty one."""
+    return found if isinstance(found := _read_any(store, key), dict) else {}
+
+
+def read_notes(store: Store, plain: Plain) -> tuple[float | None, Any]:
+    """When a step was committed, in seconds since 1970, and its metrics. Either may be None."""
+    label = read_object(store, plain.folder + filenames.STEP_METADATA)
+    time, metrics = label.get("commit_timestamp_nsecs"), label.get("metrics") or None
+    if metrics is None:
+        files = store.files(f"{plain.folder}{METRICS}/", deep=False)
+        metrics = next((x for key in files if (x := _read_any(store, key)) is not None), None)
+    return time / 1e9 if isinstance(time, int) else None, metrics
+
+
+def _read_any(store: Store, key: str) -> Any:
+    try:
+        return json.loads(store.read(key) or b"")
+    except ValueError:
+        return None
+
+
+def unreadable(where: str, error: object) -> DamageError:
+    return DamageError(
+        f"Orbax's checkpoint {where} cannot be read: {str(error)[:300]}. Put its files back, or "
+        "ask for an earlier `step`."
+    )
+
+
+class Node(NamedTuple):
+    """A leaf, or an empty container."""
+
+    keys: Keys  # Positions are integers, and all other keys strings.
+    kind: str  # Orbax's name for its type.
+    is_array: bool
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return tuple(map(str, self.keys))
+
+    def blank(self) -> Any:
+        """What stands for it, if it is no array."""
+        return _EMPTY[self.kind]() if self.kind in _EMPTY else None
+
+
+def parse_nodes(metadata: dict[str, Any]) -> list[Node]:
+    """From the contents of Orbax's file `_METADATA`."""
+    nodes = []
+    for entry in metadata["tree_metadata"].values():
+        keys = ((x["key"], x["key_type"] == _SEQUENCE) for x in entry["key_metadata"])
+        path = tuple(int(key) if is_index and key.isdigit() else key for key, is_index in keys)
+        value = entry["value_metadata"]
+        is_array = not value["skip_deserialize"] and value["value_type"] != "string"
+        nodes.append(Node(path, value["value_type"], is_array))
+    return nodes
+
+
+def holds_only_json(nodes: Sequence[Node]) -> bool:
+    """Whether a tree has Python's numbers and strings for leaves, and no arrays."""
+    return all(node.kind == "scalar" for node in nodes if node.is_array)
+
+
+def make_tree(paths: Sequence[Keys], values: Sequence[Any]) -> Any:
+    """Dictionaries and lists with each value at its path. A `Node` stands for its `blank`."""
+
+    def convert(node: Any) -> Any:
+        if not isinstance(node, dict):
+            return node.blank() if isinstance(node, Node) else node
+        if node and set(node) == set(range(len(node))):
+            return [convert(node[n]) for n in range(len(node))]
+        return {str(key): convert(child) for key, child in node.items()}
+
+    return convert(nest(paths, values))
