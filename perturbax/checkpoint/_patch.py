@@ -1,6 +1,8 @@
 """A patch, and replaying it on a saved state."""
 
 import dataclasses
+import functools
+import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -11,7 +13,12 @@ from jax.core import Tracer
 from perturbax.checkpoint import _coding, _copying
 from perturbax.checkpoint._shards import without_paths, zeros
 from perturbax.checkpoint.block_map import BlockMap, Pool, check_state
-from perturbax.layout.leaves import PyTree, copy, move
+from perturbax.checkpoint.rows import row_size, split_rows
+from perturbax.checkpoint.runs import RowChanges
+from perturbax.checkpoint.sites import Site, sites_of
+from perturbax.checkpoint.unchanged import Differ, Digests
+from perturbax.errors import InputError
+from perturbax.layout.leaves import PyTree, copy, key_data, move
 from perturbax.layout.lost import select
 
 
@@ -32,6 +39,30 @@ class Patch:
     packed: tuple[Packed, ...]  # For each pool, unless the policy is `delta`.
     changes: dict[int, _coding.Change]  # If it is, by the leaf's index.
     whole: tuple[Any, ...]  # The leaves that `block_map.whole` lists.
+
+    def stored_size(self, saved: PyTree) -> int:
+        """The bytes that this patch takes once compressed, as a Manager stores it, less headers.
+
+        The arrays in memory say little of that: `delta(1)` and `delta(8)` have the same ones. This
+        copies the patch to the host and compresses it, so call it outside `jit`, in one process.
+
+        Args:
+            saved: The running checkpoint before this patch. What it already holds costs nothing.
+        """
+        values = check_state(self.block_map, saved)
+        for x in jax.tree.leaves((self, saved)):
+            if isinstance(x, Tracer) or not getattr(x, "is_fully_addressable", True):
+                raise InputError(
+                    "A patch's size depends on all its values, which cannot be read here. Call "
+                    "`stored_size` outside `jit`, `scan` and `vmap`, on a state of one process."
+                )
+        size = 0
+        for i, x in zip(self.block_map.whole, self.whole, strict=True):
+            size += sum(map(len, Differ(_on_host(values[i])).pack(_on_host(x))))
+        for p in range(len(self.block_map.pools)):
+            found = _coded_rows(self, p) if self.block_map.bits else _exact_rows(self, p, values)
+            size += sum(len(run) for site, changes in found for run in site.rows.pack(changes))
+        return size
 
 
 def apply(saved: PyTree, patch: Patch) -> PyTree:
@@ -104,3 +135,44 @@ def _copy_rows(
         arrays = fetch(block_map, group.leaves, values)
         arrays, used = run(arrays, packed.rows, used, packed.chosen, np.int32(first))
         yield from zip(group.leaves, arrays, strict=True)
+
+
+def _sites(block_map: BlockMap, p: int) -> Iterator[list[list[Site]]]:
+    """For each cell of pool `p`, each group's sites."""
+    pool = block_map.pools[p]
+    groups = [(group.leaves, group.blocks) for group in pool.groups]
+    return ([*sites_of(groups, p, cell, block_map.bits)] for cell in range(pool.cells.count))
+
+
+def _coded_rows(patch: Patch, p: int) -> Iterator[tuple[Site, RowChanges]]:
+    count = patch.block_map.pools[p].cells.count
+    for groups in _sites(patch.block_map, p):
+        for site in itertools.chain(*groups):
+            own = functools.partial(_part, n=site.cell, count=count)
+            coded, ids, rows = jax.tree.map(own, patch.changes[site.leaf])
+            used = ids < site.rows.count
+            yield site, RowChanges(ids[used], rows[used], np.arange(site.rows.count), coded)
+
+
+def _exact_rows(patch: Patch, p: int, values: list[Any]) -> Iterator[tuple[Site, RowChanges]]:
+    """The chosen blocks, without those that `values` already has."""
+    cells, packed = patch.block_map.pools[p].cells, patch.packed[p]
+    for cell, groups in enumerate(_sites(patch.block_map, p)):
+        chosen = _part(packed.chosen, cell * cells.num_outer // cells.count, cells.num_outer)
+        data = _part(packed.rows, cell, cells.count).view(np.uint8)
+        for sites in groups:
+            ids, members = np.flatnonzero(chosen[sites[0].span]), [site.member for site in sites]
+            width = 4 * row_size(members)
+            rows, data = np.split(data, [len(ids) * width])
+            for site, new in zip(sites, split_rows(rows.reshape(-1, width), members), strict=True):
+                old = site.cut(_on_host(values[site.leaf])[tuple(slice(*x) for x in site.box)])
+                yield site, Digests(site.rows.count, old).changed(RowChanges(ids, new))
+
+
+def _on_host(x: Any) -> np.ndarray:
+    return np.asarray(key_data(x) if isinstance(x, jax.Array) else x)
+
+
+def _part(x: Any, n: int, count: int) -> np.ndarray:
+    """The `n`-th of the `count` equal parts of `x`."""
+    return np.split(np.asarray(x), count)[n]

@@ -1,5 +1,6 @@
 """`perturbax reproduce bounds`, `partial-recovery` and `priority`."""
 
+import math
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Annotated, Any
@@ -83,8 +84,8 @@ def bounds(
         track=_track,
     )
     rows = [
-        [name, kind, str(x["trials"]), f"{x['mean_cost']:.1f}", f"{x['mean_bound']:.1f}",
-         f"{x['greatest_excess']:.2f}", str(x["unconverged"])]
+        [name, kind, str(x["trials"]), _number(x["mean_cost"], ".1f"), f"{x['mean_bound']:.1f}",
+         _number(x["greatest_excess"], ".2f"), str(x["unconverged"])]
         for name, result in results.items()
         for kind, x in result["faults"].items()
     ]  # fmt: skip
@@ -153,11 +154,13 @@ def _track(items: Sequence[Any], description: str) -> Iterable[Any]:
     return rich.progress.track(items, description, console=rich.console.Console(stderr=True))
 
 
+def _number(value: float, style: str) -> str:
+    return f"{value:{style}}" if math.isfinite(value) else "-"
+
+
 def _spread(interval: dict[str, float], style: str) -> str:
-    if not abs(interval["mean"]) < float("inf"):
-        return "-"
-    margin = f" ± {interval['margin']:{style}}" if interval["margin"] < float("inf") else ""
-    return f"{interval['mean']:{style}}{margin}"
+    margin = f" ± {interval['margin']:{style}}" if math.isfinite(interval["margin"]) else ""
+    return _number(interval["mean"], style) + margin
 
 
 def _show(header: list[str], rows: list[list[str]]) -> None:

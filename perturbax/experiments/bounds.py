@@ -15,6 +15,7 @@ from perturbax.experiments._journal import Journal, fingerprint
 from perturbax.experiments._recovery import advance
 from perturbax.experiments.results import new_figure, save_figure, write_results
 from perturbax.experiments.rework import Track
+from perturbax.faults.cost import known
 from perturbax.models import lda
 from perturbax.models.quadratic import Quadratic
 
@@ -160,7 +161,6 @@ def _run(
 
 
 def _measure(study: _Study, kind: str, key: jax.Array, count: int) -> list[dict[str, Any]]:
-    limit = study.limit - study.skipped
     trials = faults.run_trials(
         key,
         study.state,
@@ -168,12 +168,12 @@ def _measure(study: _Study, kind: str, key: jax.Array, count: int) -> list[dict[
         study.injectors[kind],
         loss=study.loss,
         target=study.target,
-        max_steps=limit,
+        max_steps=study.limit - study.skipped,
         num_trials=count,
         distance=study.distance,
     )
     norms = np.pad(trials.norms, ((0, 0), (study.skipped, 0)))
-    ends, fault_free = np.minimum(trials.steps, limit), np.minimum(trials.fault_free_steps, limit)
+    ends, fault_free = known(trials.steps), known(trials.fault_free_steps)
     columns = {
         "cost": ends - fault_free,
         "whole_cost": np.ceil(ends) - np.ceil(fault_free),
@@ -186,7 +186,9 @@ def _measure(study: _Study, kind: str, key: jax.Array, count: int) -> list[dict[
 
 def _summarize(study: _Study, rows: list[dict[str, Any]]) -> dict[str, Any]:
     columns = {name: np.array([row[name] for row in rows]) for name in rows[0]}
-    cost, whole, bound = columns["cost"], columns["whole_cost"], columns["bound"]
+    # A run that was given up has no cost, so no mean or greatest cost is known either.
+    cost, whole = np.where(columns["unconverged"], np.nan, [columns["cost"], columns["whole_cost"]])
+    bound = columns["bound"]
     large = whole >= 100
     at_worst = {}
     if study.worst_rate:
@@ -203,7 +205,9 @@ def _summarize(study: _Study, rows: list[dict[str, Any]]) -> dict[str, Any]:
         "mean_cost": cost.mean(),
         "mean_bound": bound.mean(),
         "greatest_excess": (whole - bound).max(),
-        "num_over_by_more_than_one": int(np.sum(whole - bound > 1)),
+        "num_over_by_more_than_one": None
+        if np.isnan(whole).any()
+        else int(np.sum(whole - bound > 1)),
         "widest_gap_at_cost_100_or_more": np.abs(1 - whole[large] / bound[large]).max()
         if large.any()
         else None,
@@ -225,7 +229,8 @@ def _draw(out: Path, name: str, result: dict[str, Any]) -> None:
             axes.plot(found["sizes"][order], worst[order], "k:", label="at the worst rate")
         if name == "quadratic":
             axes.set_xscale("symlog", linthresh=0.1)
-        axes.set_title(f"{name}, {kind}", fontsize=10)
+        missing = f"\n{found['unconverged']} never converged" if found["unconverged"] else ""
+        axes.set_title(f"{name}, {kind}{missing}", fontsize=10)
         axes.set_xlabel("Discounted size / initial error")
     panels[0].set_ylabel("Iteration cost")
     panels[0].legend()

@@ -48,18 +48,21 @@ def reproduce(
 
 
 def summarize(records: list[dict], wanted: Sequence[_recovery.Condition]) -> dict[str, Any]:
-    """The mean rework of each condition, and how much less that is than full recovery's."""
+    """The mean rework of each condition, and how much less that is than full recovery's.
+
+    A run that was given up has no cost, so the means of its condition are NaN.
+    """
 
     def column(field: str) -> np.ndarray:
         return np.array([record[field] for record in records], float)
 
-    full, fault_free, limit = column("full_recovery"), column("fault_free"), column("limit")
+    full, fault_free = column("full_recovery"), column("fault_free")
     conditions = {}
     for condition in wanted:
         runs = [record["runs"][condition.name] for record in records]
-        ends = np.array([math.inf if run["end"] is None else run["end"] for run in runs])
-        costs = np.minimum(ends, limit) - fault_free
-        whole = np.ceil(np.minimum(ends, limit)) - np.ceil(fault_free)
+        ends = np.array([math.nan if run["end"] is None else run["end"] for run in runs])
+        costs = ends - fault_free
+        whole = np.ceil(ends) - np.ceil(fault_free)
         norms = np.array([run["norm"] for run in runs])
         conditions[condition.name] = {
             **condition._asdict(),
@@ -68,7 +71,7 @@ def summarize(records: list[dict], wanted: Sequence[_recovery.Condition]) -> dic
             "median_rework": np.median(costs),
             "reduction_in_whole_iterations": _reduction(whole, full),
             "norm_reduction": _reduction(norms, column("full_norm")),
-            "unconverged": int(np.isinf(ends).sum()),
+            "unconverged": int(np.isnan(ends).sum()),
             "costs": costs.round(4),
         }
     return {

@@ -5,6 +5,7 @@ dtypes and shardings. The model is that of Qiao et al., "Fault Tolerance in Iter
 Machine Learning".
 """
 
+from perturbax.faults._batches import nan_batch, poison_batch
 from perturbax.faults._inject import Injector, crash, inject, staleness
 from perturbax.faults._loss import (
     lose_blocks,
@@ -39,7 +40,9 @@ __all__ = [
     "lose_devices",
     "lose_hosts",
     "lose_layers",
+    "nan_batch",
     "on",
+    "poison_batch",
     "random",
     "reduce_precision",
     "reset",

@@ -16,6 +16,7 @@ from perturbax.faults._schedules import Schedule
 from perturbax.faults.base import (
     Fault,
     PyTree,
+    check_whole,
     difference,
     floats,
     widen,
@@ -55,7 +56,7 @@ def inject(fault: Fault, schedule: Schedule) -> Injector:
 def crash(
     schedule: Schedule,
     *,
-    every: int,
+    every: ArrayLike,
     policy: checkpoint.Policy | None = None,
     recover: Callable[[PyTree], Fault] = rollback,
 ) -> Injector:
@@ -70,7 +71,7 @@ def crash(
         recover: Makes the fault from the checkpoint. By default everything rolls back; for partial
             recovery pass, say, `lambda saved: faults.lose_blocks(1 / 2, saved)`.
     """
-    whole_number("every", every, 1)
+    check_whole("every", every, 1)
 
     def init(state: PyTree) -> Any:
         return jax.tree.map(copy, state), policy.init(state) if policy else ()
@@ -82,7 +83,7 @@ def crash(
         return checkpoint.apply(carry[0], patch), memory
 
     def update(key: jax.Array, step: ArrayLike, carry: Any, state: PyTree) -> Any:
-        due = jnp.asarray(step) % every == 0
+        due = jnp.asarray(step, int) % jnp.asarray(every, int) == 0
         carry = lax.cond(due, save, lambda carry, _: carry, carry, state)
         return carry, *_strike(recover(carry[0]), schedule, key, step, state)
 

@@ -15,6 +15,7 @@ from perturbax.faults.base import (
     PyTree,
     check_like,
     check_range,
+    check_whole,
     difference,
     floats,
     norm_of,
@@ -81,7 +82,7 @@ def reduce_precision(mantissa_bits: int) -> Fault:
     return fault
 
 
-def flip_bits(count: int = 1, *, bits: Sequence[int] | None = None) -> Fault:
+def flip_bits(count: ArrayLike = 1, *, bits: Sequence[int] | None = None) -> Fault:
     """Flip one bit in each of `count` values, drawn uniformly and with replacement.
 
     Args:
@@ -89,7 +90,7 @@ def flip_bits(count: int = 1, *, bits: Sequence[int] | None = None) -> Fault:
         bits: The positions to draw from, 0 being the lowest of the mantissa. By default, all.
             The exponent of a float32 is `range(23, 31)`.
     """
-    whole_number("count", count, 0)
+    check_whole("count", count, 0)
 
     def fault(key: jax.Array, state: PyTree) -> PyTree:
         leaves = [jnp.asarray(x) for x in floats(state)]

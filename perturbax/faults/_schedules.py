@@ -6,8 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from perturbax.counts import whole_number
-from perturbax.faults.base import check_range
+from perturbax.faults.base import check_range, check_whole
 
 
 class Schedule(Protocol):
@@ -19,15 +18,19 @@ class Schedule(Protocol):
     def __call__(self, key: jax.Array, step: ArrayLike, /) -> jax.Array: ...
 
 
-def at_step(*steps: int) -> Schedule:
+def at_step(*steps: ArrayLike) -> Schedule:
     """A schedule that strikes after each of the given steps.
 
     Args:
         *steps: Step numbers, counting from 1.
     """
     for step in steps or [None]:
-        whole_number("steps", step, 1)
-    return lambda key, step: jnp.any(jnp.asarray(steps, int) == jnp.asarray(step, int))
+        check_whole("steps", step, 1)
+
+    def schedule(key: jax.Array, step: ArrayLike) -> jax.Array:
+        return jnp.any(jnp.asarray(steps, int) == jnp.asarray(step, int))
+
+    return schedule
 
 
 def with_probability(probability: ArrayLike) -> Schedule:
@@ -44,7 +47,7 @@ def with_probability(probability: ArrayLike) -> Schedule:
     return schedule
 
 
-def geometric(mean: float, *, before: int | None = None) -> Schedule:
+def geometric(mean: ArrayLike, *, before: ArrayLike | None = None) -> Schedule:
     """A schedule that strikes once, after a geometrically distributed number of steps.
 
     Args:
@@ -53,13 +56,15 @@ def geometric(mean: float, *, before: int | None = None) -> Schedule:
     """
     check_range("mean", mean, 1, 2**31)
     if before is not None:
-        whole_number("before", before, 2)
-    last = 2**31 - 128 if before is None else before - 1
+        check_whole("before", before, 2)
 
     def schedule(key: jax.Array, step: ArrayLike) -> jax.Array:
-        log_survival = jnp.log1p(-1 / mean)
-        draw = jnp.log1p(_uniform(key) * jnp.expm1(last * log_survival)) / log_survival
-        return jnp.minimum(jnp.floor(draw) + 1, last).astype(int) == jnp.asarray(step, int)
+        last = jnp.asarray(2**31 - 127 if before is None else before, int) - 1
+        log_survival = jnp.log1p(-1 / jnp.asarray(mean, float))
+        draw = (
+            jnp.log1p(_uniform(key) * jnp.expm1(last.astype(float) * log_survival)) / log_survival
+        )
+        return jnp.minimum((jnp.floor(draw) + 1).astype(int), last) == jnp.asarray(step, int)
 
     return schedule
 

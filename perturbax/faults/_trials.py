@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
+import jax.core
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -45,7 +46,7 @@ class Trials:
 
     @property
     def cost(self) -> Cost:
-        """The mean of the extra steps, with its interval."""
+        """The mean of the extra steps, with its interval. NaN unless every run converged."""
         return summarize(self.steps, self.fault_free_steps, self.norms.shape[1])
 
 
@@ -126,7 +127,13 @@ def run_trials(
     for numbers in np.arange(num_batches * batch_size).reshape(num_batches, batch_size):
         keys = jax.vmap(jax.random.fold_in, (None, 0))(key, numbers)
         # One program serves both runs, so that they round alike.
-        batches.append(jax.device_get([run(keys, start, faulty) for faulty in (True, False)]))
+        pair = [run(keys, start, faulty) for faulty in (True, False)]
+        if isinstance(pair[0][0], jax.core.Tracer):
+            raise InputError(
+                "`run_trials` returns NumPy arrays, so it cannot run under `jit` or `vmap`. Call it "
+                "once for each setting, or `vmap` a loop of your own over `injector.update`."
+            )
+        batches.append(jax.device_get(pair))
     faulty, fault_free = jax.tree.map(lambda *xs: np.concatenate(xs)[:num_trials], *batches)
 
     def steps(ended: np.ndarray, unneeded: np.ndarray) -> np.ndarray:

@@ -10,6 +10,7 @@ import jax.core
 import jax.numpy as jnp
 import numpy as np
 
+from perturbax.counts import whole_number
 from perturbax.errors import InputError
 
 PyTree = Any
@@ -132,3 +133,11 @@ def check_range(name: str, value: Any, low: float, high: float = math.inf) -> No
     if np.ndim(value) or np.asarray(value).dtype.kind not in "iuf" or not low <= value <= high:
         wanted = f"{low:g} or more" if high == math.inf else f"from {low:g} to {high:g}"
         raise InputError(f"`{name}` is {value!r}. Pass a number {wanted}.")
+
+
+def check_whole(name: str, value: Any, least: int) -> None:
+    """Require a whole number, at least `least`. Of a traced value, only the type can be checked."""
+    if not isinstance(value, jax.core.Tracer):
+        whole_number(name, value, least)
+    elif value.shape or not jnp.issubdtype(value.dtype, jnp.integer):
+        raise InputError(f"`{name}` is {value.dtype}{list(value.shape)}. Pass one whole number.")

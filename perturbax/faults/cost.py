@@ -13,8 +13,9 @@ import numpy as np
 class Cost:
     """The mean iteration cost, with its 95% confidence interval (Student's t).
 
-    A run that never converged counts as if it had at the step limit. So if `num_unconverged` is
-    not 0 and the fault-free runs did converge, the true mean is greater.
+    It is known only if every run reached the target. Otherwise the mean and its interval are NaN,
+    since leaving a run out, or counting it as ended at the step limit, would make a fault look
+    cheaper than it is.
 
     Attributes:
         mean: The mean number of extra steps.
@@ -22,6 +23,8 @@ class Cost:
         high: The upper end of the interval.
         num_trials: The number of trials.
         num_unconverged: The trials in which either run never reached the target.
+        at_least: What the mean of these trials would be if every faulty run that was stopped had
+            converged just then. NaN if a fault-free run was stopped.
     """
 
     mean: float
@@ -29,20 +32,31 @@ class Cost:
     high: float
     num_trials: int
     num_unconverged: int
+    at_least: float = math.nan
 
     def __str__(self) -> str:
-        text = f"{self.mean:.2f} steps (95% interval {self.low:.2f} to {self.high:.2f})"
-        if self.num_unconverged:
-            text += f"; {self.num_unconverged} of {self.num_trials} trials never converged"
-        return text
+        if not self.num_unconverged:
+            return f"{self.mean:.2f} steps (95% interval {self.low:.2f} to {self.high:.2f})"
+        stopped = f"{self.num_unconverged} of {self.num_trials} trials never converged"
+        if math.isnan(self.at_least):
+            return f"unknown: {stopped}, some even without faults. Raise `max_steps` or `target`."
+        return f"unknown, but at least {self.at_least:.2f} steps: {stopped}"
 
 
 def summarize(steps: np.ndarray, fault_free_steps: np.ndarray, limit: float) -> Cost:
     """The cost of pairs of runs that took these steps, which are infinite if they never ended."""
-    costs = np.minimum(steps, limit) - np.minimum(fault_free_steps, limit)
+    fault_free_steps = known(fault_free_steps)
+    costs = known(steps) - fault_free_steps
     mean, margin = float(costs.mean()), half_width(costs)
-    unconverged = int(np.sum(np.isinf(steps) | np.isinf(fault_free_steps)))
-    return Cost(mean, mean - margin, mean + margin, len(costs), unconverged)
+    at_least = float(np.mean(np.minimum(steps, limit) - fault_free_steps))
+    return Cost(
+        mean, mean - margin, mean + margin, len(costs), int(np.isnan(costs).sum()), at_least
+    )
+
+
+def known(steps: np.ndarray) -> np.ndarray:
+    """`steps`, with NaN for the runs that never ended, so that nothing made of them is a number."""
+    return np.where(np.isinf(steps), np.nan, steps)
 
 
 def half_width(samples: np.ndarray) -> float:

@@ -1,3 +1,4 @@
+import dataclasses
 import json
 
 import jax
@@ -7,7 +8,7 @@ from typer.testing import CliRunner
 
 from perturbax import InputError, faults
 from perturbax.cli._reproduce_faults import app
-from perturbax.experiments import _recovery, pairs, rework
+from perturbax.experiments import _recovery, bounds, pairs, rework
 from perturbax.experiments._journal import Journal
 
 
@@ -100,19 +101,36 @@ def test_a_trial_agrees_with_run_trials_and_with_the_cost_of_a_full_rollback(dat
     assert trials.costs[0] == pytest.approx(cost, abs=0.01)
 
 
-def test_the_summary_keeps_runs_that_never_converged():
+@pytest.mark.parametrize(
+    ("last", "expected"), [(62, [1, 0.75, 0]), (None, [np.nan, np.nan, 1])], ids=["ended", "not"]
+)
+def test_the_summary_has_a_mean_only_if_every_run_converged(last, expected):
     condition = _recovery.DELTA
     shared = {"failure": 4, "target": 1, "fault_free": 60, "limit": 70, "full_recovery": 4}
     records = [
         shared | {"full_norm": 2, "runs": {condition.name: {"end": end, "norm": 1}}}
-        for end in (60.5, 60.5, None, 61)
+        for end in (60.5, 60.5, last, 61)
     ]
     found = rework.summarize(records, [condition])["conditions"][condition.name]
-    assert (found["rework"]["mean"], found["reduction"]["mean"], found["unconverged"]) == (
-        3,
-        0.25,
-        1,
+    np.testing.assert_array_equal(
+        [found["rework"]["mean"], found["reduction"]["mean"], found["unconverged"]], expected
     )
+
+
+def test_bounds_reports_no_cost_for_runs_that_were_given_up(tmp_path, monkeypatch):
+    def impatient(key, study=bounds._quadratic):
+        whole = study(key)
+        injectors = {"adversarial": whole.injectors["adversarial"]}
+        return dataclasses.replace(whole, limit=1100, injectors=injectors)
+
+    monkeypatch.setattr(bounds, "_quadratic", impatient)
+    output = reproduce("bounds", "--out", tmp_path, "--trials", 20)
+    found = results(tmp_path)["quadratic"]["faults"]["adversarial"]
+    given_up = [bound > 100.5 for bound in found["bounds"]]  # This fault attains its bound.
+    assert 0 < found["unconverged"] == sum(given_up) < 20
+    assert [cost is None for cost in found["costs"]] == given_up
+    assert found["mean_cost"] is found["greatest_excess"] is None
+    assert "adversarial 20 - " in " ".join(output.split())
 
 
 # Reuters and the CNN have tests of their own.

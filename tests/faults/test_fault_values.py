@@ -3,7 +3,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from jax.sharding import Mesh, NamedSharding
+from jax.sharding import AxisType, Mesh, NamedSharding
 
 from perturbax import InputError, faults
 
@@ -178,6 +178,65 @@ def test_geometric_strikes_once(mean, before):
     np.testing.assert_allclose(found.mean(axis=0), expected / expected.sum(), atol=0.02)
 
 
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda n: faults.at_step(n, 7, 2 * n),
+        faults.geometric,
+        lambda n: faults.geometric(20.0, before=n),
+    ],
+)
+def test_a_swept_schedule_strikes_as_each_does_alone(make):
+    settings = np.array([2, 30], np.int16)
+    swept = strikes(lambda *at: jax.vmap(lambda n: make(n)(*at))(settings), 20)
+    for i, n in enumerate(settings.tolist()):
+        np.testing.assert_array_equal(swept[..., i], strikes(make(n), 20))
+
+
+def test_the_number_of_flips_can_be_swept():
+    flip = lambda count: faults.flip_bits(count, bits=[31])(KEY, jnp.ones(1000))  # noqa: E731
+    assert (jax.vmap(flip)(np.arange(4)) < 0).sum(axis=1).tolist() == [0, 1, 2, 3]
+
+
+def make_batch():
+    return {
+        "x": jnp.full((400, 3), 2, jnp.bfloat16),
+        "tokens": jnp.arange(800).reshape(400, 2),
+        "weights": np.ones(400, np.float32),
+        "epoch": jnp.array(3.0),
+    }
+
+
+def test_a_nan_batch_has_whole_examples_of_nan():
+    batch = faults.nan_batch(0.25)(KEY, make_batch())
+    struck = np.isnan(batch["weights"])
+    assert struck.mean() == pytest.approx(0.25, abs=0.07)
+    np.testing.assert_array_equal(np.float32(batch["x"]).T, [np.where(struck, np.nan, 2)] * 3)
+    np.testing.assert_array_equal(batch["tokens"], make_batch()["tokens"])
+    assert batch["epoch"] == 3
+
+
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+def test_a_poisoned_batch_has_whole_examples_wrong_and_keeps_its_sharding(kind):
+    mesh, clean = jax.make_mesh((8,), ("x",), axis_types=(kind,)), make_batch()
+    place = lambda x: jax.device_put(x, NamedSharding(mesh, jax.P(*["x"][: x.ndim])))  # noqa: E731
+    clean = jax.tree.map(place, clean)
+    batch = jax.jit(faults.poison_batch(0.5, scale=8))(KEY, clean)
+    for name, x in batch.items():
+        assert x.dtype == clean[name].dtype
+        assert x.sharding.is_equivalent_to(clean[name].sharding, x.ndim)
+    batch, clean = jax.device_get([batch, clean])
+    struck = batch["weights"] == 8
+    assert struck.mean() == pytest.approx(0.5, abs=0.08)
+    np.testing.assert_array_equal(np.float32(batch["x"]).T, [np.where(struck, 16, 2)] * 3)
+    np.testing.assert_array_equal(batch["tokens"].T, np.where(struck, 799, clean["tokens"].T))
+
+
+def test_poison_does_not_overflow():
+    batch = faults.poison_batch(scale=1e6)(KEY, jnp.array([1, -1], jnp.float16))
+    assert batch.tolist() == [65504, -65504]
+
+
 ONES = np.ones(4, np.float32)
 
 
@@ -192,6 +251,9 @@ ONES = np.ones(4, np.float32)
         (lambda: faults.rollback(None), "`saved` is None"),
         (lambda: faults.at_step(0), "`steps` is 0"),
         (lambda: faults.at_step(), "`steps` is None"),
+        (lambda: jax.vmap(faults.at_step)(ONES), r"`steps` is float32\[\]. Pass one whole"),
+        (lambda: faults.nan_batch()(KEY, jnp.arange(3)), "no array of floats"),
+        (lambda: faults.poison_batch()(KEY, [ONES, ONES[:3]]), r"lengths \[3, 4\]"),
         (lambda: faults.geometric(0.05), "`mean` is 0.05"),
         (lambda: faults.flip_bits(bits=[32])(KEY, ONES), "bits 0 to 31"),
         (lambda: faults.random(1)(KEY, jnp.arange(3)), "no floating-point arrays"),

@@ -50,15 +50,45 @@ def test_batches_change_nothing_and_the_interval_is_students():
     assert (whole.cost.low, whole.cost.high) == pytest.approx(interval)
 
 
-def test_runs_that_never_converge_are_counted_at_the_limit():
-    trials = run(
-        faults.inject(faults.lose_blocks(0.25, fill=np.nan), faults.with_probability(0.02))
-    )
-    broken = trials.num_faults > 0
-    assert 0 < broken.sum() < 20
+@pytest.mark.parametrize("probability", [0.02, 1])
+def test_faulty_runs_that_never_converge_leave_only_a_lower_bound(probability):
+    when = faults.with_probability(probability)
+    trials = run(faults.inject(faults.lose_blocks(0.25, fill=np.nan), when))
+    broken, cost = trials.num_faults > 0, trials.cost
+    assert broken.any()
+    assert broken.all() == (probability == 1)
     np.testing.assert_array_equal(np.isinf(trials.costs), broken)
-    assert trials.cost.mean == pytest.approx(broken.mean() * (200 - trials.fault_free_steps[0]))
-    assert f"{broken.sum()} of 20 trials never converged" in str(trials.cost)
+    assert np.isnan([cost.mean, cost.low, cost.high]).all()
+    assert cost.at_least == pytest.approx(broken.mean() * (200 - trials.fault_free_steps[0]))
+    assert str(cost) == (
+        f"unknown, but at least {cost.at_least:.2f} steps: "
+        f"{broken.sum()} of 20 trials never converged"
+    )
+
+
+@pytest.mark.parametrize(("max_steps", "factor"), [(10, 2.0), (10, 0.0), (44, 1.0)])
+def test_no_cost_is_known_if_a_fault_free_run_never_converges(max_steps, factor):
+    injector = faults.inject(lambda key, x: factor * x, faults.at_step(3))
+    trials = run(injector, noisy, max_steps=max_steps)
+    stopped, cost = np.isinf(trials.fault_free_steps), trials.cost
+    assert stopped.any()
+    assert stopped.all() == (max_steps == 10)
+    assert np.isnan([cost.mean, cost.low, cost.high, cost.at_least]).all()
+    assert str(cost).startswith(f"unknown: {stopped.sum()} of 20 trials never converged, some even")
+
+
+def test_the_step_of_a_crash_and_the_steps_between_saves_can_be_swept():
+    def progress(crash_at, every):
+        injector = faults.crash(faults.at_step(crash_at), every=every)
+
+        def step(both, done):
+            return injector.update(KEY, done, both[0], both[1] + 1)[:2], None
+
+        start = jnp.zeros(())
+        return jax.lax.scan(step, (injector.init(start), start), jnp.arange(1, 21))[0][1]
+
+    crash_at, every = (x.ravel() for x in np.meshgrid(np.arange(1, 21), [1, 3, 8]))
+    np.testing.assert_array_equal(jax.vmap(progress)(crash_at, every), 20 - crash_at % every)
 
 
 @pytest.mark.parametrize(("step", "cost"), [(7, 7), (16, 0), (19, 3)])
@@ -136,6 +166,10 @@ NEVER = faults.inject(faults.random(1.0), faults.with_probability(0))
         (lambda: run(NEVER, loss=jnp.abs), "must return a scalar"),
         (lambda: run(NEVER, lambda key, x: (x, 0.0)), r"`step\(key, state\)` must be like"),
         (lambda: run(NEVER, num_trials=0), "`num_trials` is 0"),
+        (
+            lambda: jax.vmap(lambda k: run(faults.crash(faults.at_step(k), every=2)))(np.arange(2)),
+            "cannot run under `jit` or `vmap`",
+        ),
         (lambda: faults.crash(faults.at_step(1), every=0), "`every` is 0"),
         (lambda: faults.wrap_optimizer(optax.sgd(1), NEVER).update(0, 0), "state, params"),
     ],
