@@ -1,4 +1,4 @@
-"""Faults, when they strike, and trials that measure what they cost.
+"""Faults, when they strike, trials that measure what they cost, and a detector of divergence.
 
 A fault is a pure function, `state = fault(key, state)`, that keeps the state's structure, shapes,
 dtypes and shardings. The model is that of Qiao et al., "Fault Tolerance in Iterative-Convergent
@@ -6,6 +6,7 @@ Machine Learning".
 """
 
 from perturbax.faults._batches import nan_batch, poison_batch
+from perturbax.faults._divergence import Detector, Health, Verdict, detect_divergence
 from perturbax.faults._inject import Injector, crash, inject, staleness
 from perturbax.faults._loss import (
     lose_blocks,
@@ -25,14 +26,18 @@ from perturbax.faults.cost import Cost
 
 __all__ = [
     "Cost",
+    "Detector",
     "Fault",
+    "Health",
     "Injector",
     "Schedule",
     "Trials",
+    "Verdict",
     "adversarial",
     "at_step",
     "chain",
     "crash",
+    "detect_divergence",
     "flip_bits",
     "geometric",
     "inject",

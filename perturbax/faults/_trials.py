@@ -130,8 +130,8 @@ def run_trials(
         pair = [run(keys, start, faulty) for faulty in (True, False)]
         if isinstance(pair[0][0], jax.core.Tracer):
             raise InputError(
-                "`run_trials` returns NumPy arrays, so it cannot run under `jit` or `vmap`. Call it "
-                "once for each setting, or `vmap` a loop of your own over `injector.update`."
+                "`run_trials` returns NumPy arrays, so it cannot run under `jit` or `vmap`. Call "
+                "it once for each setting, or `vmap` a loop of your own over `injector.update`."
             )
         batches.append(jax.device_get(pair))
     faulty, fault_free = jax.tree.map(lambda *xs: np.concatenate(xs)[:num_trials], *batches)
