@@ -11,8 +11,28 @@ import perturbax as px
 EXACT_PATCHES = {"policy": px.checkpoint.round_robin(1), "patch_every": 2}
 
 
+class Killed(px.Manager):
+    """A Manager that ends as if its process were killed once all its writes are done."""
+
+    def _close(self, error):
+        engine, was_closed = self._engine, self._is_closed
+        self._is_closed = True
+        if engine is None or was_closed or engine.is_inherited:
+            return
+        told = engine._told
+        try:
+            engine.wait()
+        except px.PerturbaxError as failure:
+            if failure is not told and error is None:
+                raise
+        finally:
+            engine._arguments = None
+            engine.forget_captures()
+            engine.close(is_clean=False)
+
+
 def manager(folder, **options):
-    return px.Manager(folder, **{"full_every": 10} | options)
+    return Killed(folder, **{"full_every": 10} | options)
 
 
 def save(folder, steps, *, offset=0, start=None, restore=True, **options):
@@ -39,7 +59,7 @@ def assert_loads(folder, expected, *, offset=0, **options):
 
 def full_steps(folder):
     """Those that plain Orbax sees."""
-    return sorted(int(name) for name in os.listdir(folder / "full") if name.isdigit())
+    return sorted(int(name) for name in os.listdir(folder) if name.isdigit())
 
 
 class Freezer:
