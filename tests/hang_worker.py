@@ -15,7 +15,8 @@ from disks import PACK, before_writes
 from jax.experimental import multihost_utils
 
 import perturbax as px
-from perturbax.runtime import _manager, _watchdog
+from perturbax.health import _watchdog
+from perturbax.manager import _engine
 
 TIMEOUT = 2.0
 
@@ -88,7 +89,7 @@ def a_slow_write(folder, _):
 
 
 def the_gil(folder, _):
-    _watchdog._BACKSTOP = 1.0
+    _watchdog._LATENESS = 1.0
     with start(folder, 3):
         ctypes.PyDLL(None).sleep(1000)
 
@@ -100,7 +101,7 @@ def the_first_step(folder, _):
 
 def no_hang(folder, _):
     """Each slow thing takes longer than the timeout. They overlap, in Managers of their own."""
-    _watchdog._BACKSTOP = 1.0
+    _watchdog._LATENESS = 1.0
     options = {"full_every": 1000, "hang_timeout": datetime.timedelta(seconds=TIMEOUT)}
     compiling = px.Manager(folder / "compiling", **options)
     compiling.restore(at(0))
@@ -148,7 +149,7 @@ def fork_and_leave(saver, save):
 def collected_by_the_watchdog(folder, _):
     """The garbage collector may run on any thread, whatever lock that holds."""
     gc.disable()
-    _watchdog._BACKSTOP = 1.0
+    _watchdog._LATENESS = 1.0
     manager = start(folder, 3)
     manager.circle, stop = manager, manager._joined.lookout.watchdog._stop
     wait = stop._cond.wait
@@ -161,7 +162,7 @@ def collected_by_the_watchdog(folder, _):
 def running_ahead(folder, _):
     """The loop queues steps at once, and a save that is due waits for them all."""
     with start(folder, 6) as manager:
-        _manager.wait_for_values = lambda _: time.sleep(1.5 * TIMEOUT)
+        _engine.wait_for_values = lambda _: time.sleep(1.5 * TIMEOUT)
         manager.save(7, at(7), force=True)
         print("caught up")
         manager.save(8, at(8), force=True)

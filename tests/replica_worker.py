@@ -8,12 +8,13 @@ import numpy as np
 import pytest
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding
+from runs import Killed
 from states import assert_same_bits, flip, normal
 
 import perturbax as px
 from perturbax.checkpoint import delta, lossless
 from perturbax.cluster import Link
-from perturbax.runtime._checksums import Checksums
+from perturbax.health._checksums import Checksums
 
 
 def main(folder):
@@ -21,7 +22,7 @@ def main(folder):
     jax.config.update("jax_num_cpu_devices", 2)
     jax.config.update("jax_disable_most_optimizations", True)
     px.initialize()
-    for scenario in every_level, a_policy_on_the_devices, refusals:
+    for scenario in every_level, a_policy_on_the_devices, numpy_leaves, refusals:
         scenario(folder / scenario.__name__, jax.process_index())
 
 
@@ -56,7 +57,7 @@ def every_level(folder, rank):
         said = (
             rf"state\['w'\] differs on device {first} \(rank {odd} on host-{odd}\) from the other 2"
         )
-        with px.Manager(run, local_dir=folder / "local", **durable) as manager:
+        with Killed(run, local_dir=folder / "local", **durable) as manager:
             with pytest.warns(UserWarning, match=said):
                 for step in 0, 1:
                     manager.save(step, spoil(at(step), odd))
@@ -73,7 +74,7 @@ def every_level(folder, rank):
 
 def a_policy_on_the_devices(folder, _):
     options = {"full_every": 9, "policy": delta(8, offload=False), "patch_every": 1}
-    with px.Manager(folder / "sound", **options) as a, px.Manager(folder / "bad", **options) as b:
+    with Killed(folder / "sound", **options) as a, Killed(folder / "bad", **options) as b:
         with pytest.warns(UserWarning, match="The majority's copy is saved"):
             for step in 0, 1:
                 a.save(step, {"w": at(step)["w"]})
@@ -81,17 +82,36 @@ def a_policy_on_the_devices(folder, _):
         assert_same_bits(*(own(x.restore({"w": at(0)["w"]})[0]) for x in (a, b)))
 
 
+def numpy_leaves(folder, rank):
+    """Each process has its own copy of these, and any level may be the one that saves it."""
+    options = {"full_every": 9, "policy": lossless(), "patch_every": 2, "local_dir": folder / "l"}
+
+    def state(step, odd=None):
+        return {"cursor": np.full(3, step + 50 * (rank == odd)), "count": step + (rank == odd)}
+
+    with Killed(folder / "run", **options) as manager:
+        for step in 1, 2, 3:
+            with pytest.warns(UserWarning, match=rf"\['cursor'\] differs on rank {step - 1} on"):
+                manager.save(step, state(step, odd=step - 1))
+        with pytest.raises(px.InputError, match="no majority .* put it in a `PerHost`"):
+            manager.save(5, state(5 + rank))
+        assert_same_bits(manager.restore(state(0))[0], state(3))
+    for step in 1, 2:
+        assert_same_bits(px.load(folder / "run", state(0), step=step)[0], state(step))
+
+
 def refusals(folder, rank):
     local = jax.NamedSharding(Mesh(np.array(jax.local_devices()), ("d",)), jax.P())
     mine = {"own": px.PerHost(jax.device_put(np.full(99, rank), local)), "numpy": np.ones(3)}
-    with px.Manager(folder / "a", full_every=1, on_replica_mismatch="raise") as manager:
+    with Killed(folder / "a", full_every=1, on_replica_mismatch="raise") as manager:
         manager.save(1, at(1) | mine | {"local": jax.device_put(np.ones(99), local)})
         bad = flip(at(2)["pair"], jax.local_devices(2)[1].id)
         with pytest.raises(px.ReplicaError, match=r"state\['pair'\] has no majority .* host-2"):
             manager.save(2, at(2) | {"pair": bad})
     # With a policy on the devices, the odd rank needs the good copy even of what it does not write.
     options = {"full_every": 1, "policy": delta(8, offload=False), "patch_every": 1}
-    with px.Manager(folder / "b", **options) as manager, pytest.MonkeyPatch.context() as patch:
+    options["on_replica_mismatch"] = "warn"
+    with Killed(folder / "b", **options) as manager, pytest.MonkeyPatch.context() as patch:
 
         def refuse(*_):
             raise px.PeerError("The connection was refused.")

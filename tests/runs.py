@@ -12,7 +12,15 @@ EXACT_PATCHES = {"policy": px.checkpoint.round_robin(1), "patch_every": 2}
 
 
 class Killed(px.Manager):
-    """A Manager that ends as if its process were killed once all its writes are done."""
+    """A Manager that ends as if its process were killed once all its writes are done.
+
+    Beside a `full_every`, it takes a snapshot at every step unless it is told otherwise.
+    """
+
+    def __init__(self, directory, **options):
+        if options.get("full_every") and options.get("local_dir"):
+            options.setdefault("snapshot_every", 1)
+        super().__init__(directory, **options)
 
     def _close(self, error):
         engine, was_closed = self._engine, self._is_closed

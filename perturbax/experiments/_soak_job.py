@@ -57,6 +57,19 @@ class Job:
             time.sleep(0.01)
         self.ranks.end(self._dead)
 
+    def interrupt(self, victims: Sequence[int], number: int, patience: float) -> list[int]:
+        """Send a signal, and return the ranks' exit statuses once all have ended by themselves."""
+        for victim in victims:
+            os.kill(self.ranks[victim].pid, number)
+        deadline = time.monotonic() + patience
+        while None in (statuses := [rank.poll() for rank in self.ranks]):
+            if time.monotonic() > deadline:
+                raise SoakError(
+                    f"Hang: a rank outlived {signal.strsignal(number)} by {patience:g} s"
+                )
+            time.sleep(0.01)
+        return [status or 0 for status in statuses]
+
     def freeze(self) -> None:
         self._note_workers()
         for rank in self.ranks:

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import itertools
 import json
+import signal
 import sys
 import time
 import warnings
@@ -94,7 +95,12 @@ def write_in_place(gate: Path) -> None:
 
 
 def _write(life: Life, mesh: Mesh) -> None:
-    manager = life.manager(local_dir=life.folder / "local")
+    with life.manager(local_dir=life.folder / "local", snapshot_every=1) as manager:
+        _train(life, manager, mesh)
+
+
+def _train(life: Life, manager: px.Manager, mesh: Mesh) -> None:
+    """It leaves SIGTERM and Ctrl-C to the Manager."""
     step = _restore(life, "restored", manager, mesh).step
     if life.rolls_back:
         with contextlib.suppress(px.InputError):  # There may be no such step.
@@ -103,7 +109,8 @@ def _write(life: Life, mesh: Mesh) -> None:
             ).step
     try:
         for done in itertools.count(step + 1):
-            manager.save(done, _state(done, mesh), extra=[done, life.number])
+            state = _state(done, mesh)
+            manager.save(done, state, extra=[done, life.number])
             metrics = manager.metrics
             own = {
                 x: metrics[f"{x}/step"] if metrics[f"{x}/count"] else -1 for x in ("full", "patch")
@@ -128,6 +135,7 @@ def _start(restarts: int = 0) -> Mesh:
     jax.config.update("jax_num_cpu_devices", 1)
     jax.config.update("jax_disable_most_optimizations", True)  # Each life compiles, and is short.
     warnings.filterwarnings("ignore", "Saving step .* rolls the run back")
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
     px.initialize(restarts=restarts)
     return Mesh(np.array(jax.devices()), ("hosts",))
 

@@ -1,7 +1,7 @@
 """The soak test: accidents at random moments, with every restore held to what had been promised.
 
-A job is killed, or frozen and then woken beside its successor. Now and then it rolls back, or
-crashes again and again just after its first commit. All the while another job reads the run.
+A job is killed, sent SIGTERM or Ctrl-C, or frozen and then woken beside its successor. Now and
+then it rolls back, or crashes again and again just after its first commit. All the while another job reads the run.
 With restarts in place, most kills leave the other ranks' processes running.
 """
 
@@ -11,11 +11,13 @@ import dataclasses
 import json
 import random
 import shutil
+import signal
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from perturbax.catalog import inspect_directory
+from perturbax.catalog import Catalog, inspect_directory, read_history
+from perturbax.errors import STOPPED_STATUS
 from perturbax.experiments import _soak_worker
 from perturbax.experiments._soak_job import Job
 from perturbax.experiments._soak_worker import FULL_EVERY, KEEP, PATCH_EVERY, STATE_BYTES, Life
@@ -28,7 +30,8 @@ _METADATA = 2**13  # A generous size for what each rank adds to a checkpoint bes
 _READER = -1  # Its life's number.
 _MOMENTS = {"starting or restoring": 1, "in the first saves": 1, "later": 3}  # With their weights.
 # The chance, for each life:
-_FREEZE, _ROLL_BACK, _CRASH_LOOP, _QUANTISE = 0.2, 0.05, 0.03, 0.1
+_SIGNALS = {"SIGTERM": signal.SIGTERM, "Ctrl-C": signal.SIGINT}
+_SIGNAL, _FREEZE, _ROLL_BACK, _CRASH_LOOP, _QUANTISE = 0.35, 0.2, 0.05, 0.03, 0.1
 
 
 @dataclasses.dataclass
@@ -42,12 +45,15 @@ class Results:
 
 
 def disk_limits(num_hosts: int) -> tuple[int, int]:
-    """The most bytes of durable storage and of snapshots, whatever happens to the job."""
+    """The most bytes of durable storage and of snapshots, whatever happens to the job.
+
+    What rollbacks have set aside stays for an hour, and comes on top.
+    """
     chain = (1 + FULL_EVERY // PATCH_EVERY) * (STATE_BYTES + num_hosts * _METADATA)
-    # Chains that fell due and that restarts caused, live and set aside; one from before any
-    # approximate recovery; and two being written. A generation of snapshots is at most twice the
+    # Chains that fell due, two that restarts caused, one that the newest patch is on, one from
+    # before any approximate recovery, and two being written. A generation of snapshots is at most twice the
     # state. A recovery adds one to the two, and a frozen job two more.
-    return (5 * KEEP + 3) * chain, 5 * (2 * STATE_BYTES + 2 * num_hosts * _METADATA)
+    return (KEEP + 6) * chain, 5 * (2 * STATE_BYTES + 2 * num_hosts * _METADATA)
 
 
 class Soak:
@@ -104,7 +110,10 @@ class Soak:
         """Returns the hosts of the next life."""
         rng, hosts, wiped, is_running = self._rng, job.hosts, [], False
         self._results.moments[self._await_moment(job.ranks)] += 1
-        if self._watch.has_restored and rng.random() < _FREEZE:
+        if self._watch.num_saves and not self._in_place and rng.random() < _SIGNAL:
+            self._interrupt(job)
+            wiped = rng.sample(hosts, rng.randrange(len(hosts) + 1))
+        elif self._watch.has_restored and rng.random() < _FREEZE:
             job.freeze()
             self._frozen, self._job = job, None
             self._results.accidents["frozen and woken"] += 1
@@ -127,6 +136,18 @@ class Soak:
             shutil.rmtree(self._folder / "local" / host, ignore_errors=True)
         self._promises.wiped.update(wiped)
         return rng.sample(left, len(left))
+
+    def _interrupt(self, job: Job) -> None:
+        """Whichever ranks get the signal, the last step that any has saved must become durable."""
+        name, everyone = self._rng.choice(list(_SIGNALS)), range(len(job.hosts))
+        victims = self._rng.sample(everyone, self._rng.choice([1, len(everyone)]))
+        step = self._results.last_step
+        statuses = job.interrupt(victims, _SIGNALS[name], self._watch.patience)
+        if name == "SIGTERM" and STOPPED_STATUS not in statuses:
+            raise SoakError(f"Crash: the ranks answered SIGTERM with the statuses {statuses}")
+        self._watch.read()
+        self._promises.full = max(self._promises.full, step)
+        self._results.accidents[name] += 1
 
     def _wake_frozen(self, ranks: Sequence[Rank]) -> None:
         """Once its successor has claimed the directory, a job that wakes must fail by itself."""
@@ -172,6 +193,9 @@ class Soak:
             info = inspect_directory(store.root, quick=True)
             self._promises.check_kept([chain.step for chain in info.chains] + info.aside_steps)
         durable = sum(in_parallel(lambda key: len(store.read(key) or b""), store.files(""), 4))
+        history = read_history(Catalog(store))
+        aside = {x.name: x.size for n in history.aside for x in history.chains.get(n, ())}
+        durable -= sum(aside.values()) + len(aside) * len(self._everyone) * _METADATA
         sizes, limits = (
             (durable, size_on_disk(self._folder / "local")),
             disk_limits(len(self._everyone)),

@@ -86,6 +86,9 @@ class Replicas:
         try:
             mending.mend(self._members, pieces, for_devices=for_devices)
         except PeerError as error:
+            if outcome.undecided:
+                unmended = Mending(self._layout, values, self._families, sums, [])
+                return unmended, f"{found} Any of the copies may be saved. {_ADVICE}"
             raise ReplicaError(
                 f"{found} Nothing was saved, because the good copy is on another host. {error} "
                 f"Allow TCP connections between the hosts, or set {ADDRESS} on each."

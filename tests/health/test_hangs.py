@@ -12,9 +12,9 @@ import pytest
 
 import perturbax as px
 from perturbax.errors import HANG_STATUS
+from perturbax.health._hang_report import StuckAt, summarise
 from perturbax.launch.processes import forked, running, send
-from perturbax.runtime._settings import ManagerSettings
-from perturbax.runtime._whereabouts import Position, summarise
+from perturbax.manager._settings import ManagerSettings
 
 SIZES = {
     "a_collective": 3,
@@ -111,8 +111,8 @@ def test_a_save_may_wait_for_queued_steps_but_not_as_long_for_one(ended):
 
 
 def test_the_survey_of_a_large_job_is_short_and_has_the_odd_ranks_first():
-    positions = [Position(7, "step")] * 4096
-    positions[9], positions[77], positions[4000] = Position(7, "read"), None, Position(6, "step")
+    positions = [StuckAt(7, "step")] * 4096
+    positions[9], positions[77], positions[4000] = StuckAt(7, "read"), None, StuckAt(6, "step")
     assert summarise(positions, lambda rank: f"n{rank // 8}").splitlines()[1:] == [
         "  rank 77 on n9: no answer (frozen, dead, or not stuck)",
         "  rank 4000 on n500: after step 6, in step",
@@ -120,7 +120,7 @@ def test_the_survey_of_a_large_job_is_short_and_has_the_odd_ranks_first():
         "  rank 0 on n0, rank 1 on n0, rank 2 on n0, rank 3 on n0 and 4089 more: after step 7, in "
         "step",
     ]
-    scattered = summarise([Position(step, "step") for step in range(4096)], str)
+    scattered = summarise([StuckAt(step, "step") for step in range(4096)], str)
     assert len(scattered) < 500 and scattered.endswith("4090 more, which are no further behind")
 
 

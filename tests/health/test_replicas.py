@@ -2,21 +2,21 @@
 
 import logging
 import socket
-import types
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from padding import bloated
+from runs import Killed
 from simulated_job.state import State
 from states import assert_same_bits, flip, make_mesh, normal, put, zoo
 
 import perturbax as px
 from perturbax.checkpoint import apply, delta, lossless
-from perturbax.runtime import _checksums, _per_shard, _replicas
-from perturbax.runtime._checksums import checksum
-from perturbax.runtime._vote import Ballot, Choice, vote
+from perturbax.health import _checksums, _per_shard
+from perturbax.health._checksums import checksum
+from perturbax.health._vote import Ballot, Choice, vote
 
 HOST = socket.gethostname()
 
@@ -75,7 +75,7 @@ def test_every_kind_of_leaf_passes_when_sound_and_is_mended_when_not(tmp_path):
     state["keys"] = put(jax.random.split(jax.random.key(0), 64), mesh)
     state["own"] = px.PerHost(flip(put(np.zeros(99, np.float32), mesh), 5))
     names = "stacked", "half", "eight", "pinned", "int4", "bool", "complex", "keys", "count"
-    with px.Manager(tmp_path, full_every=1) as manager:
+    with Killed(tmp_path, full_every=1) as manager:
         manager.save(1, state)
         assert (manager.metrics["replicas/count"], manager.metrics["replicas/mismatches"]) == (1, 0)
         with pytest.warns(UserWarning, match="Other leaves that differ: 6. The majority's") as seen:
@@ -90,7 +90,7 @@ def test_every_level_saves_the_majoritys_copy(tmp_path, policy, caplog):
     mesh, options = make_mesh(), {"full_every": 100, "policy": policy, "patch_every": 1}
     states = [at(step, mesh) for step in range(3)]
     caplog.set_level(logging.INFO, "perturbax")
-    with px.Manager(tmp_path / "run", local_dir=tmp_path / "local", **options) as manager:
+    with Killed(tmp_path / "run", local_dir=tmp_path / "local", **options) as manager:
         with pytest.warns(UserWarning) as seen:
             for step, x in enumerate(states):
                 manager.save(step, x | {"w": flip(x["w"], 0, bit=29), "half": flip(x["half"], 1)})
@@ -112,12 +112,12 @@ def test_every_level_saves_the_majoritys_copy(tmp_path, policy, caplog):
 
 
 @pytest.mark.parametrize(("shape", "odd"), [((2, 1), [1]), ((2, 1), [0]), ((4, 1), [0, 2])])
-def test_without_a_majority_the_copy_named_first_is_saved(tmp_path, shape, odd):
+def test_with_warn_and_no_majority_the_copy_named_first_is_saved(tmp_path, shape, odd):
     x = put(normal(0, 8), make_mesh(shape))
     x = flip(x, *odd)
     said = f"no majority among its {shape[0]} replicas: the copy on device 0 .* that on device 1 "
     warning = pytest.warns(UserWarning, match=said + ".* may be the wrong one")
-    with px.Manager(tmp_path, full_every=1) as manager, warning:
+    with Killed(tmp_path, full_every=1, on_replica_mismatch="warn") as manager, warning:
         manager.save(1, {"w": x})
     assert_same_bits(px.load(tmp_path)[0]["w"], x.addressable_shards[0].data)
 
@@ -125,7 +125,7 @@ def test_without_a_majority_the_copy_named_first_is_saved(tmp_path, shape, odd):
 def test_raise_saves_nothing_and_the_manager_goes_on(tmp_path):
     state = at(1, make_mesh())
     bad = state | {"w": flip(state["w"], 6)}
-    with px.Manager(tmp_path / "run", full_every=1, on_replica_mismatch="raise") as manager:
+    with Killed(tmp_path / "run", full_every=1, on_replica_mismatch="raise") as manager:
         for step in 1, 2:
             with pytest.raises(px.ReplicaError, match=r"state\['w'\] .* device 6 .* Nothing was"):
                 manager.save(step, bad)
@@ -141,7 +141,7 @@ def test_raise_saves_nothing_and_the_manager_goes_on(tmp_path):
 def test_with_raise_no_snapshot_holds_a_bad_copy(tmp_path):
     state = at(1, make_mesh())
     options = {"full_every": 100, "local_dir": tmp_path / "local", "max_overhead": 1e-6}
-    with px.Manager(tmp_path / "run", on_replica_mismatch="raise", **options) as manager:
+    with Killed(tmp_path / "run", on_replica_mismatch="raise", **options) as manager:
         for step in 1, 2:
             manager.save(step, state)
         with pytest.raises(px.ReplicaError):
@@ -151,18 +151,21 @@ def test_with_raise_no_snapshot_holds_a_bad_copy(tmp_path):
     assert_same_bits(restored, state)
 
 
-def test_replicas_that_have_no_majority_are_compared_only_as_the_overhead_allows(tmp_path):
-    x = flip(put(normal(0, 8), make_mesh((2, 1))), 1)
-    options = {"full_every": 100, "local_dir": tmp_path / "local", "max_overhead": 1e-6}
-    with px.Manager(tmp_path / "run", **options) as manager, pytest.warns(match="no majority"):
-        for step in range(4):
-            manager.save(step, {"w": x})
-    assert manager.metrics["replicas/count"] == 1
+def test_without_a_majority_nothing_is_saved_by_any_level(tmp_path):
+    x = put(normal(0, 8), make_mesh((2, 1)))
+    with Killed(tmp_path / "run", full_every=3, local_dir=tmp_path / "local", keep=1) as manager:
+        manager.save(1, {"w": x})
+        for step in range(2, 7):
+            with pytest.raises(px.ReplicaError, match="no majority .* Nothing was saved"):
+                manager.save(step, {"w": flip(x, 0)})
+        restored, report = manager.restore({"w": x})
+    assert report.step == 1
+    assert_same_bits(restored, {"w": x})
 
 
 def test_nan_on_one_device_is_a_bad_replica_and_on_most_is_refused(tmp_path):
     x = put(np.full(99, 1.5, np.float32), make_mesh())  # Bit 30 makes it NaN.
-    with px.Manager(tmp_path, full_every=1) as manager:
+    with Killed(tmp_path, full_every=1) as manager:
         with pytest.warns(UserWarning, match="differs on device 0"):
             manager.save(1, {"w": flip(x, 0, bit=30)})
             with pytest.raises(px.InputError, match="Step 2 has NaN"):
@@ -172,34 +175,14 @@ def test_nan_on_one_device_is_a_bad_replica_and_on_most_is_refused(tmp_path):
     assert_same_bits(px.load(tmp_path)[0], {"w": x})
 
 
-def test_saves_between_full_checkpoints_are_compared_as_the_overhead_allows(tmp_path, monkeypatch):
-    """By this clock a step takes 10 s, and a comparison 1 s."""
-    now, compute = [0.0], _checksums.Checksums.compute
-
-    def slowly(*args, **kwargs):
-        now[0] += 1
-        return compute(*args, **kwargs)
-
-    monkeypatch.setattr(_replicas, "time", types.SimpleNamespace(monotonic=lambda: now[0]))
-    monkeypatch.setattr(_checksums.Checksums, "compute", slowly)
-    state, compared = at(0, make_mesh()), set()
-    options = {"full_every": 8, "local_dir": tmp_path / "local", "max_overhead": 1 / 30}
-    with px.Manager(tmp_path / "run", **options) as manager:
-        for step in range(12):
-            manager.save(step, state)
-            compared.add(manager.metrics["replicas/step"])
-            now[0] += 10
-    assert compared == {0, 3, 6, 8, 11} and manager.metrics["replicas/seconds"] == 5
-
-
 @pytest.mark.parametrize("why", ["ignore", "no replicas"])
 def test_nothing_is_done_if_there_is_nothing_to_compare(tmp_path, monkeypatch, why):
-    monkeypatch.delattr(_replicas, "Checksums")
+    monkeypatch.delattr(_checksums.Checksums, "compute")
     mesh, x = make_mesh(), normal(0, 8, 8)
     state = {"split": put(x, mesh, "x", "y"), "one": jnp.asarray(x), "numpy": x, "python": 1}
     state |= {"bad": flip(put(x, mesh), 3)} if why == "ignore" else {"empty": put(x[:0], mesh)}
     mode = "ignore" if why == "ignore" else "raise"
-    with px.Manager(tmp_path, full_every=1, on_replica_mismatch=mode) as manager:
+    with Killed(tmp_path, full_every=1, on_replica_mismatch=mode) as manager:
         manager.save(1, state)
     assert manager.metrics["replicas/count"] == 0
 
@@ -209,7 +192,7 @@ def test_like_leaves_share_a_program_and_counters_need_none(tmp_path, monkeypatc
     monkeypatch.setattr(_per_shard, "_compile", lambda *x: (compiled.append(x), compile_(*x))[1])
     monkeypatch.setattr(_checksums, "_MOST_READ_ON_HOST", 0)
     state = [put(np.full((4, 4), n, np.int32), mesh) for n in range(41)] + [put(7, mesh)]
-    with px.Manager(tmp_path, full_every=1, on_replica_mismatch="raise") as manager:
+    with Killed(tmp_path, full_every=1, on_replica_mismatch="raise") as manager:
         manager.save(1, state)
         with pytest.raises(px.ReplicaError, match=r"state\[40\] differs on device 7 "):
             manager.save(2, [*state[:40], flip(state[40], 7), state[41]])
@@ -217,21 +200,21 @@ def test_like_leaves_share_a_program_and_counters_need_none(tmp_path, monkeypatc
 
 
 def test_a_bad_setting_is_refused(tmp_path):
-    with pytest.raises(px.InputError, match="`on_replica_mismatch` is 'fix'. Pass 'warn', "):
-        px.Manager(tmp_path, on_replica_mismatch="fix")
+    with pytest.raises(px.InputError, match="`on_replica_mismatch` is 'fix'. Pass 'mend', "):
+        Killed(tmp_path, on_replica_mismatch="fix")
 
 
 def test_the_verdict_on_a_large_job_is_short_and_needs_few_donors():
     """All eight devices of ranks 100 to 119 have one wrong leaf."""
     layout = State(512).layout(0)
     families = _checksums.find_families(layout)
-    number = next(n for n, x in enumerate(families) if x.grid.ranks.shape == (1, 4096))
+    number = next(n for n, x in enumerate(families) if x.ranks.shape == (1, 4096))
     leaves, ballots = families[number].leaves, []
     for rank in range(512):
         sums = np.arange(len(leaves), dtype=np.uint64)
         sums[3] += np.uint64(100 <= rank < 120)
         ballots.append(Ballot(number, 0, list(range(8 * rank, 8 * rank + 8)), sums.tobytes()))
     outcome = vote(ballots, families, layout.leaves, "n{}".format)
-    assert outcome.choices == [Choice(leaves[3], 0, 3, list(range(8)))] and outcome.has_majority
+    assert outcome.choices == [Choice(leaves[3], 0, 3, list(range(8)))] and not outcome.undecided
     assert "device 802 (rank 100 on n100) and 157 more from the other 3936 " in outcome.account
     assert [len(x.own) for x in families] == [8, 8]

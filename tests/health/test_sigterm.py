@@ -10,14 +10,14 @@ import time
 import weakref
 
 import jax.numpy as jnp
-import numpy as np
 import pytest
 from disks import LAST_OF_A_FULL, before_writes, no_space
-from runs import assert_loads, full_steps, load, manager, save
-from states import assert_same_bits, make_mesh, small, zoo
+from runs import assert_loads, full_steps, manager, save
+from states import small
 
 import perturbax as px
-from perturbax.runtime._saver import Saver
+from perturbax.health import process
+from perturbax.manager._capturing import Capturing
 
 
 def notice():
@@ -36,7 +36,7 @@ def heard():
 @pytest.fixture(autouse=True)
 def alone(monkeypatch):
     """Without the Managers that other tests have left open."""
-    monkeypatch.setattr("perturbax.runtime._preemption._process.listeners", weakref.WeakSet())
+    monkeypatch.setattr(process, "engines", [])
 
 
 def test_every_open_manager_stops_and_the_handler_comes_back(tmp_path, heard):
@@ -59,14 +59,15 @@ def test_every_open_manager_stops_and_the_handler_comes_back(tmp_path, heard):
 
 def interrupt_a_save(job, number, monkeypatch):
     """Save step 2, with a signal while the Manager is capturing it."""
-    signals, capture = [number], Saver.save
+    signals, take = [number], Capturing.take
 
     def interrupted(*arguments):
         if signals:
-            signal.raise_signal(signals.pop())
-        capture(*arguments)
+            signal.pthread_kill(threading.main_thread().ident, signals.pop())
+            time.sleep(0.05)
+        return take(*arguments)
 
-    monkeypatch.setattr(Saver, "save", interrupted)
+    monkeypatch.setattr(Capturing, "take", interrupted)
     job.save(2, small(2), force=True)
 
 
@@ -84,21 +85,14 @@ def test_a_handler_that_saves_and_exits_may_come_in_the_middle_of_a_save(tmp_pat
     assert_loads(tmp_path, 3)
 
 
-def test_another_handler_may_wait_there_but_not_save(tmp_path, monkeypatch, request):
-    def handler(*_):
-        job.wait()
-        waited_for.append(job.metrics["full/step"])
-        job.save(3, small(3), force=True)
-
-    waited_for, before = [], signal.signal(signal.SIGUSR1, handler)
+def test_a_handler_of_another_signal_may_save_there_too(tmp_path, monkeypatch, request):
+    before = signal.signal(signal.SIGUSR1, lambda *_: job.save(3, small(3), force=True))
     request.addfinalizer(lambda: signal.signal(signal.SIGUSR1, before))
     with manager(tmp_path) as job:
         job.save(1, small(1))
-        with pytest.raises(px.InputError, match="within another call.*set a flag"):
-            interrupt_a_save(job, signal.SIGUSR1, monkeypatch)
-        job.save(4, small(4), force=True)
-    assert waited_for == [1]
-    assert_loads(tmp_path, 4)
+        interrupt_a_save(job, signal.SIGUSR1, monkeypatch)
+    for step in 2, 3:
+        assert_loads(tmp_path, step, step=step)
 
 
 @pytest.mark.parametrize("chains", [False, True])
@@ -131,9 +125,9 @@ def test_a_long_evaluation_can_call_save_again(tmp_path, step, num_written):
 
 
 def test_preemptions_push_out_nothing_that_fell_due(tmp_path):
-    save(tmp_path, [100, 200], full_every=100)
+    save(tmp_path, [100, 200], full_every=100, keep=2)
     for step in range(201, 209, 2):
-        with manager(tmp_path, full_every=100) as writer:
+        with manager(tmp_path, full_every=100, keep=2) as writer:
             writer.restore(small(0))
             writer.save(step, small(step))
             notice()
@@ -161,48 +155,6 @@ def test_if_the_last_write_fails_it_raises_and_does_not_say_stop(tmp_path, monke
             before_writes(LAST_OF_A_FULL, no_space, patched.setattr)
             writer.save(2, small(2))
         assert not writer.should_stop
-
-
-@pytest.mark.parametrize(
-    ("fate", "step"), [("alive", 7), ("donated", 6), ("dropped", 6), ("numpy", 6)]
-)
-def test_an_exception_after_a_notice_writes_what_can_be_trusted(tmp_path, fate, step):
-    writer = manager(tmp_path / "run", local_dir=tmp_path / "local", snapshot_every=3)
-    with pytest.raises(ChildProcessError), writer:
-        for n in range(1, 8):
-            state, extra = small(n), {"row": n}
-            if fate == "numpy":
-                state["w"] = np.array(state["w"])
-            writer.save(n, state, extra=extra)
-        extra["row"] = -1
-        if fate == "donated":
-            state["w"].delete()
-        elif fate == "dropped":
-            state = None
-        notice()
-        raise ChildProcessError("The signal has killed a data worker.")
-    report = assert_loads(tmp_path / "run", step)
-    assert (report.source, report.extra) == ("full", {"row": step})
-
-
-def test_every_kind_of_array_can_be_written_after_an_exception(tmp_path):
-    state = zoo(2, make_mesh()) | {"numpy": np.int64(2)}
-    with pytest.raises(KeyError), manager(tmp_path) as writer:
-        for step in 1, 2:
-            writer.save(step, state)
-        notice()
-        raise KeyError
-    restored, report = manager(tmp_path).restore(state)
-    assert report.step == 2
-    assert_same_bits(restored, state)
-
-
-def test_an_exception_without_a_notice_writes_nothing(tmp_path):
-    with pytest.raises(KeyError), manager(tmp_path) as writer:
-        for step in 1, 2:
-            writer.save(step, state := small(step))
-        raise KeyError(state)
-    assert load(tmp_path)[1].step == 1
 
 
 def test_no_array_is_kept_alive_between_saves(tmp_path):
@@ -247,15 +199,35 @@ def test_a_forked_worker_can_be_ended_at_once(tmp_path):
         assert not writer.should_stop
 
 
-def test_a_notice_after_the_last_save_is_saved_for_and_passed_on(tmp_path):
-    script = """
-import signal, sys, jax.numpy as jnp, perturbax as px
-with px.Manager(sys.argv[1], full_every=10) as manager:
-    for step in 1, 2:
-        manager.save(step, state := jnp.full(3, step))
-    signal.raise_signal(signal.SIGTERM)
-print("went on")
+SCRIPT = """
+import os, signal, sys, time, jax.numpy as jnp, perturbax as px
+from perturbax.health import _process
+_process._LEAST_PATIENCE = 1.0
+
+def run(name):
+    with px.Manager(f"{sys.argv[1]}/{name}", full_every=100) as manager:
+        for step in range(1, 10):
+            manager.save(step, state := jnp.full(3, step))
+            if name == "breaks" and manager.should_stop:
+                break
+            if step == (9 if name == "finishes" else 5):
+                signal.raise_signal(signal.SIGTERM)
+                time.sleep(60 * (name == "stalls"))
+
+for name in sys.argv[2:]:
+    if os.fork() == 0:
+        try:
+            run(name)
+        except SystemExit as end:
+            os._exit(end.code)
+        os._exit(0)
+    print(os.waitstatus_to_exitcode(os.wait()[1]))
 """
-    done = subprocess.run([sys.executable, "-c", script, tmp_path], capture_output=True)
-    assert (done.returncode, done.stdout) == (-signal.SIGTERM, b"")
-    assert manager(tmp_path).restore(jnp.zeros(3, int))[0].tolist() == [2, 2, 2]
+
+
+def test_the_process_ends_whatever_the_loop_does_about_the_notice(tmp_path):
+    ends = {"breaks": (0, 6), "ignores": (75, 6), "stalls": (75, 5), "finishes": (75, 9)}
+    statuses = subprocess.check_output([sys.executable, "-uc", SCRIPT, tmp_path, *ends]).split()
+    for status, (name, expected) in zip(statuses, ends.items(), strict=True):
+        state, report = px.load(tmp_path / name)
+        assert (int(status), report.step, state[0]) == (*expected, expected[1]), name

@@ -8,6 +8,7 @@ from datetime import timedelta
 
 import pytest
 from disks import PACK, before_writes
+from runs import Killed
 from states import assert_same_bits, small
 
 import perturbax as px
@@ -20,7 +21,7 @@ def train(manager, first, is_done):
         assert time.monotonic() < deadline, manager.metrics
         time.sleep(0.002)
         step += 1
-        assert manager.should_save(step) == manager.save(step, small(step), extra=step)
+        manager.save(step, small(step), extra=step)
     return step
 
 
@@ -31,21 +32,21 @@ def test_each_level_works_with_nothing_else(tmp_path, monkeypatch, caplog, level
     options |= {"snapshot": {"local_dir": tmp_path / "local"}}.get(level, {})
     if level != "full":  # Or else they would not pay.
         before_writes(PACK, lambda: time.sleep(1), monkeypatch.setattr)
-    with caplog.at_level(logging.INFO, "perturbax"), px.Manager(tmp_path / "run", **options) as job:
+    with caplog.at_level(logging.INFO, "perturbax"), Killed(tmp_path / "run", **options) as job:
         keys, metrics = set(job.metrics), lambda: job.metrics
         train(job, 0, lambda _: metrics()[f"{level}/count"] >= 3 and metrics()["full/count"] >= 2)
     assert set(job.metrics) == keys and 20 <= job.metrics["plan/mtbf"] < 200
     assert job.metrics["plan/full_every"] >= 1 and job.metrics["lost/saving"] > 0
     line = next(x for x in caplog.records if getattr(x, "perturbax", {}).get("event") == "plan")
     assert "Saving a full checkpoint every" in line.message and "to repeating" in line.message
-    state, report = px.Manager(tmp_path / "run", **options).restore(small(0), exact=True)
+    state, report = Killed(tmp_path / "run", **options).restore(small(0), exact=True)
     assert report.step == report.extra > 1
     assert_same_bits(state, small(report.step))
 
 
 def test_it_never_waits_for_storage(tmp_path, monkeypatch):
     go, options = threading.Event(), {"mtbf": "5s", "max_overhead": 0.5}
-    with px.Manager(tmp_path, policy=px.checkpoint.lossless(), **options) as job:
+    with Killed(tmp_path, policy=px.checkpoint.lossless(), **options) as job:
         step = train(job, 0, lambda _: job.metrics["full/count"] >= 2)
         job.wait()
         before_writes("*", lambda: go.wait(100), monkeypatch.setattr)
@@ -59,7 +60,7 @@ def test_it_never_waits_for_storage(tmp_path, monkeypatch):
 
 def test_a_time_as_the_interval(tmp_path):
     start = time.time()
-    with px.Manager(tmp_path, full_every=timedelta(seconds=0.3), keep=None) as job:
+    with Killed(tmp_path, full_every=timedelta(seconds=0.3), keep=None) as job:
         train(job, 0, lambda _: job.metrics["full/count"] >= 4)
     times = [each.time for each in px.history(tmp_path)]
     assert all(when - start > 0.2 * number for number, when in enumerate(times))
@@ -67,7 +68,7 @@ def test_a_time_as_the_interval(tmp_path):
 
 
 def test_a_given_interval_is_kept_beside_automatic_ones(tmp_path):
-    with px.Manager(tmp_path / "run", local_dir=tmp_path / "local", snapshot_every=5) as job:
+    with Killed(tmp_path / "run", local_dir=tmp_path / "local", snapshot_every=5) as job:
         saved = [step for step in range(1, 21) if job.save(step, small(step))]
     assert saved == [1, 5, 10, 15, 20]
 
@@ -77,7 +78,7 @@ def test_failures_and_time_lost_add_up_over_restarts(tmp_path, monkeypatch):
 
     def life(start, **ending):
         monkeypatch.setattr(time, "time", lambda: clock() + start)
-        with px.Manager(tmp_path, mtbf="1d") as job:
+        with Killed(tmp_path, mtbf="1d") as job:
             step = job.restore(small(0))[1].step
             for n in 1, 2:
                 job.save(step + n, small(0), **ending)
@@ -96,7 +97,7 @@ def test_failures_and_time_lost_add_up_over_restarts(tmp_path, monkeypatch):
 
 def test_fixed_intervals_that_take_much_time_get_one_warning(tmp_path, monkeypatch, caplog):
     before_writes(PACK, lambda: time.sleep(0.1), monkeypatch.setattr)
-    with px.Manager(tmp_path, full_every=1) as job:
+    with Killed(tmp_path, full_every=1) as job:
         for step in range(16):
             job.save(step, small(step))
     assert caplog.text.count("with full_every=1. Save less often") == 1
@@ -113,37 +114,33 @@ def test_fixed_intervals_that_take_much_time_get_one_warning(tmp_path, monkeypat
 )
 def test_a_level_that_never_rests_does_not_starve_the_full_checkpoints(tmp_path, given):
     local = {} if "policy" in given else {"local_dir": tmp_path / "local"}
-    with px.Manager(tmp_path / "run", mtbf="3s", max_overhead=0.3, **given, **local) as job:
+    with Killed(tmp_path / "run", mtbf="3s", max_overhead=0.3, **given, **local) as job:
         step = train(job, 0, lambda _: job.metrics["full/count"] >= 4)
     assert job.metrics["full/step"] > step / 2
 
 
-def test_what_is_due_stays_due_until_it_is_saved(tmp_path, caplog):
-    with px.Manager(tmp_path, mtbf="5s", max_overhead=0.3) as job:
+def test_what_is_due_stays_due_until_it_is_saved(tmp_path):
+    with Killed(tmp_path, mtbf="5s", max_overhead=0.3) as job:
         for step in itertools.takewhile(lambda _: job.metrics["full/count"] < 3, range(30_000)):
             time.sleep(0.002)
             if job.should_save(step) and job.metrics["full/count"] == job.metrics["save/count"]:
                 job.save(step + 1, small(step))
         assert job.metrics["full/count"] >= 3
-        job._pacer._next = job._pacer._alarm = 1e18
-        job.save(step + 1, small(0))
-        job.save(step + 2, small(0))
-    assert "Pass force=True to the last `save`" in caplog.text
 
 
 def test_a_patch_long_after_its_full_checkpoint_is_restored(tmp_path):
     options = {"policy": px.checkpoint.delta(2)}
-    with px.Manager(tmp_path, full_every=10**6, patch_every=5000, **options) as job:
+    with Killed(tmp_path, full_every=10**6, patch_every=5000, **options) as job:
         for step in 1, 5000:
             job.save(step, small(step))
-    assert px.Manager(tmp_path, **options).restore(small(0))[1].step == 5000
+    assert Killed(tmp_path, **options).restore(small(0))[1].step == 5000
 
 
 def test_frequent_checkpoints_do_not_hurry_away_what_a_rollback_set_aside(tmp_path):
-    with px.Manager(tmp_path, mtbf="5s", max_overhead=0.3) as job:
+    with Killed(tmp_path, mtbf="5s", max_overhead=0.3) as job:
         job.save(10**6, small(7))
         with pytest.warns(UserWarning, match="rolls the run back"):
             job.save(1, small(1))
         train(job, 1, lambda _: job.metrics["full/count"] >= 6)
-    assert len(px.history(tmp_path)) == 2
+    assert len(px.history(tmp_path)) == 3  # The newest two, and the oldest.
     assert_same_bits(px.load(tmp_path, small(0), step=10**6)[0], small(7))

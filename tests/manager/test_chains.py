@@ -10,12 +10,13 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from disks import LAST_OF_A_FULL, PACK, PATCH, before_writes, no_space, read_tree, write_tree
-from runs import EXACT_PATCHES, assert_loads, full_steps, load, manager, save
+from runs import EXACT_PATCHES, Killed, assert_loads, full_steps, load, manager, save
 from states import assert_same_bits, make_mesh, normal, small
 
 import perturbax as px
+from perturbax.catalog import Writer, inspect_directory
 from perturbax.checkpoint import apply, delta, lossless, priority, round_robin
-from perturbax.durable import Writer, inspect_directory
+from perturbax.manager._capturing import Capturing
 from perturbax.storage import Folder
 
 EVERY_STEP = EXACT_PATCHES | {"patch_every": 1}
@@ -43,12 +44,12 @@ def until(condition):
 )
 def test_restarts_leave_the_patches_of_a_job_that_never_stopped(tmp_path, policy, local):
     options = {"full_every": 100, "policy": policy, "patch_every": 1}
-    with px.Manager(tmp_path / "steady", **options) as steady:
+    with Killed(tmp_path / "steady", **options) as steady:
         for step in range(1, 8):
             steady.save(step, moving(step))
     for steps in (1,), (2, 3), (4,), (5, 6, 7):
         more = {"local_dir": tmp_path / "local"} if local else {}
-        with px.Manager(tmp_path / "run", **options, **more) as job:
+        with Killed(tmp_path / "run", **options, **more) as job:
             state, report = job.restore(moving(0))
             assert (report.source == "local") == (local and steps != (1,))
             # The chain's references must not be the memory that the script now overwrites.
@@ -102,13 +103,13 @@ def test_snapshots_of_an_abandoned_future_stay_abandoned(tmp_path):
     assert_loads(tmp_path / "run", 30, offset=100, **options, **local)
 
 
-@pytest.mark.parametrize("file", ["patches/*/*-3", "full/1/**/ocdbt.process_0/*/d/*"])
+@pytest.mark.parametrize("file", ["patches/*/*-3", "1/**/ocdbt.process_0/*/d/*"])
 def test_a_damaged_chain_behind_good_snapshots_is_given_up(tmp_path, caplog, file):
     run, options = tmp_path / "run", EVERY_STEP | {"local_dir": tmp_path / "local"}
     save(run, range(1, 5), **options)
     next(run.glob(file)).write_bytes(b"")
     save(run, [5, 6, 7], **options)
-    assert "The next patch will be a full checkpoint" in caplog.text
+    assert "The next save will be a full checkpoint" in caplog.text
     assert kinds(run)[-2:] == [("full", 6), ("patch", 7)]
     assert_loads(run, 7, step=7, **EVERY_STEP)
 
@@ -133,8 +134,8 @@ def test_a_run_of_crashes_without_progress_fills_no_disk(tmp_path):
     for _ in range(12):
         with manager(tmp_path, **EVERY_STEP) as job:
             job.save(job.restore(small(0), exact=True)[1].step + 1, small(0))
-    assert full_steps(tmp_path) == [1, 2]
-    assert len(list(tmp_path.glob("commits/*.writer"))) <= 8
+    assert full_steps(tmp_path) == [1]
+    assert len(list(tmp_path.glob("commits/*.writer"))) == 1
 
 
 def test_a_second_save_of_the_restored_step_keeps_its_extra(tmp_path):
@@ -164,7 +165,6 @@ def hold(monkeypatch):
     """Full checkpoints are not written while it is clear."""
     (go := threading.Event()).set()
     before_writes(PACK, lambda: go.wait(60), monkeypatch.setattr)
-    monkeypatch.setattr("perturbax.runtime._durable_level._QUICK", 0.0)
     yield go
     go.set()
 
@@ -183,7 +183,7 @@ def test_patches_are_durable_while_a_full_checkpoint_is_written(tmp_path, hold, 
         assert report.step == inspect_directory(tmp_path).approximate_step == step
         assert_same_bits(state["w"], expected)
 
-    with px.Manager(tmp_path, full_every=10, policy=policy, patch_every=2, keep=1) as job:
+    with Killed(tmp_path, full_every=10, policy=policy, patch_every=2, keep=1) as job:
         for step in 6, 8:
             job.save(step, moving(step))
         job.wait()
@@ -201,7 +201,7 @@ def test_patches_are_durable_while_a_full_checkpoint_is_written(tmp_path, hold, 
         job.wait()
         assert_newest(16, running(10, 16))
         job.save(20, moving(20))
-    assert kinds(tmp_path) == [("full", 20)]
+    assert full_steps(tmp_path) == [20] and kinds(tmp_path) == [("full", 20)]
 
 
 @pytest.mark.parametrize("is_committed", [False, True])
@@ -224,39 +224,42 @@ def test_a_restart_makes_up_for_a_full_checkpoint_that_was_cut_short(tmp_path, h
         assert_loads(tmp_path, step, step=step, **EVERY_STEP)
 
 
-def test_a_restart_makes_up_for_a_checkpoint_that_orbax_was_never_shown(tmp_path, monkeypatch):
+def test_a_restart_shows_a_checkpoint_that_orbax_was_never_shown(tmp_path, monkeypatch):
     save(tmp_path, [9], **EVERY_STEP)
     with monkeypatch.context() as patched:
         patched.setattr(Writer, "clean_up", lambda *_, **__: None)
         save(tmp_path, [10], **EVERY_STEP)
     assert full_steps(tmp_path) == [9]
     save(tmp_path, [11, 12], **EVERY_STEP)
-    assert full_steps(tmp_path) == [9, 10, 12]  # A restart's checkpoint pushes out none.
+    assert full_steps(tmp_path) == [9, 10]
 
 
-def test_a_commit_at_any_moment_leaves_each_patch_on_its_own_chain(tmp_path, hold, monkeypatch):
-    """The full checkpoint is committed while the loop is between any two calls to the policy."""
-    for moment in range(3):
-        with manager(tmp_path / str(moment), policy=lossless(), patch_every=1) as job:
-            job.save(9, small(9))
-            job.wait()
-            hold.clear()
-            job.save(10, small(10))
-            thread, calls = job._joined.job.durable._patching._thread, itertools.count()
+@pytest.mark.parametrize("moment", range(4))
+def test_a_commit_at_any_moment_leaves_each_patch_on_its_chain(tmp_path, hold, monkeypatch, moment):
+    """The full checkpoint is committed after the meeting or the capture of any of two patches."""
+    calls = itertools.count()
 
-            def submit(*call, submit=thread.submit, calls=calls, moment=moment):
-                future = submit(*call)
-                if next(calls) == moment:
-                    future.result()
-                    hold.set()
-                    until(lambda: job.metrics["full/count"] == 2)
-                return future
+    def committing(call):
+        def run(*arguments):
+            result = call(*arguments)
+            if next(calls) == moment:
+                hold.set()
+                until(lambda: job.metrics["full/count"] == 2)
+            return result
 
-            monkeypatch.setattr(thread, "submit", submit)
-            for step in range(11, 15):
-                job.save(step, small(step))
+        return run
+
+    with manager(tmp_path, policy=lossless(), patch_every=1) as job:
+        job.save(9, small(9))
+        job.wait()
+        hold.clear()
+        job.save(10, small(10))
+        for name in "meet", "take":
+            monkeypatch.setattr(Capturing, name, committing(getattr(Capturing, name)))
         for step in range(11, 15):
-            assert_same_bits(px.load(tmp_path / str(moment), small(0), step=step)[0], small(step))
+            job.save(step, small(step))
+    for step in range(11, 15):
+        assert_same_bits(px.load(tmp_path, small(0), step=step)[0], small(step))
 
 
 def test_a_failed_full_checkpoint_leaves_the_patches_beside_it(tmp_path, hold, monkeypatch):

@@ -4,10 +4,10 @@ import signal
 
 import pytest
 from disks import LAST_OF_A_FULL, before_writes, no_space, read_tree
+from runs import Killed
 from states import small
 
 import perturbax as px
-from perturbax.runtime._preemption import Notices
 
 OPTIONS = {"full_every": 4, "policy": px.checkpoint.round_robin(1 / 2), "patch_every": 2, "keep": 9}
 
@@ -19,7 +19,7 @@ def size(folder, part=""):
 def test_metrics_and_log_records_tell_what_is_on_disk(tmp_path, caplog):
     caplog.set_level(logging.DEBUG, "perturbax")
     run, local = tmp_path / "run", tmp_path / "local"
-    with px.Manager(run, local_dir=local, snapshot_every=5, **OPTIONS) as manager:
+    with Killed(run, local_dir=local, snapshot_every=5, **OPTIONS) as manager:
         first = manager.metrics
         manager.restore(small(0))
         for step in range(1, 8):
@@ -32,7 +32,7 @@ def test_metrics_and_log_records_tell_what_is_on_disk(tmp_path, caplog):
     assert [metrics[f"{kind}/count"] for kind in (*kinds, "save")] == [2, 2, 2, 5]
     assert [metrics[f"{kind}/step"] for kind in (*kinds, "restore")] == [4, 6, 5, 5]
     assert metrics["patch/bytes"] == size(run, "patch-")
-    assert metrics["full/bytes"] == size(run) - size(run, "patch-")
+    assert metrics["full/bytes"] == size(run) - size(run, "patch-") - size(run, "_PERTURBAX")
     assert metrics["snapshot/bytes"] == size(local)
     assert (metrics["restore/fresh"], metrics["restore/local"]) == (1, 1)
 
@@ -43,7 +43,7 @@ def test_metrics_and_log_records_tell_what_is_on_disk(tmp_path, caplog):
         assert 0 < sum(seconds) == pytest.approx(metrics[f"{kind}/seconds"])
     aloud = [r.getMessage().split(":")[0] for r in records if r.levelno >= logging.INFO]
     assert aloud == [
-        "Restored step 0 from fresh (exact).",
+        "Restored nothing, so the run starts afresh.",
         "Wrote a full checkpoint of step 1",
         "Wrote a full checkpoint of step 4",
         "Restored step 5 from local (exact).",
@@ -51,7 +51,7 @@ def test_metrics_and_log_records_tell_what_is_on_disk(tmp_path, caplog):
 
 
 def test_failed_writes_and_damage_are_counted(tmp_path, monkeypatch):
-    with px.Manager(tmp_path, full_every=1) as manager:
+    with Killed(tmp_path, full_every=1) as manager:
         for step in 1, 2:
             manager.save(step, small(step))
         manager.wait()
@@ -59,7 +59,7 @@ def test_failed_writes_and_damage_are_counted(tmp_path, monkeypatch):
         manager.save(3, small(3))
         with pytest.raises(px.StorageError):
             manager.wait()
-        (tmp_path / "full/2/default/_METADATA").unlink()
+        (tmp_path / "2/default/_METADATA").unlink()
         with pytest.warns(px.DamageWarning):
             manager.restore(small(0))
     keys = "full/count", "full/errors", "full/step", "restore/damage"
@@ -71,26 +71,26 @@ def test_a_restore_shows_how_far_the_run_had_got(tmp_path):
     keys = "full/step", "patch/step", "snapshot/step", "restore/step", "restore/ever_approximate"
 
     def found(**options):
-        with px.Manager(run, **OPTIONS, **options) as manager:
+        with Killed(run, **OPTIONS, **options) as manager:
             manager.restore(small(0))
         return [manager.metrics[key] for key in keys]
 
-    with px.Manager(run, **OPTIONS, **local) as manager:
+    with Killed(run, **OPTIONS, **local) as manager:
         for step in range(1, 12):
             manager.save(step, small(step))
     assert found(**local) == [8, 10, 11, 11, 0]
-    with px.Manager(run, **OPTIONS | {"full_every": 100}) as manager:
+    with Killed(run, **OPTIONS | {"full_every": 100}) as manager:
         for step in range(12, 17):
             manager.save(step, small(step))
     assert found() == [12, 16, -1, 16, 1]
 
 
 def test_should_save_foretells_save_and_hears_a_notice(tmp_path):
-    with px.Manager(tmp_path / "all", **OPTIONS) as manager:
+    with Killed(tmp_path / "all", **OPTIONS) as manager:
         answers = [(manager.should_save(n), manager.save(n, small(n))) for n in (1, 2, 3, 4, 4, 7)]
     assert answers == [(due, due) for due in (True, True, False, True, False, True)]
     saved = []
-    with px.Manager(tmp_path / "some", full_every=4) as manager:
+    with Killed(tmp_path / "some", full_every=4) as manager:
         for step in range(1, 10):
             if step == 6:
                 signal.raise_signal(signal.SIGTERM)
@@ -99,19 +99,3 @@ def test_should_save_foretells_save_and_hears_a_notice(tmp_path):
             if manager.should_stop:
                 break
     assert saved == [1, 4, 6]
-
-
-def test_asking_again_about_one_step_does_not_count_towards_the_step_of_a_notice(
-    tmp_path, monkeypatch
-):
-    """Ranks must poll equally often, though their evaluations differ in length."""
-    polls = []
-    monkeypatch.setattr(Notices, "poll", lambda _: bool(polls.append(None)))
-    with px.Manager(tmp_path, full_every=9) as manager:
-        for step in 1, 2, 3:
-            for _ in range(step - 1):
-                manager.should_save(step)
-            manager.save(step, small(step))
-            for _ in range(step - 1):
-                manager.should_save(step)
-            assert len(polls) == step

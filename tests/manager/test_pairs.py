@@ -19,6 +19,8 @@ from perturbax.launch.supervisor import Supervisor
         "notice_with_a_handler_and_two_managers",
         "a_data_worker_dies_of_the_notice",
         "a_chain_goes_on",
+        "in_one_job",
+        "notice_beside_orbax",
         pytest.param("automatic_intervals", marks=pytest.mark.slow),
     ],
 )

@@ -22,7 +22,7 @@ def test_each_process_writes_its_own_shards_and_any_mesh_reads_them(tmp_path):
 
     half = 3 * true["params.w"].nbytes / 2
     for rank in 0, 1:
-        files = (tmp_path / "run/full/1/default" / f"ocdbt.process_{rank}").rglob("*")
+        files = (tmp_path / "run/1/default" / f"ocdbt.process_{rank}").rglob("*")
         assert half <= sum(path.stat().st_size for path in files if path.is_file()) < 1.1 * half
         assert len(list((tmp_path / "run/patches").glob(f"rank{rank}/*-8"))) == 1
 

@@ -10,9 +10,9 @@ import orbax.checkpoint as ocp
 import pytest
 from flax import linen
 from flax.training.train_state import TrainState
+from runs import Killed
 from states import assert_same_bits, assert_same_types, make_mesh, normal, put, small, zoo
 
-import perturbax as px
 from perturbax.checkpoint import apply, delta, priority, round_robin
 
 
@@ -42,9 +42,9 @@ def test_every_kind_of_leaf_comes_back_as_it_was(tmp_path, kind, in_context, sou
     state, template = zoo(1, mesh), abstract(zoo(0, mesh))
     options = {"full_every": 5, "local_dir": tmp_path / "local" if source == "local" else None}
     with jax.set_mesh(mesh) if in_context else contextlib.nullcontext():
-        with px.Manager(tmp_path / "run", **options) as manager:
+        with Killed(tmp_path / "run", **options) as manager:
             manager.save(1, state, extra={"position": 7})
-        restored, report = px.Manager(tmp_path / "run", **options).restore(template)
+        restored, report = Killed(tmp_path / "run", **options).restore(template)
     assert (report.step, report.source, report.exact) == (1, source, True)
     assert (report.extra, report.extras) == ({"position": 7}, ({"position": 7},))
     assert_same_bits(restored, state)
@@ -56,7 +56,7 @@ def test_every_kind_of_leaf_comes_back_as_it_was(tmp_path, kind, in_context, sou
 )
 def test_patches_replay_to_the_same_bits_on_any_mesh(tmp_path, policy):
     states = [zoo(step, make_mesh(kind="explicit")) for step in range(4)]
-    manager = lambda: px.Manager(tmp_path, full_every=100, policy=policy, patch_every=1)  # noqa: E731
+    manager = lambda: Killed(tmp_path, full_every=100, policy=policy, patch_every=1)  # noqa: E731
     with manager() as writer:
         for step, state in enumerate(states):
             writer.save(step, state)
@@ -83,7 +83,7 @@ def test_patches_replay_to_the_same_bits_on_any_mesh(tmp_path, policy):
 )
 def test_stored_patches_match_the_pure_replay(tmp_path, policy):
     states = [small(step, make_mesh()) for step in range(4)]
-    with px.Manager(tmp_path, full_every=100, policy=policy, patch_every=1) as manager:
+    with Killed(tmp_path, full_every=100, policy=policy, patch_every=1) as manager:
         for step, state in enumerate(states):
             manager.save(step, state)
         assert_same_bits(manager.restore(small(0))[0], replayed(policy, states))
@@ -91,7 +91,7 @@ def test_stored_patches_match_the_pure_replay(tmp_path, policy):
 
 def test_plain_orbax_restores_a_full_checkpoint(tmp_path):
     state = zoo(1, make_mesh())
-    with px.Manager(tmp_path, full_every=5) as manager:
+    with Killed(tmp_path, full_every=5) as manager:
         manager.save(5, state)
     state["empty"] = None  # Orbax has no way to hold it.
     state["numpy"] = tuple(map(np.asarray, state["numpy"]))  # Its templates take no NumPy scalars.
@@ -106,7 +106,7 @@ def test_plain_orbax_needs_no_template_even_for_shards_of_several_chunks(tmp_pat
     mesh = jax.sharding.Mesh(np.array(jax.devices())[devices].reshape(-1, 2), ("x", "y"))
     state = {"w": put(normal(0, 6, 1024, 512), mesh, None, "x"), "rest": [np.arange(3), {}, 7]}
     state["key"] = jax.random.key(1)
-    with px.Manager(tmp_path, full_every=5) as manager:
+    with Killed(tmp_path, full_every=5) as manager:
         manager.save(5, state)
         assert_same_bits(manager.restore(state)[0], state)
     with ocp.CheckpointManager(tmp_path / "full") as plain:
@@ -125,7 +125,7 @@ def test_plain_orbax_needs_no_template_even_for_shards_of_several_chunks(tmp_pat
     ids=["dotted", "odd names", "bare array"],
 )
 def test_trees_that_orbax_alone_mishandles(tmp_path, state):
-    with px.Manager(tmp_path, full_every=5) as manager:
+    with Killed(tmp_path, full_every=5) as manager:
         manager.save(1, state)
         assert_same_bits(manager.restore(jax.tree.map(np.empty_like, state))[0], state)
 
@@ -156,12 +156,12 @@ def test_a_linen_run_goes_on_with_the_same_draws_and_no_retrace(tmp_path, optimi
 
     options = {"full_every": 100, "policy": priority(1), "patch_every": 1}
     with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
-        with px.Manager(tmp_path, **options) as manager:
+        with Killed(tmp_path, **options) as manager:
             state, _ = manager.restore(fresh())
             for i in range(1, 5):
                 manager.save(i, state := step(state))
         num_traces = len(traces)
-        restored, report = px.Manager(tmp_path, **options).restore(fresh())
+        restored, report = Killed(tmp_path, **options).restore(fresh())
         assert report.step == restored[0].step == 4
         assert_same_bits(step(restored), step(state))
     assert len(traces) == num_traces
@@ -170,7 +170,7 @@ def test_a_linen_run_goes_on_with_the_same_draws_and_no_retrace(tmp_path, optimi
 def test_an_nnx_state_is_saved_as_it_was_at_the_call(tmp_path, nnx):
     model = nnx.Linear(32, 32, rngs=nnx.Rngs(0))
     before = np.array(model.kernel[...])
-    with px.Manager(tmp_path, full_every=5) as manager:
+    with Killed(tmp_path, full_every=5) as manager:
         manager.save(1, nnx.state(model))
         model.kernel[...] += 1
         nnx.update(model, manager.restore(nnx.state(model))[0])
@@ -183,7 +183,7 @@ def test_the_state_may_be_donated_or_overwritten_at_once(tmp_path, local):
     mesh = make_mesh()
     state = {"w": put(np.zeros((256, 256), np.float32), mesh, "x"), "host": np.zeros(4)}
     options = {"full_every": 4, "policy": priority(1), "local_dir": tmp_path if local else None}
-    with px.Manager(tmp_path / "run", **options) as manager:
+    with Killed(tmp_path / "run", **options) as manager:
         for step in range(7):
             manager.save(step, state)
             state["w"] = bump(state["w"])
@@ -196,7 +196,7 @@ def test_the_state_may_be_donated_or_overwritten_at_once(tmp_path, local):
 
 
 def test_a_change_of_sharding_starts_a_new_chain(tmp_path):
-    with px.Manager(tmp_path, full_every=100, policy=delta(2), patch_every=1) as manager:
+    with Killed(tmp_path, full_every=100, policy=delta(2), patch_every=1) as manager:
         manager.save(1, small(1))
         manager.save(2, small(2, make_mesh()))
         restored, report = manager.restore(small(0))

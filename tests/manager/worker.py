@@ -22,7 +22,7 @@ from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding
 
 import perturbax as px
-from perturbax.durable import ChainReader
+from perturbax.saves import ChainReader
 from perturbax.snapshots import HostFolder, Salvage
 
 folder, settings = Path(sys.argv[1]), json.loads(sys.argv[2])

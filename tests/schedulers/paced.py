@@ -29,7 +29,7 @@ if __name__ == "__main__":
     import jax
 
     import perturbax as px
-    from perturbax.runtime import observe_saves
+    from perturbax.manager import observe_saves
 
     px.Manager = functools.partial(px.Manager, snapshot_every=1)
     observe_saves(lambda: follow)
