@@ -1,6 +1,5 @@
 """A job whose ranks are threads of this process, for what needs several ranks but no devices."""
 
-import collections
 import dataclasses
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -14,12 +13,18 @@ class Channel:
         self.barrier, self.reports, self.answer = threading.Barrier(size), {}, None
 
 
+class Notes(dict):
+    def __init__(self):
+        super().__init__()
+        self.changed = threading.Condition()
+
+
 @dataclasses.dataclass
 class ThreadCoordinator:
     rank: int
     size: int
     channels: dict
-    notes: dict
+    notes: Notes
 
     def decide(self, channel, purpose, report, judge, timeout):
         shared = self.channels.setdefault(channel, Channel(self.size))
@@ -34,14 +39,23 @@ class ThreadCoordinator:
         return shared.answer
 
     def put(self, key, value):
-        self.notes[key] = value
+        with self.notes.changed:
+            self.notes[key] = value
+            self.notes.changed.notify_all()
 
     def get(self, key):
         return self.notes.get(key)
 
+    def wait(self, key):
+        with self.notes.changed:
+            self.notes.changed.wait_for(lambda: key in self.notes)
+
+    def delete(self, key):
+        self.notes.pop(key, None)
+
 
 def make_peers(size, timeout=60):
-    channels, notes = collections.OrderedDict(), {}
+    channels, notes = {}, Notes()
     return [Peers(ThreadCoordinator(r, size, channels, notes), "job", timeout) for r in range(size)]
 
 
