@@ -27,11 +27,11 @@ class Killed(px.Manager):
         self._is_closed = True
         if engine is None or was_closed or engine.is_inherited:
             return
-        told = engine._told
+        was_told = engine.is_superseded
         try:
             engine.wait()
-        except px.PerturbaxError as failure:
-            if failure is not told and error is None:
+        except px.PerturbaxError:
+            if error is None and not was_told:
                 raise
         finally:
             engine._arguments = None

@@ -1,7 +1,7 @@
 """What a directory holds: claims, commits, the history, and what is kept."""
 
 from perturbax.catalog._catalog import Catalog, Listing, forget_claim, remember_claims
-from perturbax.catalog._history import History
+from perturbax.catalog._history import History, read_history
 from perturbax.catalog._inspect import DirectoryInfo, Save, inspect_directory, list_saves
 from perturbax.catalog._origin import (
     Origin,
@@ -37,6 +37,7 @@ __all__ = [
     "list_saves",
     "looks_at_metrics",
     "remember_claims",
+    "read_history",
     "route_to",
     "run_above",
 ]

@@ -62,6 +62,7 @@ class _Process:
     def _forget(self) -> None:
         self.engines: list[Watched] = []
         self.is_noticed = self._is_handling = False
+        self._num_handled = self._num_sent = 0  # Signals, to the handler and to the descriptor.
         self._jax_handler: Callable[[int], None] | None = None
         self._seen: Any = None  # The handler that was in place at the last look.
         self._pipe: tuple[int, int] | None = None
@@ -98,11 +99,9 @@ class _Process:
         """The last to go gives the signal back. A notice is over if the script was told to stop."""
         with self._lock:
             self.engines = [other for other in self.engines if other is not engine]
-            if self.engines:
-                return
             self.is_noticed &= not (has_stopped or self.script_decides)
             self._wake()
-        if _on_main_thread() and self._pipe:
+        if not self.engines and _on_main_thread() and self._pipe:
             if (other := signal.set_wakeup_fd(-1)) != self._pipe[1]:
                 signal.set_wakeup_fd(other)
             if signal.getsignal(signal.SIGTERM) == self._handle and not self._jax_handler:
@@ -145,7 +144,7 @@ class _Process:
     def _handle(self, number: int, frame: FrameType | None) -> None:
         if self._is_handling:  # The handler that we replaced calls the one that it replaced.
             return
-        self._is_handling = True
+        self._is_handling, self._num_handled = True, self._num_handled + 1
         try:
             if self._jax_handler:
                 self._jax_handler(number)
@@ -180,8 +179,10 @@ class _Process:
             selector.register(reader, selectors.EVENT_READ)
             while True:
                 is_ready = selector.select(_LOOK if self.is_noticed else None)
-                if is_ready and signal.SIGTERM in os.read(reader, 4096) and self.engines:
-                    self.hear()
+                if is_ready and (count := os.read(reader, 4096).count(signal.SIGTERM)):
+                    self._num_sent += count
+                    if self._num_sent > self._num_handled and self.engines:
+                        self.hear()
                 with self._lock:
                     if not (self.engines or self.is_noticed):
                         self._watcher = None

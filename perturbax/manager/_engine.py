@@ -116,7 +116,7 @@ class Engine:
         self._left: tuple[Position, int, bool] | None = None  # As in a `Standing`, of any rank,
         self._leaving: tuple[Position, int, bool] | None = None  # and of this one.
         self._objection: Ticket | None = None
-        self._told: BaseException | None = None  # The last error that the script has heard of.
+        self.is_superseded = False  # Whether the script has heard that it is.
         self._last_ticket = Ticket()
         self._unused_tickets = [self._last_ticket]  # Whoever takes it posts the call that ends.
         self._summons = Summons(job.peers, self)
@@ -219,6 +219,7 @@ class Engine:
     def restart(self, restored: Restored) -> None:
         """Go on from a recovery, within `exclusively`. The next save claims the directory anew."""
         self._arguments = self._progress = self.job.writer = None
+        self.is_superseded = False
         self._owner.post(restored)
         self._call(Call(kind="sync"))
 
@@ -416,8 +417,12 @@ class Engine:
         self._waits_at = None
 
     def _raise(self, ticket: Ticket) -> None:
-        if ticket.reply and (error := ticket.reply.error):
-            self._told = error
+        error = ticket.reply and ticket.reply.error
+        if isinstance(error, SupersededError):
+            self.is_superseded = True
+            # The run keeps this one, and a traceback through the front would keep that alive.
+            raise SupersededError(*error.args) from error.__cause__
+        if error:
             raise error
 
     @contextlib.contextmanager
@@ -474,15 +479,15 @@ class Engine:
             return None, PerturbaxError("The engine has failed. Its error is in the log.")
         request: Request = reply.call.payload
         request.state = request.arrays = request.arguments = None
-        error = None if reply.error is self._told else reply.error
+        error = reply.error
+        if isinstance(error, SupersededError):
+            return None, None if self.is_superseded else error
         saved = writer and writer.last
         if arguments is None or (saved and saved.step == arguments.step and not saved.is_patch):
             # Nothing is lost if the others are gone.
             return " ".join(request.warnings) or None, None if isinstance(
                 error, PeerError
             ) else error
-        if isinstance(reply.error, SupersededError):
-            return None, error
         found = "nothing" if saved is None else f"step {saved.step}"
         found += " as a patch" if saved and saved.is_patch else ""
         why = " ".join(request.warnings) or (
