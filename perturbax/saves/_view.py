@@ -31,16 +31,26 @@ class Items:
 
     Attributes:
         handlers: For each item, Orbax's name for what loads it. Those of the state come first.
-        trees: The keys of the state, which is a dictionary of the items that are pytrees.
-        strings: Those that were taken out of the state, by their paths in it.
+        trees: The structure of each item that is a pytree, with None for each string. Their
+            leaves, one item after another, are the state's.
+        strings: Those that were taken out, by their paths in a dictionary of the items.
         files: What other items' handlers wrote on this rank, by path within the step.
     """
 
     handlers: Mapping[str, str]
-    trees: Sequence[str]
+    trees: Mapping[str, Any]
     strings: Mapping[str, str] = dataclasses.field(default_factory=dict)
     files: Mapping[str, bytes] = dataclasses.field(default_factory=dict)
     custom_metadata: Any = None
+
+    def outlines(self, state: "Outline") -> dict[str, "Outline"]:
+        """Each pytree's part of the state."""
+        found, first = {}, 0
+        for item, treedef in self.trees.items():
+            leaves = state.leaves[first : first + treedef.num_leaves]
+            found[item] = Outline(treedef, leaves, first, jax.tree_util.keystr((DictKey(item),)))
+            first += treedef.num_leaves
+        return found
 
 
 def step_files(items: Items | None) -> dict[str, bytes]:
