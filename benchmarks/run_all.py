@@ -13,7 +13,7 @@ import sys
 from pathlib import Path
 
 SIZED = "kernels", "memory", "speed", "codes", "overhead", "lossless", "load", "replicas"
-TRAINING = "headline", "restarts", "recoveries", "rework"
+TRAINING = "detector", "headline", "restarts", "recoveries", "rework"
 NAMES = *SIZED, "capture", "scale", "simulated", "planner", "safety", *TRAINING
 
 

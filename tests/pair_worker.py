@@ -62,7 +62,6 @@ def mistakes(folder, rank):
             manager.save(2 + rank, at(2), force=rank == 0)
         if rank == 0:
             meet()
-            manager.save(3, at(3))
         with pytest.raises(px.PeerError, match="saving step 100, but rank 1 .* step 101"):
             manager.save(100 + rank, at(100))
         with pytest.raises(px.InputError, match=r"Step 100 has NaN in state\['w'\]"):
@@ -194,6 +193,7 @@ def a_data_worker_dies_of_the_notice(folder, rank):
         worker.terminate()
         worker.join()
         assert worker.exitcode == -signal.SIGTERM
+        signal.signal(signal.SIGTERM, lambda *_: None)  # This script goes on after the notice.
         if rank == 1:
             os.kill(os.getpid(), signal.SIGTERM)
             raise ChildProcessError

@@ -249,7 +249,8 @@ class Engine:
             _log.warning("%s", problem)
         if error and is_clean:
             raise error
-        if is_clean and process.is_noticed and not process.engines:
+        has_failed = not is_clean or (self._left is not None and not self._left[2])
+        if process.is_noticed and not (has_failed or process.engines):
             sys.exit(STOPPED_STATUS)  # The script has not heard of the notice.
 
     # For `process`.
@@ -482,8 +483,10 @@ class Engine:
         error = reply.error
         if isinstance(error, SupersededError):
             return None, None if self.is_superseded else error
-        saved = writer and writer.last
-        if arguments is None or (saved and saved.step == arguments.step and not saved.is_patch):
+        saved, step = writer and writer.last, arguments and arguments.step
+        if arguments and not self._ends_with_state:
+            step = self.run.step
+        if step is None or (saved and saved.step == step and not saved.is_patch):
             # Nothing is lost if the others are gone.
             return " ".join(request.warnings) or None, None if isinstance(
                 error, PeerError
@@ -495,7 +498,7 @@ class Engine:
             "different steps. Keep the last state alive until the Manager is closed, or pass "
             "force=True with it."
         )
-        problem = f"The job ended at step {arguments.step}, but durable storage has {found}. {why}"
+        problem = f"The job ended at step {step}, but durable storage has {found}. {why}"
         return problem, None if isinstance(error, InputError | ReplicaError) else error
 
 

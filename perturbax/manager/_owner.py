@@ -11,6 +11,7 @@ from concurrent.futures import Future
 
 from msgspec.structs import replace
 
+from perturbax.errors import PerturbaxError
 from perturbax.manager._capturing import Capturing
 from perturbax.manager._job import JobContext
 from perturbax.manager._workers import Workers
@@ -101,6 +102,7 @@ class Owner:
             for threads in self._threads.values():
                 threads.shutdown(wait=self._is_ending)
             self.run = replace(self.run, captured=None, chain=None, next_chain=None, calls=())
+            self._note_written(PerturbaxError("The engine has stopped."))
             self.capturing.close()
             self._on_end()
 
@@ -119,10 +121,11 @@ class Owner:
             if event.kind == "end" and self._job.peers.size > 1:
                 self._threads["summons"].submit(self._summon)
         self.run, jobs = advance(self.run, event, time.monotonic())
+        error = event.error if isinstance(event, Failed) else None
         del event
         while jobs:
             self._start(jobs.pop(0))
-        self._note_written()
+        self._note_written(error)
 
     def _start(self, job: Job) -> None:
         match job:
@@ -159,11 +162,12 @@ class Owner:
         self._is_ending |= reply.call.kind == "end"
         ticket.answer(reply)
 
-    def _note_written(self) -> None:
+    def _note_written(self, error: Exception | None) -> None:
+        """An `error` is also that of the saves behind the failed one, which may have needed it."""
         oldest = min((work.name.serial for work in self.run.queue), default=math.inf)
-        while self._unwritten and self._unwritten[0][0] < oldest:
+        while self._unwritten and (error or self._unwritten[0][0] < oldest):
             written = self._unwritten.pop(0)[1]
-            if self.run.error:
-                written.set_exception(self.run.error)
+            if error:
+                written.set_exception(error)
             else:
                 written.set_result(None)

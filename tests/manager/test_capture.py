@@ -98,6 +98,7 @@ def test_shards_that_come_from_an_accelerator_need_no_second_copy(tmp_path, monk
 @pytest.mark.parametrize("place", [0, 2**18, -1])
 def test_the_devices_find_nan_once_their_search_is_compiled(tmp_path, monkeypatch, dtype, place):
     searched, mesh = [], make_mesh((2, 1))
+    _per_shard._compile.cache_clear()
     monkeypatch.setattr(_capturing, "search_on_host", lambda x: searched.append(list(x)) or {})
     values = np.full((2, 2**19 + 1), np.inf, dtype)
     values[:, ::2] = -np.inf
