@@ -1,6 +1,7 @@
 """Serves ranges of the bytes that this rank offers, to the holders of the job's secret."""
 
 import hmac
+import socket
 import threading
 from collections.abc import Callable, Mapping
 from typing import Annotated, NamedTuple
@@ -15,6 +16,8 @@ from perturbax.errors import InputError
 LARGEST_REPLY = 2**20
 USER = b"perturbax"
 _LARGEST_REQUEST = 512
+# Silent connections, and their seconds. Linux caps these at net.core.somaxconn and about 8 hours.
+_MOST_WAITING, _LONGEST_WAIT = 2**16 - 1, 24 * 3600
 _DOORMAN = "inproc://zeromq.zap.01"  # Where ZeroMQ asks whether to admit a connection.
 
 
@@ -35,6 +38,19 @@ class Request(msgspec.Struct, array_like=True):
     size: Annotated[int, msgspec.Meta(ge=0, le=LARGEST_REPLY)]
 
 
+def _listen(address: str) -> socket.socket:
+    """A listening socket whose connections wait in the kernel until they send something.
+
+    ZeroMQ accepts connections without limit, and gives each a descriptor. A rank's own speak first.
+    """
+    family = socket.AF_INET6 if ":" in address else socket.AF_INET
+    listening = socket.create_server((address, 0), family=family, backlog=_MOST_WAITING)
+    listening.setblocking(False)
+    if hasattr(socket, "TCP_DEFER_ACCEPT"):  # Only Linux has it.
+        listening.setsockopt(socket.IPPROTO_TCP, socket.TCP_DEFER_ACCEPT, _LONGEST_WAIT)
+    return listening
+
+
 class Listener:
     """A thread that answers each `Request` with a complaint, empty if all is well, and the bytes.
 
@@ -52,8 +68,11 @@ class Listener:
             doorman.bind(_DOORMAN)
             server.plain_server, server.zap_domain = True, USER
             server.maxmsgsize, server.ipv6 = _LARGEST_REQUEST, ":" in address
-            server.bind(f"tcp://[{address}]:*" if ":" in address else f"tcp://{address}:*")
-        except zmq.ZMQError as error:
+            with _listen(address) as listening:
+                server.use_fd = listening.fileno()
+                server.bind(f"tcp://[{address}]:*" if ":" in address else f"tcp://{address}:*")
+                listening.detach()  # ZeroMQ closes it.
+        except (OSError, zmq.ZMQError) as error:
             self._context.destroy()
             raise InputError(
                 f"Cannot listen on {address}: {error}. Set {ADDRESS} to an address of this host."

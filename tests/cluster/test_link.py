@@ -4,11 +4,15 @@ import contextlib
 import dataclasses
 import errno
 import gc
+import resource
 import socket
+import sys
 import threading
 import weakref
+from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
 import zmq
 import zmq.utils.garbage
@@ -85,6 +89,20 @@ def test_a_connection_that_says_nothing_or_nonsense_holds_up_nobody(pair):
     with socket.create_connection(address), socket.create_connection(address) as talker:
         talker.sendall(b"GET / HTTP/1.1\r\n\r\n" * 20)
         pair.assert_still_serves()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="Only Linux keeps silent connections waiting.")
+def test_idle_connections_take_none_of_a_ranks_descriptors(pair):
+    most_waiting = int(Path("/proc/sys/net/core/somaxconn").read_text())
+    count = min(1100, most_waiting // 2, resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 2)
+    address = "127.0.0.1", int(pair.endpoint.rpartition(":")[2])
+    with contextlib.ExitStack() as stack:
+        for _ in range(count):
+            stack.enter_context(socket.create_connection(address))
+        pair.links[0].hang_up()
+        pair.assert_still_serves()  # Over a connection that came after all those.
+        held = [x for x in psutil.Process().net_connections() if x.laddr == address and x.raddr]
+    assert 1 <= len(held) <= 2  # The one that was hung up may not be closed yet.
 
 
 @pytest.mark.parametrize(
