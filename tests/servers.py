@@ -2,6 +2,9 @@
 
     python tests/servers.py s3 perturbax soak --dir s3://lab
     python tests/servers.py gs,s3 pytest tests/buckets
+    python tests/servers.py seaweed pytest tests/buckets/test_store.py
+
+`gs` and `s3` are emulators. `seaweed` is SeaweedFS, a real server for s3://, and needs `weed`.
 
 The command and the server share a new network namespace that has only loopback. Clients get dummy
 keys, and are told to look for no others. The exit status is the command's.
@@ -22,12 +25,15 @@ import subprocess
 import sys
 import tempfile
 import threading
+import time
 from http.server import ThreadingHTTPServer
-from urllib.parse import parse_qsl, unquote, urlsplit
+from urllib.parse import parse_qsl, quote, unquote, urlsplit
 
 BUCKET = "lab"
 VARIABLE = "PERTURBAX_TEST_SERVERS"
+SEAWEED = "127.0.0.1:8333"  # In the namespace, every port is free.
 _UNSHARE = ["unshare", "--map-root-user", "--net", sys.executable, os.path.abspath(__file__)]
+_SIGNATURE = "AWS4-HMAC-SHA256 Credential=dummy/0/us-east-1/s3/aws4_request"  # Moto checks none.
 _GET_FLAGS, _SET_FLAGS, _UP = 0x8913, 0x8914, 1  # From Linux's sockios.h and if.h.
 
 
@@ -56,15 +62,34 @@ def endpoints(scheme, address):
     return dict.fromkeys(names[scheme], f"http://{address}")
 
 
+def is_seaweed():
+    return SEAWEED in running().values()
+
+
 def make_bucket(scheme, name):
-    with contextlib.closing(http.client.HTTPConnection(running()[scheme])) as server:
-        if scheme == "gs":
-            bucket = {"name": name, "softDeletePolicy": {"retentionDurationSeconds": "0"}}
-            headers = {"Content-Type": "application/json"}
-            server.request("POST", "/storage/v1/b", json.dumps(bucket), headers)
-        else:
-            signature = "AWS4-HMAC-SHA256 Credential=dummy/0/us-east-1/s3/aws4_request"
-            server.request("PUT", f"/{name}", b"", {"Authorization": signature})
+    if scheme == "gs":
+        bucket = {"name": name, "softDeletePolicy": {"retentionDurationSeconds": "0"}}
+        send(scheme, "POST", "/storage/v1/b", json.dumps(bucket).encode())
+    else:
+        send(scheme, "PUT", f"/{name}")
+
+
+def sign(method, url, body=b""):
+    """The headers of a request with the dummy keys."""
+    from botocore.auth import S3SigV4Auth
+    from botocore.awsrequest import AWSRequest
+    from botocore.credentials import Credentials
+
+    request = AWSRequest(method, url, {"Content-Type": "application/json"} if body else {}, body)
+    S3SigV4Auth(Credentials("dummy", "dummy"), "s3", "us-east-1").add_auth(request)
+    return dict(request.headers)
+
+
+def send(scheme, method, path, body=b""):
+    """A request that must succeed, made without the client that is under test."""
+    address = running()[scheme]
+    with contextlib.closing(http.client.HTTPConnection(address)) as server:
+        server.request(method, path, body, sign(method, f"http://{address}{path}", body))
         with server.getresponse() as reply:
             assert reply.status == 200, reply.read()
 
@@ -129,6 +154,40 @@ def _read_body(handler):
     return body
 
 
+@contextlib.contextmanager
+def _seaweed():
+    """It checks signatures, and keeps its files on disk."""
+    keys = [{"accessKey": "dummy", "secretKey": "dummy"}]
+    identity = {"name": "tests", "credentials": keys, "actions": ["Admin"]}
+    with tempfile.TemporaryDirectory() as folder, open(f"{folder}/log", "w+") as log:
+        with open(f"{folder}/s3.json", "w") as file:
+            json.dump({"identities": [identity]}, file)
+        command = (
+            "weed server -dir=. -ip=127.0.0.1 -ip.bind=127.0.0.1 -master.telemetry=false "
+            "-master.volumeSizeLimitMB=1024 -volume.max=2000 -filer.localSocket=filer.sock "
+            "-s3 -s3.config=s3.json -s3.localSocket=s3.sock"
+        )
+        env = os.environ | {"WEED_MASTER_VOLUME_GROWTH_COPY_1": "1"}  # Volumes for each bucket.
+        options = {"cwd": folder, "env": env, "stdout": log, "stderr": log}
+        with subprocess.Popen(command.split(), **options) as server:
+            try:
+                deadline = time.monotonic() + 120
+                while not _is_listening(SEAWEED):
+                    if server.poll() is not None or time.monotonic() > deadline:
+                        log.seek(0)
+                        raise RuntimeError(f"SeaweedFS did not start:\n{log.read()[-4000:]}")
+                    time.sleep(0.1)
+                yield SEAWEED
+            finally:
+                server.kill()
+
+
+def _is_listening(address):
+    host, _, port = address.partition(":")
+    with socket.socket() as probe:
+        return probe.connect_ex((host, int(port))) == 0
+
+
 def _start_s3():
     """Moto's S3, one request at a time: its writes are not atomic, as the service's are."""
     os.environ["MOTO_DISABLE_GLOBAL_CORS"] = "true"  # It only costs time.
@@ -161,16 +220,44 @@ def _start_s3():
 
 
 def _start_gs():
-    """gcp-storage-emulator, with what it lacks of the service's JSON API."""
+    """gcp-storage-emulator for the service's JSON API, with what it lacks; moto for its XML API.
+
+    Orbax and TensorStore speak the first, and obstore the second, which is S3's but for a few
+    headers. Each change that one server takes is copied to the other.
+    """
     from gcp_storage_emulator.handlers import objects
     from gcp_storage_emulator.server import RequestHandler, Router
     from gcp_storage_emulator.storage import Storage
 
+    moto = _start_s3()
+
+    def ask_moto(method, path, body=b"", headers=()):
+        with contextlib.closing(http.client.HTTPConnection(moto)) as server:
+            server.request(method, path, body, dict(headers) | {"Authorization": _SIGNATURE})
+            with server.getresponse() as reply:
+                return reply, reply.read()
+
     class Memory(Storage):
+        def create_bucket(self, bucket, resource):
+            ask_moto("PUT", f"/{bucket}")
+            return super().create_bucket(bucket, resource)
+
+        def create_file(self, bucket, name, content, *rest, **options):
+            super().create_file(bucket, name, content, *rest, **options)
+            ask_moto("PUT", quote(f"/{bucket}/{name}"), content)
+
+        def delete_file(self, bucket, name):
+            super().delete_file(bucket, name)
+            ask_moto("DELETE", quote(f"/{bucket}/{name}"))
+
         def _write_config_to_file(self):
             """The original serialises every object's metadata at each change."""
 
     storage, lock = Memory(use_memory_fs=True), threading.Lock()
+
+    def describe(bucket, name, data):
+        resource = objects._make_object_resource("", bucket, name, "text/plain", str(len(data)))
+        return objects._checksums(data, resource)
 
     class Handler(RequestHandler):
         protocol_version, disable_nagle_algorithm = "HTTP/1.1", True
@@ -178,6 +265,8 @@ def _start_gs():
 
         def serve(self):
             url = urlsplit(self.path)
+            if url.path.split("/")[1] not in ("storage", "upload", "download", "batch"):
+                return self.serve_xml(url)
             query = dict(parse_qsl(url.query))
             bucket, is_object, name = url.path.partition("/b/")[2].partition("/o")
             name = query.get("name") or unquote(name[1:])
@@ -197,13 +286,37 @@ def _start_gs():
                 elif is_object and not name and self.command == "GET":
                     self.reply(200, self.page(bucket, query))
                 elif query.get("uploadType") == "media" and not body:
-                    empty = objects._make_object_resource("", bucket, name, "text/plain", "0")
-                    storage.create_file(bucket, name, b"", objects._checksums(b"", empty))
+                    storage.create_file(bucket, name, b"", empty := describe(bucket, name, b""))
                     self.reply(200, empty)
                 else:
                     Router(self).handle(self.command)
 
         do_GET = do_POST = do_PUT = do_PATCH = do_DELETE = serve
+
+        def serve_xml(self, url):
+            bucket, _, name = unquote(url.path[1:]).partition("/")
+            path, body, method = quote(unquote(url.path)), _read_body(self), self.command
+            headers = {"Range": self.headers["Range"]} if "Range" in self.headers else {}
+            headers["Content-Type"] = "application/octet-stream"
+            if self.headers.get("x-goog-if-generation-match") == "0":
+                headers["If-None-Match"] = "*"
+            with lock:
+                was_there = name in storage.objects.get(bucket, {})
+                if method == "DELETE" and not url.query and not was_there:
+                    method = "GET"  # Unlike S3, GCS answers 404.
+                reply, content = ask_moto(method, f"{path}?{url.query}", body, headers)
+                is_complete = method == "POST" and "uploadId" in url.query
+                if reply.status == 200 and (is_complete or (method == "PUT" and not url.query)):
+                    data = ask_moto("GET", path)[1] if is_complete else body
+                    Storage.create_file(storage, bucket, name, data, describe(bucket, name, data))
+                elif method == "DELETE" and not url.query:
+                    Storage.delete_file(storage, bucket, name)
+            self.generation = None
+            self.send_response_only(reply.status)
+            for header in reply.getheaders():
+                self.send_header(*header)
+            self.end_headers()
+            self.wfile.write(content)
 
         def page(self, bucket, query):
             start = max(query.get("startOffset", ""), query.get("pageToken", ""))
@@ -243,20 +356,25 @@ def _start_gs():
     return Server(functools.partial(Handler, storage)).address
 
 
-_STARTERS = {"gs": _start_gs, "s3": _start_s3}
+_EMULATORS = {"gs": _start_gs, "s3": _start_s3}
 
 
-def _run_inside(schemes=None, *command):
+def _run_inside(names=None, *command):
     _check_cut_off()
     _interface(_SET_FLAGS, "lo", _interface(_GET_FLAGS, "lo") | _UP)
-    if schemes is None:
+    if names is None:
         return 0
     logging.disable()  # The servers log every file that is missing.
-    with tempfile.TemporaryDirectory() as empty_folder:
+    with tempfile.TemporaryDirectory() as empty_folder, contextlib.ExitStack() as stack:
         _isolate_clients(empty_folder)
-        addresses = {scheme: _STARTERS[scheme]() for scheme in schemes.split(",")}
+        addresses = {}
+        for name in names.split(","):
+            if name == "seaweed":
+                addresses["s3"] = stack.enter_context(_seaweed())
+            else:
+                addresses[name] = _EMULATORS[name]()
         os.environ[VARIABLE] = json.dumps(addresses)
-        for scheme in _STARTERS:  # Even a client that has no server must not use its default host.
+        for scheme in _EMULATORS:  # Even a client without a server must not use its default host.
             os.environ.update(endpoints(scheme, addresses.get(scheme, min(addresses.values()))))
         for scheme in addresses:
             make_bucket(scheme, BUCKET)
@@ -269,8 +387,10 @@ def _run_inside(schemes=None, *command):
 def main(arguments):
     if arguments[:1] == ["--inside"]:
         return _run_inside(*arguments[1:])
-    if len(arguments) < 2 or not set(arguments[0].split(",")) <= set(_STARTERS):
+    if len(arguments) < 2 or not set(arguments[0].split(",")) <= {*_EMULATORS, "seaweed"}:
         return __doc__
+    if "seaweed" in arguments[0] and not shutil.which("weed"):
+        return "There is no `weed` program. conda-forge has it, in the package seaweedfs."
     if reason := obstacle():
         return f"Cannot make a network namespace: {reason}"
     os.execvp("unshare", [*_UNSHARE, "--inside", *arguments])

@@ -8,7 +8,7 @@ import pytest
 import servers
 from buckets.proxy import Proxy
 
-from perturbax.storage import _bucket, open_store
+from perturbax.storage import _client, open_store
 
 HERE, SERVERS = Path(__file__).parent, servers.running()
 
@@ -23,6 +23,8 @@ def pytest_collection_modifyitems(config, items):
         scheme = item.callspec.params["scheme"]
         if "gcs" in names:
             return scheme == "gs"
+        if "s3" in names:
+            return scheme == "s3"
         return scheme in SERVERS or not {"bucket", "proxy"} & {*names}
 
     if others := [item for item in items if item.path.parent == HERE and not is_for_here(item)]:
@@ -45,9 +47,9 @@ def root(scheme, tmp_path, monkeypatch):
     """An empty directory."""
     if scheme == "folder":
         return str(tmp_path / "run")
-    monkeypatch.setitem(_bucket.RETRIES, "max_retries", 3)
-    monkeypatch.setitem(_bucket.RETRIES, "initial_delay", "0.001s")
-    monkeypatch.setitem(_bucket.RETRIES, "max_delay", "0.004s")
+    monkeypatch.setitem(_client.RETRIES, "max_retries", 3)
+    monkeypatch.setitem(_client.RETRIES, "initial_delay", "0.001s")
+    monkeypatch.setitem(_client.RETRIES, "max_delay", "0.004s")
     # The servers take longer to list a bucket, the more it holds.
     servers.make_bucket(scheme, bucket := f"test-{secrets.token_hex(4)}")
     return f"{scheme}://{bucket}/runs/run"
@@ -78,3 +80,9 @@ def bucket(scheme):
 def gcs(scheme):
     """Makes a test one for GCS only."""
     assert scheme == "gs"
+
+
+@pytest.fixture
+def s3(scheme):
+    """Makes a test one for S3 only."""
+    assert scheme == "s3"

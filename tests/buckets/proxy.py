@@ -8,7 +8,7 @@ from http.server import BaseHTTPRequestHandler
 from typing import NamedTuple
 from urllib.parse import parse_qsl, unquote, urlsplit
 
-from servers import Server
+from servers import Server, sign
 
 # Faults other than a status: the connection is closed before the server hears of the request,
 # after it has acted, or in the middle of its reply.
@@ -16,7 +16,10 @@ BEFORE, AFTER, MIDWAY = "before", "after", "midway"
 _S3_CODES = {
     400: "ExpiredToken",
     403: "AccessDenied",
+    408: "RequestTimeout",
+    409: "ConditionalRequestConflict",
     429: "TooManyRequestsException",
+    500: "InternalError",
     503: "SlowDown",
 }
 _PER_HOP = "connection", "content-length", "transfer-encoding", "expect", "upgrade"
@@ -24,7 +27,8 @@ _PER_HOP = "connection", "content-length", "transfer-encoding", "expect", "upgra
 
 class Request(NamedTuple):
     action: str  # "read", "write", "delete" or "list".
-    key: str  # In the bucket. Of a listing, where it starts.
+    key: str  # In the bucket. Of a listing, its prefix.
+    page: str = ""  # Of a listing, unless it is the first.
 
 
 class Proxy:
@@ -41,8 +45,9 @@ class Proxy:
         self._server.server_close()
 
     def reset(self):
-        self.requests, self.last_authorization = [], None
+        self.requests, self.last_path, self.last_headers = [], None, {}
         self.latency, self.page_size = 0, None
+        self.region = None  # If set, requests that are signed for another are redirected.
         self.fault = lambda request: None  # Returns a fault, if any. It may also block.
 
     @contextlib.contextmanager
@@ -55,12 +60,12 @@ class Proxy:
     def describe(self, method, path):
         url = urlsplit(path)
         query = dict(parse_qsl(url.query))
-        if self.scheme == "gs":
+        if "/storage/v1/" in url.path:  # GCS's JSON API. Its XML API is like S3's.
             key = query.get("name") or unquote(url.path.partition("/o/")[2])
         else:
             key = unquote(url.path[1:].partition("/")[2])
         if method == "GET" and not key:
-            return Request("list", query.get("startOffset") or query.get("prefix", ""))
+            return Request("list", query.get("prefix", ""), query.get("continuation-token", ""))
         return Request(
             {"GET": "read", "HEAD": "read", "DELETE": "delete"}.get(method, "write"), key
         )
@@ -82,17 +87,20 @@ class _Handler(BaseHTTPRequestHandler):
         proxy, path = self.proxy, self.path
         body = self.rfile.read(size := int(self.headers.get("Content-Length", 0)))
         proxy.requests.append(request := proxy.describe(self.command, path))
-        proxy.last_authorization = self.headers.get("Authorization")
+        proxy.last_path, proxy.last_headers = path, self.headers
         time.sleep(proxy.latency)
         fault = proxy.fault(request)
         if fault == BEFORE or len(body) < size:
             return self.hang_up()
         if isinstance(fault, int):
             return self.refuse(fault)
+        if proxy.region and f"/{proxy.region}/" not in self.headers.get("Authorization", ""):
+            return self.reply(301, {"x-amz-bucket-region": proxy.region}, 0)
+        headers = _end_to_end(self.headers)
         if request.action == "list" and proxy.page_size:
-            field = "maxResults" if proxy.scheme == "gs" else "max-keys"
-            path += f"{'&' if '?' in path else '?'}{field}={proxy.page_size}"
-        self.upstream.request(self.command, path, body or None, _end_to_end(self.headers))
+            path += f"&max-keys={proxy.page_size}"
+            headers = sign("GET", f"http://{proxy.upstream}{path}")
+        self.upstream.request(self.command, path, body or None, headers)
         with self.upstream.getresponse() as reply:
             body = reply.read()
         if fault == AFTER or (fault == MIDWAY and not body):
@@ -107,7 +115,7 @@ class _Handler(BaseHTTPRequestHandler):
 
     def refuse(self, status):
         body = f'{{"error": {{"code": {status}, "message": "Refused."}}}}'
-        if self.proxy.scheme == "s3":
+        if "/storage/v1/" not in self.path:
             body = f"<Error><Code>{_S3_CODES[status]}</Code><Message>Refused.</Message></Error>"
         self.reply(status, {}, len(body))
         if self.command != "HEAD":

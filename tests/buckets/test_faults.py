@@ -1,7 +1,7 @@
 """A service that is slow, throttles, hangs up or refuses; and how many requests it gets."""
 
 import collections
-import functools
+import datetime
 import threading
 
 import orbax.checkpoint as ocp
@@ -13,7 +13,7 @@ from states import small
 
 import perturbax as px
 from perturbax.durable import inspect_directory, open_store
-from perturbax.storage import _bucket
+from perturbax.storage import _bucket, _client
 
 TRANSIENT = 429, 503, BEFORE, AFTER, MIDWAY
 
@@ -42,7 +42,7 @@ def calls(store):
     ]
 
 
-@pytest.mark.parametrize("fault", TRANSIENT)
+@pytest.mark.parametrize("fault", [*TRANSIENT, 500])
 def test_each_request_is_retried(store, proxy, fault):
     proxy.fault, proxy.page_size = every_other(fault), 1
     store.write("a/x", b"first")
@@ -56,15 +56,57 @@ def test_each_request_is_retried(store, proxy, fault):
 
 @pytest.mark.parametrize("fault", [*TRANSIENT, 403])
 def test_retries_are_bounded_and_the_store_works_afterwards(store, root, proxy, fault):
-    proxy.fault, most = lambda _: fault, _bucket.RETRIES["max_retries"] + 1
+    proxy.fault, most = lambda _: fault, _client.RETRIES["max_retries"] + 1
     for call in calls(store):
         with proxy.counting() as requests, pytest.raises(OSError, match=f"could not .* {root}/"):
             call()
-        # Curl repeats a request by itself if a connection that it had kept open is closed.
-        assert len(requests) == 1 if fault == 403 else most <= len(requests) <= most + 64
+        assert len(requests) == 1 if fault == 403 else most <= len(requests) <= most**2
     proxy.reset()
     for call in calls(store):
         call()
+
+
+@pytest.mark.parametrize("fault", [429, 503, BEFORE, AFTER])
+def test_each_request_of_an_upload_in_parts_is_retried(store, proxy, monkeypatch, fault):
+    monkeypatch.setattr(_bucket, "PART_BYTES", 5 * 2**20)
+    monkeypatch.setattr(_bucket, "_PARTS_AT_A_TIME", 1)
+    faults = iter([fault, None] * 4)  # The start, two parts and the end.
+    proxy.fault = lambda _: next(faults, None)
+    store.write("x", data := bytes(range(256)) * 24_000)
+    proxy.reset()
+    assert store.read("x") == data
+
+
+@pytest.mark.parametrize("fault", [408, 409])
+def test_a_write_that_is_too_slow_or_collides_is_sent_again(store, proxy, fault):
+    faults = iter([fault])
+    proxy.fault = lambda request: next(faults, None) if request.action == "write" else None
+    store.write("x", b"1", replace=False)
+    assert store.read("x") == b"1"
+
+
+def test_a_server_that_never_answers_is_given_up(store, proxy, monkeypatch):
+    monkeypatch.setattr(_client, "_SILENCE", datetime.timedelta(seconds=0.1))
+    released = threading.Event()
+    proxy.fault = lambda _: released.wait() and BEFORE
+    try:
+        with pytest.raises(OSError, match="could not read.*timed out"):
+            store.read("x")
+    finally:
+        released.set()
+    assert len(proxy.requests) <= 2 * _client.RETRIES["max_retries"] + 1
+
+
+def test_a_server_that_is_down_is_named(store, proxy):
+    proxy.close()
+    with pytest.raises(OSError, match=f"could not list.*{proxy.address}.*Connection refused"):
+        store.files("")
+
+
+def test_an_expired_token_is_a_denial(store, proxy):
+    proxy.fault = lambda _: 400
+    with pytest.raises(PermissionError, match="could not read.*ExpiredToken"):
+        store.read("x")
 
 
 def test_of_two_writes_that_race_to_create_a_file_the_first_stays(store, proxy):
@@ -184,31 +226,5 @@ def test_the_number_of_requests(root, proxy):
             run.save(step, small(step))
         run.wait()
         count("restore with 4 patches", lambda: assert_loads(root, 34, **PATCHES))
-    # On a server other than Amazon's, TensorStore asks once more before it creates a file.
-    full = {"gs": 103, "s3": 110}[proxy.scheme]
-    expected = {"patch": 8, "full": full, "restore": 24, "restore with 4 patches": 32}
+    expected = {"patch": 8, "full": 103, "restore": 24, "restore with 4 patches": 32}
     assert counts == pytest.approx(expected, rel=0.05)
-
-
-def test_a_listing_on_gcs_carries_the_default_credentials(store, proxy, gcs, monkeypatch):
-    import google.auth
-
-    from perturbax.storage import _gcs_listing
-
-    class Credentials:
-        valid, token = False, None
-        errors = iter([google.auth.exceptions.TransportError("No answer.")])
-
-        def refresh(self, request):
-            if error := next(self.errors, None):
-                raise error
-            self.valid, self.token = True, "renewed"
-
-    monkeypatch.setattr(_gcs_listing, "_find_credentials", functools.cache(Credentials))
-    assert store.files("") == []
-    assert proxy.last_authorization == "Bearer renewed"
-    Credentials.errors = iter([google.auth.exceptions.RefreshError("Revoked.")])
-    _gcs_listing._find_credentials().valid = False
-    with pytest.raises(PermissionError, match="could not list.*Revoked"):
-        store.files("")
-    assert store.files("") == []

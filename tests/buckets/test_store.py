@@ -1,10 +1,14 @@
 """What every `Store` does."""
 
+import subprocess
+import sys
+
 import numpy as np
 import pytest
+import servers
 
 import perturbax as px
-from perturbax.storage import open_store
+from perturbax.storage import _bucket, open_store
 
 
 def test_ranges(store):
@@ -64,6 +68,8 @@ def test_listings(store, root):
 
 def test_odd_names(root):
     names = ["a b+c", "100%25", "été 数", "q?x=1&y#z", "<'\">", "[*]{~}", "a\\b", ".hidden"]
+    if servers.is_seaweed():
+        names.remove("a\\b")  # It turns a backslash into a slash.
     store = open_store(f"{root}//a run+é%20/")
     for name in names:
         store.write(f"{name}/{name}", name.encode())
@@ -79,21 +85,84 @@ def test_odd_names(root):
 def test_listings_of_several_pages(store, proxy):
     keys = [f"f/{n:02}/{name}" for n in range(7) for name in "ab"]
     for key in keys:
-        store.write(key, b"")
+        store.write(key, b"1")
     proxy.page_size = 3
     with proxy.counting() as requests:
         assert store.files("f/") == keys
     assert len(requests) == 5
     with proxy.counting() as requests:
         assert store.folders("f/", ["01/", "03/", "05/"]) == ["00", "02", "04", "06"]
-    assert len(requests) <= 5  # Skipping costs nothing extra.
+    assert len(requests) == 3
+
+
+def test_a_shallow_listing_does_not_go_through_the_folders_below(store, proxy):
+    for key in "f/x", *(f"f/{folder}/{n}" for folder in "ab" for n in range(6)):
+        store.write(key, b"")
+    proxy.page_size = 4
+    with proxy.counting() as requests:
+        assert (store.folders("f/"), store.files("f/", deep=False)) == (["a", "b"], ["f/x"])
+    assert len(requests) == 2
 
 
 def test_an_object_that_stands_for_a_folder_is_no_file(store, proxy):
-    for key in "f/", "f/1/", "f/2/a":
-        store.write(key, b"")
-    assert (store.files("f/"), store.files("f/", deep=False)) == (["f/2/a"], [])
+    for key in "f/", "f/1/", "f/2/":
+        servers.send(proxy.scheme, "PUT", f"{store.root[4:]}/{key}")
+    store.write("f/2/a", b"")
+    assert store.files("f/", deep=False) == []
+    assert store.files("f/2/") == ["f/2/a"]
     assert store.folders("f/") == ["1", "2"]
+    store.write("f/1/a", b"")
+    assert store.files("f/") == ["f/1/a", "f/2/a"]
+
+
+def test_a_large_file_goes_in_parts(store, proxy, monkeypatch):
+    monkeypatch.setattr(_bucket, "PART_BYTES", 5 * 2**20)  # The least that S3 takes.
+    data = np.random.default_rng(0).integers(256, size=11 * 2**20, dtype=np.uint8)
+    data.flags.writeable = False
+    with proxy.counting() as requests:
+        store.write("x", data[:7].tobytes(), data[7:7], data[7:])
+    assert len(requests) == 1 + 3 + 1
+    store.write("x", data[1:], replace=False)
+    memory = np.zeros_like(data)
+    buffers = np.split(memory, [5, 5, 2**20 + 1, 9 * 2**20])
+    assert store.read_into("x", 3, buffers) == len(data) - 3
+    np.testing.assert_array_equal(memory[:-3], data[3:])
+    assert store.read("x") == data.tobytes()
+
+
+def test_the_parts_grow_to_stay_within_their_greatest_number(store, proxy, monkeypatch):
+    monkeypatch.setattr(_bucket, "PART_BYTES", 2**20)
+    monkeypatch.setattr(_bucket, "_MOST_PARTS", 2)
+    with proxy.counting() as requests:
+        store.write("x", bytes(10 * 2**20), b"end")
+    assert len(requests) == 1 + 2 + 1
+    assert store.read("x", 10 * 2**20 - 1) == b"\0end"
+
+
+_FORKS = """
+import atexit, os, signal, sys
+from perturbax.storage import open_store
+
+store = open_store(sys.argv[1])
+
+def use(name):
+    store.write(f"{name}/x", name.encode())
+    assert store.read(f"{name}/x") == name.encode() and name in store.folders("")
+
+atexit.register(lambda: use(f"{name}-exit"))
+for name in "parent", "child", "grandchild":
+    signal.alarm(120)
+    use(name)
+    if name != "grandchild" and (pid := os.fork()):
+        assert os.waitpid(pid, 0)[1] == 0
+        break
+"""
+
+
+def test_it_works_in_forked_children_and_at_exit(root, store, bucket):
+    subprocess.run([sys.executable, "-c", _FORKS, root], check=True)
+    names = "child", "grandchild", "parent"
+    assert store.folders("") == [name + end for name in names for end in ("", "-exit")]
 
 
 def test_a_whole_bucket_as_the_store(store, root, proxy):
