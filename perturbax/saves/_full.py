@@ -60,11 +60,11 @@ class FullWriter:
     def _shapes(self) -> tuple[tuple[int, ...], ...]:
         return _chunks.chunk_shapes(self.capture.schema)
 
-    @property
+    @functools.cached_property
     def _trees(self) -> dict[str, Outline]:
         if self.items is None:
             return {DEFAULT_ITEM: self.outline}
-        return {item: self.outline.children[item] for item in self.items.trees}
+        return self.items.outlines(self.outline)
 
     @property
     def _home(self) -> str:
