@@ -71,6 +71,7 @@ class SnapshotHeader(Struct, frozen=True, kw_only=True):
     matrices: tuple[str, ...]  # For each checksum kept here, the code's matrix,
     segments: tuple[tuple[str, ...], ...]  # and a digest of each segment under it.
     digest: str  # Of what follows.
+    directory: bytes = b""  # Of its run, so that what a run that is gone has left can be told.
 
     def __post_init__(self) -> None:
         schema, ranks = self.placement.schema, [member.rank for member in self.members]

@@ -101,7 +101,7 @@ class JobContext:
             forget_claim(catalog)
         snapshots = None
         if local_dir is not None:
-            folder = HostFolder.of(local_dir, host, run)
+            folder = HostFolder.of(local_dir, host, run, os.fsencode(store.root))
             snapshots = Snapshots(settings, folder, members, make_link(members))
         return cls(settings, catalog, members, snapshots, metrics)
 

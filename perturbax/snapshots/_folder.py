@@ -41,11 +41,12 @@ class SnapshotFile:
 @dataclasses.dataclass(frozen=True)
 class HostFolder:
     path: Path
+    directory: bytes = b""  # That of the run.
 
     @classmethod
-    def of(cls, local_dir: str, host: str, run: str) -> Self:
+    def of(cls, local_dir: str, host: str, run: str, directory: bytes = b"") -> Self:
         name = urllib.parse.quote(host, safe="").replace(".", "%2E", host.startswith("."))
-        return cls(Path(local_dir) / name / run)
+        return cls(Path(local_dir) / name / run, directory)
 
     def finished(self) -> list[tuple[Generation, int]]:
         """The generation and rank of each whole file."""

@@ -74,7 +74,8 @@ class Taker:
     ) -> int:
         """Write this rank's file, and return its size once every rank has written its own."""
         peers, rank = self._peers, self._peers.rank
-        draft = _Draft(placement, capture, generation, durable, self._members, self._link)
+        ends = self._members, self._link, self.folder.directory
+        draft = _Draft(placement, capture, generation, durable, *ends)
 
         def write_shards() -> None:
             self.folder.remove(functools.partial(self._is_obsolete, generation))
@@ -128,7 +129,9 @@ class _Draft:
         durable: Name | None,
         members: Members,
         link: Link,
+        directory: bytes,
     ) -> None:
+        self._directory = directory
         self._placement, self._capture, self._link = placement, capture, link
         self._generation, self._durable = generation, durable
         self._rank, self._host = members.peers.rank, members.host
@@ -200,6 +203,7 @@ class _Draft:
             matrices=tuple(matrix_text(each.sized) for each in self._checksums),
             segments=tuple((_NO_DIGEST,) * each.sized.code.num_data for each in self._checksums),
             digest=_NO_DIGEST,
+            directory=self._directory,
         )
 
     def _fetch_cards(self) -> list[_Card]:
