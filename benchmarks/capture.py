@@ -57,7 +57,7 @@ def open_manager(name, durable, local):
         return contextlib.closing(Plain(durable / name))
     options = {"full_every": NEVER} | LEVELS[name]
     options["local_dir"] = local / name if "local_dir" in options else None
-    return px.Manager(durable / name, **options)
+    return common.Killed(durable / name, **options)
 
 
 def show(*cells):

@@ -8,6 +8,7 @@ import gzip
 import logging
 import os
 import platform
+import sys
 import tempfile
 import time
 from pathlib import Path
@@ -22,6 +23,9 @@ from scipy import stats
 import perturbax as px
 from perturbax.launch.processes import forked
 from perturbax.launch.supervisor import Supervisor
+
+sys.path.append(str(Path(__file__).parent.parent / "tests"))
+from runs import Killed as Killed  # So that a measurement ends without one more save.
 
 NEVER = 10**9  # As an interval.
 

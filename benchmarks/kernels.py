@@ -18,6 +18,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
+from perturbax.runtime._capture import Capturer, StateLayout
+from perturbax.runtime._finite import NanSearch
 
 from perturbax import codes
 from perturbax.checkpoint import apply, delta, priority
@@ -25,8 +27,6 @@ from perturbax.checkpoint.block_map import map_blocks
 from perturbax.checkpoint.host import HostPolicy
 from perturbax.checkpoint.policy import settings_of
 from perturbax.layout.leaves import describe
-from perturbax.runtime._capture import Capturer, StateLayout
-from perturbax.runtime._finite import NanSearch
 
 DELTA = 2.25 / 32  # The least that a patch of delta(2) can take, in states.
 

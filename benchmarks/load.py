@@ -15,9 +15,9 @@ import common
 import jax
 import numpy as np
 import orbax.checkpoint as ocp
+from perturbax.runtime import export
 
 import perturbax as px
-from perturbax.runtime import export
 
 
 def bytes_read():

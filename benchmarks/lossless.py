@@ -68,7 +68,7 @@ def measure(name, make, tx, rate):
     options = {"full_every": common.NEVER, "policy": px.checkpoint.lossless(), "patch_every": 1}
     with (
         common.scratch() as folder,
-        px.Manager(folder / "ours", **options) as ours,
+        common.Killed(folder / "ours", **options) as ours,
         ocp.CheckpointManager(folder / "orbax") as plain,
     ):
         ours.save(0, state)
@@ -102,7 +102,7 @@ def mostly_frozen(megabytes, has_moments):
     trained, sizes = (weights, tx.init(weights)), []
     total = sum(x.nbytes for x in jax.tree.leaves([frozen, trained]))
     options = {"full_every": common.NEVER, "policy": px.checkpoint.delta(2), "patch_every": 8}
-    with common.scratch() as folder, px.Manager(folder, **options) as manager:
+    with common.scratch() as folder, common.Killed(folder, **options) as manager:
         for n in range(49 * 8):
             if n % 8 == 0:
                 manager.save(n, [frozen, trained])

@@ -13,9 +13,8 @@ import common
 import jax
 import orbax.checkpoint as ocp
 
-import perturbax as px
 from perturbax.checkpoint import _choose, _coding, _copying, delta, priority
-from perturbax.runtime import _saver
+from perturbax.manager import _capturing
 
 POLICIES = {
     "No policy, or any on the host": None,
@@ -63,7 +62,7 @@ def rows(state):
     for name, policy in POLICIES.items():
         peaks.clear()
         options = {"policy": policy, "patch_every": 1} if policy else {}
-        with common.scratch() as folder, px.Manager(folder, full_every=9, **options) as manager:
+        with common.scratch() as folder, common.Killed(folder, full_every=9, **options) as manager:
             for step in range(3):
                 manager.save(step, state)
                 manager.wait()
@@ -81,7 +80,7 @@ def main():
         setattr(module, name, lambda *args, make=make: watched(make(*args)))
     _choose._highest, call = watched(_choose._highest), jax.stages.Compiled.__call__
     jax.stages.Compiled.__call__ = lambda program, *args: watched(program, call)(*args)
-    _saver._MOST_SEARCHED_ON_HOST = 0  # So that the first save searches on the devices too.
+    _capturing._MOST_SEARCHED_ON_HOST = 0  # So that the first save searches on the devices too.
     for num_leaves in 64, 1:
         header = [f"{megabytes} MB in {num_leaves}", "Between saves", "Peak"]
         common.table(header, rows(common.make_state(mesh, megabytes, num_leaves)))

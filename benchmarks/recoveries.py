@@ -26,7 +26,7 @@ def main():
         sources = []
         with common.scratch() as folder:
             for stop in [*failures, NUM_STEPS]:
-                with px.Manager(folder, **options) as manager:
+                with common.Killed(folder, **options) as manager:
                     state, report = manager.restore(init(seed))
                     sources.append(report.source)
                     for i in range(report.step, stop):

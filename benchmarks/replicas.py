@@ -15,8 +15,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding
 
-import perturbax as px
-
 REPEATS = 7
 
 
@@ -33,7 +31,7 @@ def steady(state):
     """The least seconds of a plain pass, and of a comparison once its programs are compiled."""
     plain = jax.jit(lambda state: [jnp.sum(x) for x in state])
     passes, checks = [], []
-    with common.scratch() as folder, px.Manager(folder, full_every=1) as manager:
+    with common.scratch() as folder, common.Killed(folder, full_every=1) as manager:
         manager.save(0, state)
         while not manager._joined.saver._prepared.replicas.checksums.prefers_devices:
             time.sleep(0.1)
@@ -48,7 +46,7 @@ def steady(state):
 
 def first_pause(state, mode):
     options = {"full_every": 1, "on_replica_mismatch": mode}
-    with common.scratch() as folder, px.Manager(folder, **options) as manager:
+    with common.scratch() as folder, common.Killed(folder, **options) as manager:
         return common.seconds(lambda: manager.save(0, state))
 
 

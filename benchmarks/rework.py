@@ -97,7 +97,7 @@ def orbax_interval(policy, states):
     """The interval at which Orbax writes as many bytes per step as the chain does."""
     options = {"full_every": 10**9, "policy": policy, "patch_every": PATCH_EVERY}
     with common.scratch() as folder:
-        with px.Manager(folder / "ours", **options) as manager:
+        with common.Killed(folder / "ours", **options) as manager:
             for n, state in enumerate(states):
                 manager.save(START + n * PATCH_EVERY, state)
         with ocp.CheckpointManager(folder / "orbax") as plain:

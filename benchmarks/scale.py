@@ -80,7 +80,7 @@ def ours(megabytes, num_leaves, name):
     policy = {"delta(2)": px.checkpoint.delta(2), "priority(1/8)": px.checkpoint.priority(1 / 8)}
     options = {"full_every": 100, "policy": policy[name], "patch_every": 10}
     with common.scratch() as folder:
-        with px.Manager(folder / "run", **options) as manager:
+        with common.Killed(folder / "run", **options) as manager:
 
             def save(step, manager=manager):
                 nonlocal state
@@ -92,7 +92,7 @@ def ours(megabytes, num_leaves, name):
             memory, again = watch.memory(), watch.compiled - before
             back = common.seconds(lambda: manager.restore(state)[0])
             assert manager.metrics["restore/patches"] == 1
-        with px.Manager(folder / "other", full_every=100, local_dir=folder / "local") as manager:
+        with common.Killed(folder / "other", full_every=100, local_dir=folder / "local") as manager:
             save(0, manager)
             before = watch.compiled
             snapshot = min(save(1, manager), save(2, manager))

@@ -22,8 +22,8 @@ from unittest import mock
 import common
 import msgspec
 import tensorstore as ts
-
 from perturbax.durable import Outline, _chunks, _keys, _ocdbt, _view
+
 from perturbax.formats import Name
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))

@@ -50,10 +50,6 @@ with px.Manager(directory, policy=policy, local_dir=local_dir, hang_timeout="10m
     print(f"Starting at {report}")
     for step in range(report.step, num_steps):
         state = jax.block_until_ready(train_step(state))
-        manager.save(step + 1, state, force=step + 1 == num_steps)
-        if manager.should_stop:
-            break
+        manager.save(step + 1, state)
 
-if manager.should_stop:
-    sys.exit(75)  # Saved, but not finished: a scheduler must not take it for a success.
 print(f"Loss {float(jax.jit(loss)(state.params, num_steps)):.6f}")

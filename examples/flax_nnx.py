@@ -33,10 +33,6 @@ with px.Manager(directory, policy=px.checkpoint.delta(2)) as manager:
     print(f"Starting at {report}")
     for step in range(report.step, num_steps):
         train_step(model, optimizer, corpus.batch(step))
-        manager.save(step + 1, nnx.state(both), force=step + 1 == num_steps)
-        if manager.should_stop:
-            break
+        manager.save(step + 1, nnx.state(both))
 
-if manager.should_stop:
-    sys.exit(75)  # Saved, but not finished: a scheduler must not take it for a success.
 print(f"Loss {nnx.jit(loss)(model, corpus.held_out()):.6f}")

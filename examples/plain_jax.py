@@ -27,10 +27,6 @@ with px.Manager(directory, policy=px.checkpoint.delta(2)) as manager:
     print(f"Starting at {report}")
     for step in range(report.step, num_steps):
         state = train_step(state)
-        manager.save(step + 1, state, force=step + 1 == num_steps)
-        if manager.should_stop:
-            break
+        manager.save(step + 1, state)
 
-if manager.should_stop:
-    sys.exit(75)  # Saved, but not finished: a scheduler must not take it for a success.
 print(f"Loss {jnp.mean((state['params'] - truth) ** 2):.6f}")

@@ -80,6 +80,7 @@ def main(out: Path, num_steps: int, orbax_every: int, num_hosts: int) -> None:
             patch_every=PATCH_EVERY,
             keep=num_steps,  # All of them, so that the bytes written can be counted.
             local_dir=out / "snapshots" if num_hosts > 1 else None,
+            snapshot_every=1,
             tolerate=1,
         ) as manager,
     ):
