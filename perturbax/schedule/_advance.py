@@ -18,6 +18,7 @@ from perturbax.formats import Name
 from perturbax.schedule._costs import inherit_costs, note_progress, note_save, note_write
 from perturbax.schedule._due import (
     bounds_of,
+    goes_back,
     is_in_flight,
     saved_in_full,
     status_of,
@@ -155,10 +156,9 @@ def _finish_call(run: Run, jobs: list[Job]) -> Run:
         return run
     error = run.error
     if isinstance(verdict, Refuse):
-        return _reply(_without_error(run), jobs, error=error or PeerError(verdict.message))
-    if run.is_stopping and saved_in_full(
-        run
-    ):  # The step is safe, and earlier failures have been logged.
+        run = _note_rollback(_without_error(run), call)
+        return _reply(run, jobs, error=error or PeerError(verdict.message))
+    if run.is_stopping and saved_in_full(run):  # Earlier failures have been logged.
         return _reply(_without_error(run), jobs, should_stop=True)
     return _reply(_without_error(run), jobs, error=error)
 
@@ -169,8 +169,7 @@ def _give_up_call(run: Run, error: Any, jobs: list[Job]) -> Run:
         run = replace(run, error=error)
     elif call.kind == "end" and isinstance(plan, Plan) and not plan.reuses_capture:
         calls = replace(call, has_state=False), *run.calls[1:]  # The newest capture may do.
-        if not isinstance(error, PeerError):
-            return replace(run, calls=calls, phase="idle", verdict=None)
+        return replace(run, calls=calls, phase="idle", verdict=None)
     return _reply(replace(run, verdict=None), jobs, error=error)
 
 
@@ -197,6 +196,8 @@ def _start_save(run: Run, event: Captured, now: float) -> Run:
     assert isinstance(plan, Plan)
     name = Name(event.epoch, plan.serial, "patch" if plan.parent else "full", plan.step)
     is_first = run.is_first
+    if not plan.reuses_capture:
+        run = _note_rollback(run, call)
     run = replace(
         note_save(run, plan, event, now),
         phase="finishing",
@@ -207,7 +208,6 @@ def _start_save(run: Run, event: Captured, now: float) -> Run:
         metrics=call.metrics,
         captured=event.payload if event.is_whole else None,
         is_first=False,
-        follows=None if plan.reason or plan.parent else run.follows,
         lacks_room=event.lacks_room if plan.snapshot else run.lacks_room,
     )
     if plan.reason:
@@ -223,6 +223,15 @@ def _start_save(run: Run, event: Captured, now: float) -> Run:
     if plan.is_final and "snapshot" in run.rules.intervals:
         run = _add(run, Work("discard", name, needs=name))
     return run
+
+
+def _note_rollback(run: Run, call: Call) -> Run:
+    """If the call goes back, nothing that was saved can be built on. Nothing is in flight then."""
+    if not goes_back(run, call):
+        return run
+    follows = call.step - 1 if run.follows is None else min(call.step - 1, run.follows)
+    owed = run.owed or "other"
+    return replace(run, follows=follows, full=None, chain=None, captured=None, owed=owed)
 
 
 def _start_full(run: Run, plan: Plan, name: Name, event: Captured) -> Run:
@@ -279,6 +288,8 @@ def _restart(run: Run, event: Restored, now: float) -> Run:
         follows=event.step,
         lacks_room=event.lacks_room,
         calls=run.calls,
+        phase=run.phase,
+        verdict=run.verdict,
         queue=(event.retake,) if event.retake else (),
         summons=run.summons,
         is_noticed=run.is_noticed,
@@ -305,7 +316,7 @@ def _start_work(run: Run, jobs: list[Job]) -> Run:
     for n, work in enumerate(queue):
         if work.worker not in taken and not work.is_started and _is_ready(run, work):
             queue[n] = replace(work, is_started=True)
-            jobs.append(replace(work, spared=_open_roots(run)) if work.kind == "clean" else work)
+            jobs.append(_complete(run, work))
         taken.add(work.worker)
     return replace(run, queue=tuple(queue))
 
@@ -316,9 +327,15 @@ def _is_ready(run: Run, work: Work) -> bool:
     return not (work.kind == "patch" and work.payload is None)
 
 
-def _open_roots(run: Run) -> tuple[Name, ...]:
-    roots = {work.root for work in run.queue if work.root}
-    return tuple(sorted(roots | {run.chain.root} if run.chain else roots))
+def _complete(run: Run, work: Work) -> Work:
+    """Add what depends on how earlier work has ended."""
+    if work.kind == "clean":
+        roots = {x.root for x in (*run.queue, run.chain) if x and x.root}
+        return replace(work, spared=tuple(sorted(roots)))
+    plan = work.verdict
+    if isinstance(plan, Plan) and run.follows is not None:
+        return replace(work, verdict=replace(plan, follows=min(plan.follows, run.follows)))
+    return work
 
 
 def _take_out(run: Run, worker: str) -> tuple[Run, Work]:
@@ -328,6 +345,8 @@ def _take_out(run: Run, worker: str) -> tuple[Run, Work]:
 
 def _finish_work(run: Run, event: Finished) -> Run:
     run, work = _take_out(run, event.worker)
+    if work.kind in ("full", "patch"):
+        run = replace(run, follows=None)
     if work.kind != "encode":
         return note_write(run, work, event)
     queue = tuple(
@@ -350,10 +369,8 @@ def _fail_work(run: Run, event: Failed) -> Run:
         run = replace(run, chain=None)
     if run.next_chain and run.next_chain.root == work.name:
         run = replace(run, next_chain=None)
-    if isinstance(plan := work.verdict, Plan) and plan.is_break:
-        run = replace(run, follows=plan.follows, reached=plan.rolled_back_from or run.reached)
-    if work.kind == "full" and isinstance(plan, Plan):
-        return replace(run, owed=plan.reason)
+    if work.kind == "full" and isinstance(work.verdict, Plan):
+        return replace(run, owed=work.verdict.reason)
     return replace(run, owed=run.owed or "other") if not (run.chain or run.next_chain) else run
 
 

@@ -140,12 +140,13 @@ def estimate_failures(tally: Tally, guess: float) -> tuple[float, float, float]:
 def intervals_in_seconds(run: Run) -> dict[Level, float]:
     """Those of the levels that go by the clock, and are in use."""
     found: dict[Level, float] = {}
+    pace = _plan(run)[1] if None in run.rules.intervals.values() else None
     for level, interval in run.rules.intervals.items():
         if level == "full" and not run.rules.fulls_fall_due:
             continue
         if isinstance(interval, timedelta):
             found[level] = interval.total_seconds()
-        elif interval is None and (seconds := getattr(_plan(run)[1], level)):
+        elif interval is None and (seconds := getattr(pace, level)):
             found[level] = seconds
     return found
 

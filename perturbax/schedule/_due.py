@@ -44,6 +44,10 @@ def saved_in_full(run: Run) -> Name | None:
     return None if run.full in run.failed else run.full
 
 
+def goes_back(run: Run, call: Call) -> bool:
+    return call.step < max(call.previous, run.step or 0)
+
+
 def work_in_the_way(run: Run, level: Level) -> list[Work]:
     """What a capture for `level` waits for. A second one lives only beside one that storage holds.
 
@@ -100,7 +104,7 @@ def status_of(run: Run, call: Call) -> Status:
         kind=call.kind,
         step=call.step,
         force=call.force,
-        goes_back=call.step < max(call.previous, run.step or 0),
+        goes_back=goes_back(run, call),
         is_reshaped=call.is_reshaped,
         adds_metrics=is_repeat and call.metrics is not None and not call.force,
         has_state=call.has_state and call.step >= 0,
@@ -184,8 +188,8 @@ def _decide_save(run: Run, statuses: Sequence[Status], is_noticed: bool, now: fl
         reason = reason or "other"
     parent = chain.tip if chain and "patch" in due and not reason else None
     is_unplanned = run.is_first or reason not in (None, "interval", "automatic")
-    snapshot = "snapshot" in run.rules.intervals and (is_unplanned or "snapshot" in due)
-    snapshot &= bool(reason) or not run.lacks_room
+    snapshot = bool(reason) if run.lacks_room else is_unplanned or "snapshot" in due
+    snapshot &= "snapshot" in run.rules.intervals
     if not (reason or parent or snapshot):
         return Pass()
     cause = "notice" if is_noticed else "forced" if call.force else "due"
@@ -206,13 +210,13 @@ def _decide_end(run: Run, statuses: Sequence[Status], is_noticed: bool, now: flo
         return Amend(name=full, cause=cause, is_final=is_final) if cause else Pass()
     if step is None or not (has_state or captured == {step}):
         return Pass()
-    reason = run.owed or ("interval" if _is_multiple(run, step) else "other")
+    reason = _reason_for_full(run, step, set(), force=False) or "other"
     plan = _make_plan(run, step, reason, cause or "due", now)
     return replace(plan, reuses_capture=not has_state, is_final=is_final, is_break=True)
 
 
 def _make_plan(run: Run, step: int, reason: Reason | None, cause: Any, now: float) -> Plan:
-    follows = step - 1 if run.follows is None else min(step - 1, run.follows)
+    follows = min(step - 1, run.step) if run.is_first and run.step is not None else step - 1
     reached = max(run.reached, run.calls[0].previous)
     abandons = reason and reached > (step if follows == step - 1 else follows)
     return Plan(
@@ -230,7 +234,7 @@ def _reason_for_full(run: Run, step: int, due: set[Level], *, force: bool) -> Re
     if force:
         return "forced"
     by_steps = "full" in _intervals_in_steps(run)
-    if _is_multiple(run, step) and (run.is_first or step != run.step):
+    if _is_multiple(run, step):
         return "interval"
     if "full" in due and run.rules.fulls_fall_due:
         return "interval" if by_steps and "full" in run.last else "automatic"
@@ -258,7 +262,9 @@ def _due_times(run: Run) -> dict[Level, float]:
     times: dict[Level, float] = {
         level: run.last[level].time + every for level, every in intervals_in_seconds(run).items()
     }
-    if run.chain and not _has_room_for_patch(run, run.chain) and "patch" in times:
+    if run.lacks_room:
+        times.pop("snapshot", None)
+    if run.chain and "patch" in times and not _has_room_for_patch(run, run.chain):
         due = times.pop("patch")  # Only a new chain makes room.
         times["full"] = min(times["full"], due) if not run.next_chain else times["full"]
     return times
