@@ -110,7 +110,7 @@ class Engine:
         self._arguments: SaveArguments | None = None  # Of the last `save` that was not refused.
         self._progress: Mark | None = None
         self._idle_since, self._depth = time.monotonic(), 0
-        self._is_noticed = self._is_dropped = self._is_released = self._is_exclusive = False
+        self._is_noticed = self._is_dropped = self._is_released = self.is_exclusive = False
         self._has_x64 = self._has_ended = False
         self._waits_at: Position | None = None
         self._left: tuple[Position, int, bool] | None = None  # As in a `Standing`, of any rank,
@@ -210,11 +210,11 @@ class Engine:
         with contextlib.suppress(SupersededError):  # A recovery is how such a job goes on.
             self.wait()
         try:
-            self._is_exclusive = True
+            self.is_exclusive = True
             with self._busy():
                 yield
         finally:
-            self._is_exclusive = False
+            self.is_exclusive = False
 
     def restart(self, restored: Restored) -> None:
         """Go on from a recovery, within `exclusively`. The next save claims the directory anew."""
@@ -347,7 +347,7 @@ class Engine:
                 "This Manager was in use when the process was forked, so only the parent can go on "
                 "with it. Make a new one in the child."
             )
-        if self._is_exclusive:
+        if self.is_exclusive:
             raise InputError(
                 "This Manager was called from within its own `restore`, probably by a signal "
                 "handler. Let the handler set a flag, and make the call from the loop."

@@ -18,6 +18,7 @@ from perturbax.manager._workers import Workers
 from perturbax.schedule import (
     Call,
     Event,
+    Failed,
     Gate,
     Job,
     Mark,

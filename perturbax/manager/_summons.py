@@ -32,6 +32,7 @@ class Summoner(Protocol):
     """An engine."""
 
     gate: Gate
+    is_exclusive: bool  # Whether the script is in a recovery.
 
     def standing(self) -> Standing: ...
 
@@ -81,8 +82,8 @@ class Summons:
             self._fail(error)
             return
         position, _, is_clean = leaving
-        gate, seen, since = self._engine.gate, None, 0.0
-        while gate.done < position and self._engine.standing().leaving is None:
+        engine, gate, seen, since = self._engine, self._engine.gate, None, 0.0
+        while (gate.done < position or engine.is_exclusive) and engine.standing().leaving is None:
             if seen != gate.done:
                 seen, since = gate.done, time.monotonic()
             if time.monotonic() - since > (self._peers.timeout if is_clean else _GRACE):
