@@ -371,7 +371,7 @@ def _fail_work(run: Run, event: Failed) -> Run:
         run = replace(run, next_chain=None)
     if work.kind == "full" and isinstance(work.verdict, Plan):
         return replace(run, owed=work.verdict.reason)
-    return replace(run, owed=run.owed or "other") if not (run.chain or run.next_chain) else run
+    return replace(run, owed=run.owed or "other")
 
 
 # Meetings that no step calls for.

@@ -135,7 +135,8 @@ def _find_refusal(run: Run, statuses: Sequence[Status], is_noticed: bool) -> Ref
         if not leaving and _describe(status) != _describe(statuses[0]):
             return Refuse(
                 f"Rank 0 {_describe(statuses[0])}, but rank {rank} {_describe(status)}. Call "
-                "`save` with the same step and `force` on every rank, and `metrics` on all or none.",
+                "`save` with the same step and `force` on every rank, and `metrics` on all or "
+                "none.",
                 "mismatch",
             )
     # An earlier failure must not cost a job its last step too.
@@ -187,7 +188,7 @@ def _decide_save(run: Run, statuses: Sequence[Status], is_noticed: bool, now: fl
     if is_break or is_noticed or ("patch" in due and not can_patch):
         reason = reason or "other"
     parent = chain.tip if chain and "patch" in due and not reason else None
-    is_unplanned = run.is_first or reason not in (None, "interval", "automatic")
+    is_unplanned = run.is_first or is_break or reason not in (None, "interval", "automatic")
     snapshot = bool(reason) if run.lacks_room else is_unplanned or "snapshot" in due
     snapshot &= "snapshot" in run.rules.intervals
     if not (reason or parent or snapshot):
@@ -236,6 +237,8 @@ def _reason_for_full(run: Run, step: int, due: set[Level], *, force: bool) -> Re
     by_steps = "full" in _intervals_in_steps(run)
     if _is_multiple(run, step):
         return "interval"
+    if run.owed in ("forced", "interval"):  # It takes the place of one that was to be kept.
+        return run.owed
     if "full" in due and run.rules.fulls_fall_due:
         return "interval" if by_steps and "full" in run.last else "automatic"
     return run.owed or ("other" if "full" in due else None)
