@@ -2,6 +2,7 @@
 
 from perturbax import bounds, checkpoint, codes, faults, layout
 from perturbax.catalog import Save
+from perturbax.checkpointer import Checkpointer
 from perturbax.errors import (
     DamageError,
     DamageWarning,

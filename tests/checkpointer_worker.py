@@ -9,6 +9,7 @@ import time
 import jax
 import numpy as np
 from jax.experimental import multihost_utils
+from orbax.checkpoint import v1 as ocp
 from pair_worker import at, meet, own
 from states import assert_same_bits
 
@@ -34,6 +35,16 @@ class Position:
         return read()
 
 
+@contextlib.contextmanager
+def crashing(checkpointer):
+    """It ends as if its process were killed once all its writes are done."""
+    with contextlib.suppress(ZeroDivisionError), checkpointer:
+        yield checkpointer
+        checkpointer.wait()
+        checkpointer._run.engine.forget_captures()
+        raise ZeroDivisionError
+
+
 def terminated(folder):
     checkpointer = px.Checkpointer(folder, full_every=100)
     for step in range(100, 110):
@@ -48,6 +59,7 @@ def pair(folder):
     jax.config.update("jax_disable_most_optimizations", True)
     px.initialize()
     rank, options = jax.process_index(), {"full_every": 4, "keep": 3, "local_dir": folder / "local"}
+    options["snapshot_every"] = 1
 
     def save(step, **more):
         items = {"state": at(step), "data": Position(10 * step + rank)}
@@ -60,14 +72,9 @@ def pair(folder):
         assert_same_bits(own(loaded["state"]), own(at(step)))
         assert loaded["data"].value == 10 * step + rank
 
-    with (
-        contextlib.suppress(ZeroDivisionError),
-        px.Checkpointer(folder / "run", **options) as checkpointer,
-    ):
+    with crashing(px.Checkpointer(folder / "run", **options)) as checkpointer:
         for step in range(4, 11):
             save(step)
-        checkpointer.wait()
-        raise ZeroDivisionError
     meet()
     if rank == 0:
         shutil.rmtree(folder / "local" / "host-0")
@@ -81,16 +88,20 @@ def pair(folder):
         save(11), save(12), save(13)
     with px.Checkpointer(folder / "run") as checkpointer:
         assert_holds([6, 8, 12, 13], 13)
+    loaded = ocp.load_checkpointables(folder / "run" / "13", {"data": Position()})
+    assert loaded["data"].value == 130 + rank
 
-    # A trainer that asks JAX about preemption itself, as MaxText does, hears of the same step.
-    with px.Checkpointer(folder / "preempted", full_every=10**6) as checkpointer:
+    # A trainer that asks JAX about preemption itself, as MaxText does, hears of it too. The notice
+    # comes before the first checkpoint is due.
+    never = ocp.training.save_decision_policies.FixedIntervalPolicy(10**6)
+    with px.Checkpointer(folder / "preempted", save_decision_policy=never) as checkpointer:
         for step in itertools.count(1000):
             meet()
             is_saved = checkpointer.save(step, at(step))
-            if multihost_utils.reached_preemption_sync_point(step):
+            assert is_saved == multihost_utils.reached_preemption_sync_point(step)
+            if is_saved:
                 break
-            assert is_saved == (step == 1000)
             if (step, rank) == (1001, 1):
                 signal.raise_signal(signal.SIGTERM)
             time.sleep(0.05)
-        assert is_saved and px.history(folder / "preempted")[-1].step == step > 1001
+    assert px.history(folder / "preempted")[-1].step == step > 1001

@@ -1,8 +1,15 @@
 """What a directory holds: claims, commits, the history, and what is kept."""
 
 from perturbax.catalog._catalog import Catalog, Listing, forget_claim, remember_claims
+from perturbax.catalog._cleanup import delete_plain, delete_unfinished_plain
 from perturbax.catalog._history import History, read_history
-from perturbax.catalog._inspect import DirectoryInfo, Save, inspect_directory, list_saves
+from perturbax.catalog._inspect import (
+    DirectoryInfo,
+    Save,
+    find_fault,
+    inspect_directory,
+    list_saves,
+)
 from perturbax.catalog._origin import (
     Origin,
     Tail,
@@ -30,14 +37,17 @@ __all__ = [
     "check_not_misplaced",
     "check_nothing_like_a_step",
     "claim_directory",
+    "delete_plain",
+    "delete_unfinished_plain",
+    "find_fault",
     "find_origin",
     "find_tail",
     "forget_claim",
     "inspect_directory",
     "list_saves",
     "looks_at_metrics",
-    "remember_claims",
     "read_history",
+    "remember_claims",
     "route_to",
     "run_above",
 ]

@@ -1,5 +1,5 @@
-"""`Checkpointer`: Orbax's `training.Checkpointer`, carried out by a Manager."""
+"""`Checkpointer`: Orbax's `training.Checkpointer`, as a front on the engine."""
 
-from perturbax.runtime.adapter._checkpointer import Checkpointer
+from perturbax.checkpointer._checkpointer import Checkpointer
 
 __all__ = ["Checkpointer"]

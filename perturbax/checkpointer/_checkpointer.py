@@ -1,10 +1,15 @@
-"""The Manager in the shape of Orbax's `training.Checkpointer`: arguments, results and errors."""
+"""Orbax's `training.Checkpointer`: its arguments, results and errors."""
 
 import dataclasses
+import json
 import operator
 import os
+import sys
+import threading
 import time
-from collections.abc import Sequence
+import warnings
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 from typing import Any, NoReturn, Self
 
 import jax
@@ -12,25 +17,56 @@ from etils import epath
 from orbax.checkpoint import v1
 from orbax.checkpoint.logging import step_statistics
 
+from perturbax.catalog import delete_unfinished_plain
+from perturbax.checkpointer._items import STATE, Contents, as_json, check_names
+from perturbax.checkpointer._listing import Step
+from perturbax.checkpointer._options import Policies, active_context, checked_context
+from perturbax.checkpointer._run import OpenRun
+from perturbax.checkpointer._trees import MismatchError, is_tree
 from perturbax.counts import whole_number
-from perturbax.durable import open_store
-from perturbax.durable.deletion import delete_unfinished_plain
-from perturbax.errors import InputError, StorageError
+from perturbax.errors import DamageError, InputError, StorageError
+from perturbax.formats import DEFAULT_ITEM
 from perturbax.layout.leaves import PyTree
-from perturbax.runtime.adapter._context import (
-    MismatchError,
-    active_context,
-    check_context,
-    inside,
-)
-from perturbax.runtime.adapter._items import STATE, Contents, as_json, check_names
-from perturbax.runtime.adapter._ledger import Rules, Saved
-from perturbax.runtime.adapter._plain import read_root_metadata, write_root_metadata
-from perturbax.runtime.adapter._response import Response
-from perturbax.runtime.adapter._run import Run
-from perturbax.runtime.adapter._trees import is_tree
+from perturbax.manager import is_clean_exit
+from perturbax.saves import filenames
+from perturbax.storage import open_store
 
-Step = Any  # A number, or Orbax's `CheckpointMetadata`. Where it may be None, that is the latest.
+AnyStep = Any  # A number, or Orbax's `CheckpointMetadata`. None stands for the latest.
+_ROOT_METADATA = "metadata/_ROOT_METADATA"
+
+
+class Response:
+    """Orbax's `AsyncResponse`. Without a write to wait for, it is complete."""
+
+    def __init__(self, written: Future[None] | None = None, value: bool = True) -> None:
+        self._written, self._value = written, value
+
+    def result(self, timeout: float | None = None) -> bool:
+        """Wait for the write, and raise its error, or `TimeoutError` after `timeout` seconds."""
+        if self._written:
+            self._written.result(timeout)
+        return self._value
+
+    def on_complete(self, callback: Callable[[bool], None]) -> None:
+        """Call `callback` with the result, unless the write fails."""
+
+        def call() -> None:
+            if not (self._written and self._written.exception()):
+                callback(self._value)
+
+        if self._written is None or self._written.done():
+            call()
+        else:  # Not on the engine's thread, for which the callback might wait.
+            threading.Thread(target=call, name="perturbax-callback").start()
+
+
+def _older_name(name: str) -> Callable[..., Any]:
+    def call(self: Any, *args: Any, **kwargs: Any) -> Any:
+        warnings.warn(f"Use `{name}` instead.", DeprecationWarning, stacklevel=2)
+        return getattr(self, name)(*args, **kwargs)
+
+    call.__doc__ = f"Orbax's older name for `{name}`."
+    return call
 
 
 class Checkpointer:
@@ -67,15 +103,14 @@ class Checkpointer:
         logger: Any = None,
         **settings: Any,
     ) -> None:
-        self._context = v1.Context(context or active_context())
-        check_context(self._context)
+        self._context = checked_context(context or active_context())
         if step_name_format is not None and step_name_format.build_name(7) != "7":
             raise NotImplementedError(
                 "px.Checkpointer names its folders by the step alone. Leave `step_name_format` "
                 "out: the run still goes on from the last step that Orbax saved with it."
             )
         root_metadata, self._logger = _as_dictionary(custom_metadata), logger
-        self._rules = Rules.of(save_decision_policy, preservation_policy, settings)
+        self._policies = Policies.of(save_decision_policy, preservation_policy, settings)
         self._store = store = open_store(directory)
 
         def prepare() -> None:
@@ -83,20 +118,21 @@ class Checkpointer:
                 os.makedirs(store.root, exist_ok=True)
             if cleanup_tmp_directories:
                 delete_unfinished_plain(store)
-            if root_metadata is not None:
-                write_root_metadata(store, root_metadata)
+            if root_metadata is not None and store.read(_ROOT_METADATA, 0, 1) is None:
+                body = {"internal_metadata": {}, "custom_metadata": root_metadata}
+                store.write(_ROOT_METADATA, json.dumps(body).encode(), replace=False)
 
         self._is_closed = True
-        peers = self._open().manager.job.peers
+        peers = self._open().engine.job.peers
         try:
             peers.lead("prepare the directory", prepare)
         except OSError as error:
-            self._close(is_failing=True)
+            self._close(error)
             raise StorageError(f"Cannot write to {store.root}: {error}.") from error
 
     @property
     def directory(self) -> epath.Path:
-        """The root directory. Full checkpoints are in its folder `full`."""
+        """The root directory."""
         return epath.Path(self._store.root)
 
     @property
@@ -105,22 +141,22 @@ class Checkpointer:
 
         It includes a save that is still being written, but not another job's until `reload`.
         """
-        return [self._describe(saved) for saved in self._run.ledger.by_step.values()]
+        return [self._describe(saved) for saved in self._run.steps.by_number.values()]
 
     @property
     def latest(self) -> Any:
         """The last of `checkpoints`, or None."""
-        saved = next(reversed(self._run.ledger.by_step.values()), None)
+        saved = next(reversed(self._run.steps.by_number.values()), None)
         return saved and self._describe(saved)
 
-    def should_save(self, step: Step) -> bool:
+    def should_save(self, step: AnyStep) -> bool:
         """Whether a checkpoint, a patch or a snapshot is due.
 
         Args:
             step: A number or a `CheckpointMetadata`.
         """
         step = whole_number("step", _number(step), 0)
-        return self._open().plan(step, is_final=False).kind is not None
+        return self._open().find_due(step) is not None
 
     def save(
         self,
@@ -198,7 +234,11 @@ class Checkpointer:
         return self._save(step, checkpointables, force, overwrite, metrics, custom_metadata)
 
     def load(
-        self, step: Step = None, abstract_state: PyTree = None, *, checkpointable_name: str = STATE
+        self,
+        step: AnyStep = None,
+        abstract_state: PyTree = None,
+        *,
+        checkpointable_name: str = STATE,
     ) -> PyTree:
         """As `load_checkpointables`, for one pytree.
 
@@ -215,7 +255,7 @@ class Checkpointer:
         return self.load_checkpointables(step, {name: abstract_state})[name]
 
     def load_checkpointables(
-        self, step: Step = None, abstract_checkpointables: dict[str, Any] | None = None
+        self, step: AnyStep = None, abstract_checkpointables: dict[str, Any] | None = None
     ) -> dict[str, Any]:
         """The checkpointables of a step, by name.
 
@@ -226,19 +266,12 @@ class Checkpointer:
                 were saved. For an iterator, give one that is to be moved to the saved position.
         """
         start, saved, abstract = time.time(), self._find(step), abstract_checkpointables
-        context, manager = active_context(self._context), self._open().manager
+        context, watchdog = active_context(self._context), self._run.engine.watchdog
         check_names({} if abstract is None else abstract)
-        with manager.patient(restarts=True):
-            if saved.is_plain:
-                with inside(context):
-                    loaded = v1.load_checkpointables(self.directory / saved.folder, abstract)
-            elif contents := Contents.of((found := self._locate(saved)).extras):
-                loaded = contents.load(context, abstract, lambda some: manager.read(found, some))
-            elif set(abstract or ()) <= {STATE}:  # A Manager saved it.
-                template, partial = (abstract or {}).get(STATE), context.pytree.loading.partial_load
-                loaded = {STATE: manager.read(found, template, allow_unused=partial)}
-            else:
-                raise MismatchError(f"A Manager saved step {saved.step}. Load it as {STATE!r}.")
+        with watchdog.patient():
+            read = self._load_plain if saved.is_plain else self._load_own
+            loaded = read(saved, context, abstract)
+            watchdog.restart()  # The loop may compile again.
         self._log(
             step_statistics.RestoreStepStatistics,
             step=saved.step,
@@ -247,49 +280,57 @@ class Checkpointer:
         )
         return loaded
 
-    def load_async(self, step: Step = None, abstract_state: PyTree = None) -> NoReturn:
+    def load_async(self, step: AnyStep = None, abstract_state: PyTree = None) -> NoReturn:
         """As `load`, in the background. Like Orbax's, it is not implemented."""
         raise NotImplementedError("Loading in the background is not supported. Use `load`.")
 
     def load_checkpointables_async(
-        self, step: Step = None, abstract_checkpointables: dict[str, Any] | None = None
+        self, step: AnyStep = None, abstract_checkpointables: dict[str, Any] | None = None
     ) -> NoReturn:
         """As `load_checkpointables`, in the background. Like Orbax's, it is not implemented."""
         self.load_async()
 
-    def metadata(self, step: Step = None) -> Any:
+    def metadata(self, step: AnyStep = None) -> Any:
         """`CheckpointMetadata` with the abstract tree of "state", or else of the first pytree.
 
         Args:
             step: A number or a `CheckpointMetadata`. By default the latest.
         """
         saved = self._find(step)
-        if saved.is_plain:
-            return self._describe_plain(saved, v1.metadata)
-        contents = self._contents(saved)
-        if not (names := sorted(contents.descriptions, key=lambda name: (name != STATE, name))):
+        if (contents := self._contents(saved)) is None:
+            return self._describe_by_orbax(saved, v1.metadata)
+        if not (trees := contents.abstract_trees()):
             raise v1.errors.InvalidLayoutError(f"Step {saved.step} holds no pytree.")
-        return self._describe(saved, contents.metadata()[names[0]], contents.custom_metadata or {})
+        tree = trees[STATE if STATE in trees else min(trees)]
+        return self._describe(saved, tree, contents.custom_metadata or {})
 
-    def checkpointables_metadata(self, step: Step = None) -> Any:
-        """`CheckpointMetadata` with an abstract tree for each pytree, and None for all else.
+    def checkpointables_metadata(self, step: AnyStep = None) -> Any:
+        """`CheckpointMetadata` with an abstract tree for each pytree, and what other handlers say.
 
         Args:
             step: A number or a `CheckpointMetadata`. By default the latest.
         """
         saved = self._find(step)
-        if saved.is_plain:
-            return self._describe_plain(saved, v1.checkpointables_metadata)
-        contents = self._contents(saved)
-        return self._describe(saved, contents.metadata(), contents.custom_metadata or {})
+        if (contents := self._contents(saved)) is not None:
+            metadata = contents.metadata(active_context(self._context))
+            return self._describe(saved, metadata, contents.custom_metadata or {})
+        if not self._is_bare_tree(saved):
+            return self._describe_by_orbax(saved, v1.checkpointables_metadata)
+        found = self._describe_by_orbax(saved, v1.metadata)
+        return self._describe(saved, {STATE: found.metadata}, found.custom_metadata)
 
     def root_metadata(self) -> Any:
         """`RootMetadata`, with the `custom_metadata` that was first given for this directory."""
-        custom = read_root_metadata(self._store)
+        try:
+            body = json.loads(self._store.read(_ROOT_METADATA) or b"{}")
+            custom = body.get("custom_metadata") or {}
+        except (ValueError, AttributeError) as error:
+            where = self.directory / _ROOT_METADATA
+            raise DamageError(f"{where} cannot be read: {error}. Delete it.") from None
         return v1.training.RootMetadata(directory=self.directory, custom_metadata=custom)
 
     def delete(
-        self, step: Step, *, checkpointable_name: str | None = None, missing_ok: bool = False
+        self, step: AnyStep, *, checkpointable_name: str | None = None, missing_ok: bool = False
     ) -> bool:
         """Remove a step, and what builds on it. False if it is missing.
 
@@ -303,7 +344,7 @@ class Checkpointer:
         if step is None or isinstance(step, bool):
             raise TypeError(f"`step` is {step}. Say which step to delete.")
         step, run = whole_number("step", _number(step), 0), self._open()
-        if missing_ok and step not in run.ledger.by_step:
+        if missing_ok and step not in run.steps.by_number:
             return False
         self._find(step)
         if checkpointable_name is not None:
@@ -314,7 +355,7 @@ class Checkpointer:
         return True
 
     def delete_async(
-        self, step: Step, *, checkpointable_name: str | None = None, missing_ok: bool = False
+        self, step: AnyStep, *, checkpointable_name: str | None = None, missing_ok: bool = False
     ) -> Response:
         """As `delete`. It is over when this returns."""
         was_there = self.delete(
@@ -322,7 +363,7 @@ class Checkpointer:
         )
         return Response(value=was_there)
 
-    def cancel(self, step: Step = None) -> None:
+    def cancel(self, step: AnyStep = None) -> None:
         """Delete `step`, if it is given and exists. A write that has begun is finished first.
 
         Args:
@@ -338,7 +379,7 @@ class Checkpointer:
 
     def is_saving_in_progress(self) -> bool:
         """Whether a checkpoint, a patch or a snapshot is being written."""
-        return self._run.is_writing
+        return self._run.engine.is_writing()
 
     def wait(self) -> None:
         """Return once all that was saved is written, or raise the error that prevented it."""
@@ -346,34 +387,34 @@ class Checkpointer:
 
     def close(self) -> None:
         """Wait for the writes. If the last was a patch or a snapshot, save its step in full too."""
-        self._close(is_failing=False)
+        self._close(sys.exc_info()[1])
 
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, kind: type | None, *_: object) -> None:
-        self._close(is_failing=kind is not None)
+    def __exit__(self, _kind: object, error: BaseException | None = None, *_: object) -> None:
+        self._close(error)
 
-    # Orbax's older names.
-    save_pytree, save_pytree_async, pytree_metadata = save, save_async, metadata
-    load_pytree, load_pytree_async = load, load_async
+    save_pytree, save_pytree_async = _older_name("save"), _older_name("save_async")
+    load_pytree, load_pytree_async = _older_name("load"), _older_name("load_async")
+    pytree_metadata = _older_name("metadata")
 
-    def _open(self) -> Run:
+    def _open(self) -> OpenRun:
         """Orbax's class can be used after `close`."""
         if self._is_closed:
-            run = Run(self._store.root, self._rules)
+            run = OpenRun(self._store, self._policies)
             try:
                 run.reload()
             except BaseException:
-                run.close(is_failing=True)
+                run.close(is_clean=False)
                 raise
             self._run, self._is_closed = run, False
         return self._run
 
-    def _close(self, *, is_failing: bool) -> None:
+    def _close(self, error: BaseException | None) -> None:
         if not self._is_closed:
             self._is_closed = True
-            self._run.close(is_failing=is_failing)
+            self._run.close(is_clean=is_clean_exit(error))
 
     def _save(
         self,
@@ -388,46 +429,64 @@ class Checkpointer:
         check_names(checkpointables)
         if not checkpointables:
             raise InputError("There are no checkpointables to save. Pass at least one.")
-        if run.ledger.find_listed(step) and not overwrite:
+        if run.steps.has_checkpoint(step) and not overwrite:
             raise v1.training.errors.StepAlreadyExistsError(f"Step {step} already exists.")
-        if (plan := run.plan(step, force=force, overwrite=overwrite)).kind is None:
+        if (due := "checkpoint" if force else run.find_due(step, overwrite=overwrite)) is None:
             return None
-        labels = as_json("metrics", metrics), _as_dictionary(custom)
-        response = run.save(plan, step, active_context(self._context), checkpointables, *labels)
+        new, context = Step.now(step, as_json("metrics", metrics)), active_context(self._context)
+        if (
+            written := run.save(due, new, context, checkpointables, _as_dictionary(custom))
+        ) is None:
+            return None
         self._log(
             step_statistics.SaveStepStatistics,
             step=step,
             checkpoint_manager_blocking_start_time=start,
             checkpoint_manager_blocking_duration_secs=time.time() - start,
         )
-        return response
+        return Response(written)
 
     def _finish(self, response: Response | None) -> bool:
         if response is not None:
             self.wait()
         return response is not None
 
-    def _find(self, step: Step) -> Saved:
-        steps = self._open().ledger.by_step
+    def _find(self, step: AnyStep) -> Step:
+        steps = self._open().steps.by_number
         number = max(steps, default=None) if step is None else _number(step)
         if number is None or number not in steps:
             what = "No checkpoint was found" if step is None else f"Step {number} was not found"
             raise v1.training.errors.StepNotFoundError(f"{what} in {self._store.root}.")
         return steps[number]
 
-    def _locate(self, saved: Saved) -> Any:
-        self._run.wait()
-        return self._run.manager.find(saved.step, is_tip=saved is self._run.ledger.tip)
+    def _load_own(self, saved: Step, context: Any, abstract: Any) -> dict[str, Any]:
+        run = self._run
+        if contents := Contents.of((found := run.locate(saved)).extras):
+            return contents.load(context, abstract, lambda some: run.read(found, some))
+        # A Manager saved it. Orbax's class knows its item by another name than it looks for.
+        (name, template), *others = (abstract or {STATE: None}).items()
+        if others or name not in (STATE, DEFAULT_ITEM):
+            raise MismatchError(f"A Manager saved step {saved.step}. Load it as {STATE!r}.")
+        return {name: run.read(found, template, allow_unused=context.pytree.loading.partial_load)}
 
-    def _contents(self, saved: Saved) -> Contents:
-        if (contents := Contents.of(self._locate(saved).extras)) is None:
-            raise NotImplementedError(
-                f"A Manager saved step {saved.step}, so it has no metadata of Orbax's kind. "
-                "`perturbax inspect --tree` lists its leaves."
-            )
-        return contents
+    def _load_plain(self, saved: Step, context: Any, abstract: Any) -> dict[str, Any]:
+        path = self.directory / saved.folder
+        with context:
+            if not self._is_bare_tree(saved):
+                return v1.load_checkpointables(path, abstract)
+            if set(abstract or ()) - {STATE}:
+                raise MismatchError(f"{path} holds one pytree. Load it as {STATE!r}.")
+            return {STATE: v1.load(path, (abstract or {}).get(STATE), checkpointable_name=None)}
 
-    def _describe(self, saved: Saved, metadata: Any = None, custom: Any = None) -> Any:
+    def _is_bare_tree(self, saved: Step) -> bool:
+        """Whether it has no items, as when Flax or Brax wrote it."""
+        return self._store.read(saved.folder + filenames.TREE, 0, 1) is not None
+
+    def _contents(self, saved: Step) -> Contents | None:
+        """None unless a `Checkpointer` of ours saved it."""
+        return None if saved.is_plain else Contents.of(self._run.locate(saved).extras)
+
+    def _describe(self, saved: Step, metadata: Any = None, custom: Any = None) -> Any:
         nanoseconds = int(saved.time.timestamp() * 1e9)
         return v1.training.CheckpointMetadata(
             saved.step,
@@ -439,8 +498,13 @@ class Checkpointer:
             metrics=saved.metrics,
         )
 
-    def _describe_plain(self, saved: Saved, read: Any) -> Any:
-        with inside(active_context(self._context)):
+    def _describe_by_orbax(self, saved: Step, read: Any) -> Any:
+        if not saved.folder:
+            raise NotImplementedError(
+                f"Step {saved.step} is a Manager's patch or snapshot, so it has no metadata of "
+                "Orbax's kind. `perturbax inspect --tree` lists its leaves."
+            )
+        with active_context(self._context):
             found = read(self.directory / saved.folder)
         return self._describe(saved, found.metadata, found.custom_metadata or {})
 
@@ -455,7 +519,7 @@ def _one_tree(name: str, state: PyTree) -> dict[str, PyTree]:
     return {name: state}
 
 
-def _number(step: Step) -> int:
+def _number(step: AnyStep) -> int:
     return step.step if isinstance(step, v1.training.CheckpointMetadata) else operator.index(step)
 
 

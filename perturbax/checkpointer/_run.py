@@ -1,180 +1,334 @@
-"""An open `Checkpointer`: it decides as Orbax does, and has a Manager carry that out."""
+"""An open `Checkpointer`: it decides as Orbax does, and has the engine carry that out."""
 
+import concurrent.futures
 import contextlib
-from collections.abc import Iterator
+import dataclasses
+import json
+import logging
+import warnings
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future
 from typing import Any, Literal, NamedTuple
 
+import jax
+from etils import epath
+from jax.experimental import multihost_utils
 from msgspec.structs import replace
+from orbax.checkpoint import v1
 
-from perturbax.runtime.adapter._context import inside
-from perturbax.runtime.adapter._items import split
-from perturbax.runtime.adapter._ledger import KeepListed, Ledger, Rules, Saved, now
-from perturbax.runtime.adapter._manager import AdaptedManager
-from perturbax.runtime.adapter._plain import write_plain
-from perturbax.runtime.adapter._response import Response
-from perturbax.runtime.adapter._trees import Describer
+from perturbax.catalog import Origin, claim_directory, delete_plain
+from perturbax.checkpointer._items import METRICS, split
+from perturbax.checkpointer._listing import Step, Steps, Survey, open_snapshots, request_for, survey
+from perturbax.checkpointer._options import Policies
+from perturbax.checkpointer._trees import Describer
+from perturbax.errors import DamageWarning, SupersededError
+from perturbax.health import process
+from perturbax.layout.leaves import PyTree
+from perturbax.manager import Engine, Metrics, restart_event
+from perturbax.recovery import (
+    Decision,
+    Judge,
+    Recovery,
+    Report,
+    TemplateReader,
+    load,
+    on_devices,
+    reading,
+)
+from perturbax.schedule import Plan
+from perturbax.state import StateLayout, describe_state, from_arrays, to_arrays
+from perturbax.storage import Store
 
-
-class Plan(NamedTuple):
-    """What a call of `save` is to do."""
-
-    kind: Literal["checkpoint", "levels"] | None
-    is_preempted: bool
+_log = logging.getLogger("perturbax")
+Due = Literal["checkpoint", "levels"]  # With the latter, the engine chooses what to save.
 
 
 class _Write(NamedTuple):
-    response: Response
-    checkpoint: int | None  # Its step, if it is of a checkpoint that was asked for.
-    before: Ledger
+    written: Future[None]
+    serial: int  # The engine's number for it.
+    checkpoint: int | None  # Its step, if it is a checkpoint that was asked for.
+    before: Steps
 
 
-class Run:
-    """All ranks make the same calls."""
+@dataclasses.dataclass
+class _Keep:
+    """The engine's `keep`: its clean-up removes what the preservation policy has let go."""
 
-    def __init__(self, directory: Any, rules: Rules) -> None:
-        self._rules, self._keep, self._writes = rules, KeepListed(), list[_Write]()
-        self.manager = AdaptedManager(directory, keep=self._keep, **rules.settings)
-        self.ledger, self._describer = Ledger(), Describer()
+    steps: Steps
+
+    def should_preserve(self, checkpoints: Sequence[Any], *, context: Any) -> list[bool]:
+        last = {each.step: each for each in checkpoints}  # Earlier ones were overwritten.
+        return [x.step not in self.steps.dropped and x is last[x.step] for x in checkpoints]
+
+
+class OpenRun:
+    """All ranks make the same calls. When it is dropped, the engine ends."""
+
+    def __init__(self, store: Store, policies: Policies) -> None:
+        self._store, self._policies, self._keep = store, policies, _Keep(Steps())
+        settings = dataclasses.replace(policies.settings, keep=self._keep)
+        self.engine = Engine(self, settings, store, Metrics(), ends_with_state=False)
+        self._job, self._describer = self.engine.job, Describer()
+        self._writes: list[_Write] = []  # Those that are not known to have succeeded.
+        self._obsolete: list[str] = []  # Folders without a record, which go once those have.
+        self._newest: Decision | None = None  # As it was last found, until the next save.
 
     @property
-    def is_writing(self) -> bool:
-        return not all(write.response.is_done for write in self._writes)
+    def steps(self) -> Steps:
+        return self._keep.steps
 
-    def reload(self) -> None:
-        self.wait()
-        rules = self._rules
-        self._set(self.manager.resume(probe=rules.has_levels, first_counts=rules.has_full_every))
+    def reload(self, *, has_deleted: bool = False) -> None:
+        """List the directory, and go on from its newest step as after a `restore` of that."""
+        job, is_first = self._job, self.engine.run.step is None
+        with contextlib.suppress(SupersededError):  # This is how such a job goes on.
+            self.wait()
+        with self._exclusively():
+            found = self._survey(probe=self._policies.has_levels)
+            newest = found.newest
+            if has_deleted or not self._is_own_last(found):
+                if job.snapshots:
+                    job.snapshots.taker.begin_after(newest.ticket and newest.ticket.generation)
+                job.seen, job.ever_approximate = found.seen, newest.stamp.ever_approximate
+                job.settings.keep = None if found.has_unasked else self._keep
+                self.engine.restart(restart_event(newest, is_rollback=not is_first))
+        self._keep.steps, self._newest = found.steps, newest
+        if damage := "; ".join(newest.damage):
+            message = f"The latest step is {newest.stamp.step}, in spite of damage: {damage}."
+            warnings.warn(message, DamageWarning, stacklevel=4)
+        for caution in newest.cautions:
+            _log.warning("%s", caution)
 
-    def plan(
-        self, step: int, *, force: bool = False, overwrite: bool = False, is_final: bool = True
-    ) -> Plan:
-        """What is due. Unless that `is_final`, the script only asks, and may yet force a save."""
-        rules, is_preempted = self._rules, self.manager.is_preempted(step)
-        earlier = self.ledger.without(step) if overwrite else self.ledger
-        last = earlier.tip or (earlier.listed[-1] if earlier.listed else None)
-        if force:
-            return Plan("checkpoint", is_preempted)
-        if last is None or last.step < step:
-            due = self.manager.due(step)
-            writing = next(
-                (w.checkpoint for w in self._unfinished() if w.checkpoint is not None), None
-            )
-            is_wanted = rules.wants(step, earlier.listed, writing, is_preempted)
-            if is_wanted or is_preempted or (rules.has_full_every and due.counts):
-                return Plan("checkpoint", is_preempted)
-            if rules.has_levels and due.anything and step > max(self.ledger.by_step, default=-1):
-                return Plan("levels", is_preempted)
-        self.manager.pass_step(step, is_final=is_final)
-        if is_preempted:
-            self._stop()
-        return Plan(None, is_preempted)
+    def find_due(self, step: int, *, overwrite: bool = False) -> Due | None:
+        must_meet, is_preempted = self.engine.should_save(step), self._is_preempted(step)
+        earlier = self.steps.without(step) if overwrite else self.steps
+        last = earlier.tip or next(reversed(earlier.checkpoints), None)
+        if last and last.step >= step:
+            return None
+        unfinished = (x.checkpoint for x in self._writes if not x.written.done())
+        writing = next((x for x in unfinished if x is not None), None)
+        if self._policies.wants(Step.now(step), earlier.checkpoints, writing, is_preempted):
+            return "checkpoint"
+        # The engine would begin a job with a full checkpoint, which only the levels need.
+        may_save = self._policies.has_levels or is_preempted or not self.engine.run.is_first
+        is_newest = step > max(self.steps.by_number, default=-1)
+        return "levels" if must_meet and may_save and is_newest else None
 
     def save(
-        self, plan: Plan, step: int, context: Any, items: dict[str, Any], metrics: Any, custom: Any
-    ) -> Response:
-        saved = Saved(step, now(), metrics)
-        if plan.kind == "checkpoint":
+        self, due: Due, new: Step, context: Any, checkpointables: dict[str, Any], custom: Any
+    ) -> Future[None] | None:
+        """Returns what completes with the write; None if the engine has found nothing due."""
+        if self.steps.has_checkpoint_after(new.step):
+            self._save_behind(new, context, checkpointables, custom)
+            (done := Future[None]()).set_result(None)
+            return done
+        metrics, is_asked_for = new.metrics, due == "checkpoint"
+        state, extra, items = split(context, checkpointables, metrics, custom, self._describer)
+        if is_asked_for:
             self.wait()  # The last clean-up must be over before the list that it goes by changes.
-        if self.ledger.is_before_last_listed(step):
-            response = self._save_behind(saved, context, items, custom)
+        old = self.steps.by_number.get(new.step)
+        if old and old.is_plain and old.folder == new.in_full().folder:
+            self.delete(new.step)  # It is in the way.
+        before, serial = self.steps, self.engine.run.serial
+        with self._forgetting_failures():
+            try:
+                if is_asked_for:
+                    self._keep.steps = before.adding(new.in_full(), self._policies)
+                ticket = self.engine.save(
+                    new.step, state, extra=extra, force=is_asked_for, metrics=metrics, items=items
+                )
+            finally:  # An interrupt may be raised when the save is under way.
+                if self.engine.run.serial == serial:
+                    self._keep.steps = before
+                else:
+                    self._newest = None
+        if not (ticket and ticket.reply and isinstance(plan := ticket.reply.verdict, Plan)):
+            return None
+        if plan.reason == "forced" and not is_asked_for:  # It makes up for one that failed.
+            self._keep.steps = before.adding(new.in_full(), self._policies)
+        elif not is_asked_for:
+            self._keep.steps = replace(before, tip=new.in_full() if plan.reason else new)
+        self._obsolete += [x.folder for x in _find_gone(before, self.steps) if not x.has_record]
+        self._writes = [x for x in self._writes if not x.written.done() or self._has_failed(x)]
+        checkpoint = None if self.steps.tip else new.step
+        self._writes.append(_Write(ticket.written, plan.serial, checkpoint, before))
+        return ticket.written
+
+    def locate(self, saved: Step) -> Decision:
+        """Where a step of ours is best read from. With snapshots, all ranks must ask alike."""
+        self.wait()
+        if self._newest is None and saved is self.steps.tip and self._job.snapshots:
+            with self._exclusively():
+                self._newest = self._survey(probe=False).newest
+        if self._newest and self._newest.stamp.step == saved.step and not self._newest.plain:
+            return self._newest
+        with reading(self._store.root):
+            return Judge(Origin(self._job.catalog), request_for(self._job, saved.step)).decide(None)
+
+    def read(self, found: Decision, template: PyTree, *, allow_unused: bool = True) -> PyTree:
+        """A part of the state that was `found`. It changes nothing in the engine."""
+        step = found.stamp.step
+        if found.ticket and template is not None:
+            state, report = self._read_with_snapshots(step, template, allow_unused)
         else:
-            state, extra = split(context, items, custom, self._describer)
-            response = self._save_ahead(plan, saved, state, extra)
-        if plan.is_preempted:
-            self._stop()
-        return response
+            options = {"exact": found.exact, "allow_cast": True, "allow_unused": allow_unused}
+            state, report = load(self._store.root, template, step=step, **options)
+        self._job.ever_approximate |= report.ever_approximate
+        if cast := report.cast:
+            more = f" and {len(cast) - 3} more" if len(cast) > 3 else ""
+            _log.warning("Cast %s%s to the dtypes that were asked for.", ", ".join(cast[:3]), more)
+        return state
 
     def delete(self, step: int) -> None:
+        """Remove a step and what builds on it."""
         self.wait()
-        ledger, saved = self.ledger, self.ledger.by_step[step]
-        is_last = not ledger.is_before_last_listed(step)
-        self.manager.delete(saved, is_tip=saved is ledger.tip, has_snapshots=is_last)
-        listed = ledger.without(step).listed
+        steps = self.steps
+        is_last = not steps.has_checkpoint_after(step)
+        with self._exclusively():
+            self._remove(steps.by_number[step], has_snapshots=is_last)
+        self._keep.steps = steps = steps.without(step)
         if is_last:
-            self.reload()
-            tip = self.ledger.tip
-            self._set(Ledger(tuple(x for x in listed if x.step in self.ledger.by_step), tip))
-        else:
-            self._set(Ledger(listed, ledger.tip))
+            self.reload(has_deleted=True)
+            left = tuple(x for x in steps.checkpoints if x.step in self.steps.by_number)
+            self._keep.steps = replace(steps, checkpoints=left, tip=self.steps.tip)
 
     def wait(self) -> None:
-        with self._forgetting_failures():
-            self.manager.wait()
-
-    def close(self, *, is_failing: bool) -> None:
-        if self.manager.is_inherited:
+        if self.engine.is_inherited:
             return
         with self._forgetting_failures():
+            self.engine.wait()
+        self._settle_writes()
+        obsolete, self._obsolete = self._obsolete, []
+        if obsolete and self._job.writer and self._job.peers.rank == 0:
             try:
-                self.manager.wait()
-                if (tip := self.ledger.tip) and not is_failing:
-                    self.manager.save_last_in_full()
-                    if self.manager.store.folders(_in_full(tip).folder):
-                        self._set(Ledger(self.ledger.listed, _in_full(tip)))
-            finally:
-                self.manager.__exit__(Exception if is_failing else None)
+                with self.engine.watchdog.patient():
+                    self._job.catalog.check_writer(self._job.writer.epoch)
+                    for folder in obsolete:
+                        delete_plain(self._store, folder)
+            except OSError as error:
+                _log.warning("Could not clean up %s: %s", self._store.root, error)
 
-    def _save_ahead(self, plan: Plan, saved: Saved, state: Any, extra: Any) -> Response:
-        before, is_asked_for = self.ledger, plan.kind == "checkpoint"
-        after = Ledger(before.listed, saved)
-        if is_asked_for:
-            after = before.adding(_in_full(saved), self._rules.preservation)
-        obsolete = [x.folder for x in _dropped(before, after) if x.is_plain]
-        options = {"extra": extra, "force": is_asked_for, "metrics": saved.metrics}
-        with self._forgetting_failures():
-            self._set(after)
+    def close(self, *, is_clean: bool) -> None:
+        if self.engine.is_inherited:
+            return
+        try:
+            if self._obsolete and is_clean:
+                self.wait()
+        finally:
+            with self._forgetting_failures():
+                self.engine.close(is_clean=is_clean)
+        tip, last = self.steps.tip, self._job.writer and self._job.writer.last
+        if tip and last and last.step == tip.step and not last.is_patch:
+            self._keep.steps = replace(self.steps, tip=tip.in_full())
+
+    def _survey(self, *, probe: bool) -> Survey:
+        with reading(self._store.root):
+            return survey(self._job, probe=probe, keeps_all=self._policies.preservation is None)
+
+    def _is_own_last(self, found: Survey) -> bool:
+        """Whether the newest step is the last that this job saved, and it is still the writer."""
+        writer, newest = self._job.writer, found.newest
+        is_writer = writer is not None and found.epochs[-1:] == [writer.epoch]
+        is_ours = newest.source != "fresh" and not newest.plain
+        return is_writer and is_ours and newest.stamp.step == self.engine.run.step
+
+    def _is_preempted(self, step: int) -> bool:
+        """Among several ranks it counts by steps, like Orbax: trainers ask JAX themselves too."""
+        if self._job.peers.size == 1:
+            return process.is_noticed
+        is_on = jax.config.jax_enable_preemption_service  # type: ignore
+        return is_on and multihost_utils.reached_preemption_sync_point(step)
+
+    def _read_with_snapshots(
+        self, step: int, template: PyTree, allow_unused: bool
+    ) -> tuple[PyTree, Report]:
+        job, peers = self._job, self._job.peers
+        request = request_for(job, step)
+        request = dataclasses.replace(request, allow_cast=True, allow_unused=allow_unused)
+        arrays = to_arrays(on_devices(template), peers.size)
+        treedef, leaves = jax.tree.structure(arrays), describe_state(arrays)
+        boxes = StateLayout.of(treedef, leaves, peers.rank, peers.size).boxes()
+        reader = TemplateReader(arrays, leaves, boxes, request.allow)
+        recovery = Recovery(peers, Origin(job.catalog), request, reader)
+        with self._exclusively(), jax.set_mesh(None), open_snapshots(job, recovery.look()) as stock:
+            assert stock and job.snapshots
             try:
-                response = self.manager.begin(saved.step, state, obsolete, **options)
-            except BaseException:
-                self._set(before)
-                raise
-        self._writes = [w for w in self._writes if not w.response.is_done or w.response.has_failed]
-        self._writes.append(_Write(response, saved.step if is_asked_for else None, before))
-        return response
+                decision = recovery.run((stock, job.snapshots.link))
+            finally:
+                job.snapshots.link.hang_up()
+            state = from_arrays(template, reader.build(peers))
+        return state, reader.explain(decision.report(peers.rank, peers.size))
 
     def _save_behind(
-        self, saved: Saved, context: Any, items: dict[str, Any], custom: Any
-    ) -> Response:
-        """A Manager would set the later steps aside. Orbax leaves them, so it writes this one."""
-        manager, before = self.manager, self.ledger
-        saved = replace(saved, folder=f"{saved.step}/", is_plain=True)
-        after = before.adding(saved, self._rules.preservation)
-        is_kept = after.find_listed(saved.step) is not None
-        if is_kept:
-            with inside(context), manager.patient():
-                write_plain(manager.store, manager.job.peers, saved, items, custom)
-        self._set(after)
-        for old in _dropped(before, after):
-            if not (is_kept and old.folder == saved.folder):
-                manager.delete(old)
-        return Response()
-
-    def _stop(self) -> None:
+        self, new: Step, context: Any, checkpointables: dict[str, Any], custom: Any
+    ) -> None:
+        """The engine would set the later steps aside. Orbax leaves them, so it writes this one."""
+        store = self._store
+        if store.root.startswith("s3://"):
+            raise NotImplementedError(
+                f"On S3, px.Checkpointer cannot save step {new.step} behind a later one. Delete "
+                "the later steps first."
+            )
+        split(context, checkpointables, new.metrics, custom, self._describer)  # For its checks.
         self.wait()
-        self.manager.pass_signal_on()
+        before, new = self.steps, replace(new.in_full(), has_record=False, is_plain=True)
+        after = before.adding(new, self._policies)
+        with self._exclusively():
+            self._remove(before.by_number.get(new.step, Step.now(new.step)))
+            self._keep.steps = before = before.without(new.step)
+            if after.has_checkpoint(new.step):
+                with v1.Context(context):
+                    path = epath.Path(store.root) / new.folder
+                    v1.save_checkpointables(path, checkpointables, custom_metadata=custom)
+                if new.metrics is not None:
+                    key, text = f"{new.folder}{METRICS}/{METRICS}", json.dumps(new.metrics)
+                    self._job.peers.lead("write metrics", lambda: store.write(key, text.encode()))
+            self._keep.steps = after
+            for old in _find_gone(before, after):
+                self._remove(old)
 
-    def _unfinished(self) -> list[_Write]:
-        return [write for write in self._writes if not write.response.is_done]
+    def _remove(self, saved: Step, *, has_snapshots: bool = False) -> None:
+        """Within `_exclusively`. Only the directory's writer may delete, so this job becomes it."""
+        job, peers = self._job, self._job.peers
+        if (writer := job.writer) is None:
+            claim = lambda: claim_directory(job.catalog, job.seen, saved.step)  # noqa: E731
+            writer = job.start_writing(peers.lead("claim the directory", claim, str))
+        writer.delete(saved.step, with_patches_before=saved is self.steps.tip)
+        if has_snapshots and job.snapshots:
+            folder = job.snapshots.taker.folder
+            peers.together("delete its snapshots", lambda: folder.remove(lambda _: True))
+        if not saved.has_record:
+            peers.lead("delete a step", lambda: delete_plain(self._store, saved.folder))
 
-    def _set(self, ledger: Ledger) -> None:
-        self.ledger, self._keep.steps = ledger, frozenset(x.step for x in ledger.listed)
+    @contextlib.contextmanager
+    def _exclusively(self) -> Iterator[None]:
+        with self._forgetting_failures(), self.engine.exclusively():
+            self._settle_writes()
+            yield
 
     @contextlib.contextmanager
     def _forgetting_failures(self) -> Iterator[None]:
-        """When the error of a write is raised, the list goes back to what it was before that."""
         try:
             yield
         except Exception:
-            if failed := next((w for w in self._writes if w.response.has_failed), None):
-                self._set(failed.before)
-                self._writes = []
+            if not self.engine.is_writing():
+                self._settle_writes()
             raise
 
+    def _settle_writes(self) -> None:
+        """Once nothing is being written: the list goes back to before the first that failed."""
+        if self.engine.is_inherited:
+            return
+        concurrent.futures.wait([write.written for write in self._writes])
+        if failed := next(filter(self._has_failed, self._writes), None):
+            self._keep.steps, self._obsolete = failed.before, []
+        self._writes = []
 
-def _in_full(saved: Saved) -> Saved:
-    return replace(saved, folder=f"full/{saved.step}/")
+    def _has_failed(self, write: _Write) -> bool:
+        if write.checkpoint is None and write.written.exception():  # Of a snapshot, say.
+            return True
+        return any(name.serial == write.serial for name in self.engine.run.failed)
 
 
-def _dropped(before: Ledger, after: Ledger) -> list[Saved]:
-    kept = {(saved.step, saved.time) for saved in after.listed}
-    return [saved for saved in before.listed if (saved.step, saved.time) not in kept]
+def _find_gone(before: Steps, after: Steps) -> list[Step]:
+    kept = set(after.checkpoints)
+    return [each for each in before.checkpoints if each not in kept]

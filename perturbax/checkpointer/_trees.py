@@ -1,6 +1,6 @@
 """Pytrees as Orbax gives them back: from an abstract tree, or from a description alone.
 
-A Manager stores numbers. The rest of a tree (its containers, strings and shardings) is described
+The engine stores numbers. The rest of a tree (its containers, strings and shardings) is described
 here, so that `Checkpointer` can save it beside them.
 """
 
@@ -21,13 +21,18 @@ from msgspec import Struct
 from perturbax.errors import InputError
 from perturbax.layout.leaves import PyTree
 from perturbax.layout.words import is_key
-from perturbax.runtime.adapter._context import MismatchError
 
 _log = logging.getLogger("perturbax")
 _SCALARS = {kind.__name__: kind for kind in (bool, int, float, complex)}
 _EMPTY = {kind.__name__: kind for kind in (dict, list, tuple, type(None))}
 _ADVICE = "To load only what both trees have, set the context's `pytree.loading.partial_load`."
 _Keys = tuple[str | int, ...]  # A number is a place in a sequence.
+
+
+class MismatchError(InputError, KeyError):
+    """What is asked for is not what was saved. Callers of Orbax catch that as a `KeyError`."""
+
+    __str__ = InputError.__str__  # A `KeyError` would put the message in quotes.
 
 
 class _Mesh(Struct, frozen=True, array_like=True):
@@ -64,7 +69,7 @@ class AbstractNumpyArray:
 class Request(NamedTuple):
     """How to load one tree."""
 
-    template: PyTree  # For a Manager: None stands for all that is not read from its state.
+    template: PyTree  # For a recovery: None stands for all that is not read from its state.
     finish: Callable[[PyTree], PyTree]  # Turns what was read into the result.
 
 
@@ -74,10 +79,13 @@ def is_tree(tree: Any) -> bool:
     return all(isinstance(x, kinds) for x in jax.tree.leaves(tree))
 
 
-def without_strings(tree: PyTree) -> PyTree:
+def take_out_strings(name: str, tree: PyTree) -> tuple[PyTree, dict[str, str]]:
+    """`tree` with None for each string, and those by their paths in `{name: tree}`."""
     if not any(isinstance(x, str) for x in jax.tree.leaves(tree)):
-        return tree
-    return jax.tree.map(lambda x: None if isinstance(x, str) else x, tree)
+        return tree, {}
+    leaves = jax.tree.leaves_with_path({name: tree})
+    strings = {jax.tree_util.keystr(path): str(x) for path, x in leaves if isinstance(x, str)}
+    return jax.tree.map(lambda x: None if isinstance(x, str) else x, tree), strings
 
 
 class Describer:
@@ -163,7 +171,7 @@ def request_tree(name: str, description: Description, abstract: PyTree, partial:
 def _check_paths(name: str, saved: dict[Any, Node], wanted: dict[Any, Any], partial: bool) -> None:
     def listed(paths: list[tuple[str, ...]]) -> str:
         shown = ", ".join(repr(".".join((name, *path))) for path in paths[:5])
-        return shown + f" and {len(paths) - 5} more" * (len(paths) > 5)
+        return f"{shown} and {len(paths) - 5} more" if len(paths) > 5 else shown
 
     if missing := [path for path, x in wanted.items() if x is not None and path not in saved]:
         if not partial:
@@ -174,7 +182,7 @@ def _check_paths(name: str, saved: dict[Any, Node], wanted: dict[Any, Any], part
 
 
 def _template(path: str, x: Any, node: Node | None, meshes: Sequence[Mesh | None]) -> Any:
-    """What a Manager needs in order to load `node` as the abstract leaf `x` says."""
+    """What a recovery needs in order to load `node` as the abstract leaf `x` says."""
     if x is None or x is ... or node is None:
         return None
     if _is_string(x) != (node.kind == "str"):
@@ -202,7 +210,7 @@ def _template(path: str, x: Any, node: Node | None, meshes: Sequence[Mesh | None
 
 
 def _like(template: Any, value: Any) -> Any:
-    """A Manager gives a scalar back as it was saved, and Orbax as it is asked for."""
+    """A recovery gives a scalar back as it was saved, and Orbax as it is asked for."""
     if type(template) in _SCALARS.values():
         return type(template)(value)
     if type(value) not in _SCALARS.values():

@@ -2,12 +2,14 @@
 
 from perturbax.recovery._decision import Decision, Report, RestoreRequest, Source
 from perturbax.recovery._export import export
+from perturbax.recovery._judge import Judge
 from perturbax.recovery._load import history, list_leaves, load
-from perturbax.recovery._recovery import Recovery
+from perturbax.recovery._recovery import Recovery, reading
 from perturbax.recovery._template import TemplateReader, on_devices
 
 __all__ = [
     "Decision",
+    "Judge",
     "Recovery",
     "Report",
     "RestoreRequest",
@@ -18,4 +20,5 @@ __all__ = [
     "list_leaves",
     "load",
     "on_devices",
+    "reading",
 ]

@@ -81,16 +81,6 @@ class Outline:
     first: int = 0  # The index that its first leaf has in the state,
     path: str = ""  # and its own path there.
 
-    @functools.cached_property
-    def children(self) -> dict[str, "Outline"]:
-        """Of a dictionary."""
-        found, first = {}, 0
-        for key, child in zip(self.treedef.node_data()[1], self.treedef.children(), strict=True):
-            leaves = self.leaves[first : first + child.num_leaves]
-            found[key] = Outline(child, leaves, first, jax.tree_util.keystr((DictKey(key),)))
-            first += child.num_leaves
-        return found
-
     @property
     def span(self) -> slice:
         """Its leaves among the state's."""

@@ -13,6 +13,6 @@ def test_it_saves_keeps_deletes_and_reopens(root, bucket):
         checkpointer.delete(3)
     with px.Checkpointer(root) as checkpointer:
         assert [(x.step, x.metrics) for x in checkpointer.checkpoints] == [(2, {"n": 2})]
-        assert str(checkpointer.latest.path) == f"{root}/full/2"
+        assert str(checkpointer.latest.path) == f"{root}/2"
         assert checkpointer.root_metadata().custom_metadata == {"run": "a"}
         assert checkpointer.load()["w"].tolist() == [2, 2, 2]

@@ -117,7 +117,7 @@ def test_iterators_and_json_belong_to_the_step_of_the_call(tmp_path):
         assert loaded["config"] == {"sizes": [1, 2], "name": "é\n"}
         assert reader.checkpointables_metadata().metadata == {"data": None, "config": None}
         with pytest.raises(ValueError, match="must pass an instance"):
-            reader.load_checkpointables(1)
+            reader.load_checkpointables(1, {"data": None})
 
 
 def test_a_part_of_an_nnx_model_loads_inside_a_context(tmp_path, nnx):
@@ -191,18 +191,19 @@ def test_it_takes_over_from_orbax_and_both_apis_read_what_it_wrote(tmp_path):
         assert next(loaded["data"]) == next(data)
         checkpointer.save(2, small(2))
         checkpointer.save_checkpointables(3, {"model": small(3), "data": data})
-        assert checkpointer.latest.path == checkpointer.directory / "full" / "3"
+        assert checkpointer.latest.path == checkpointer.directory / "3"
     assert not (tmp_path / "7.orbax-checkpoint-tmp").exists()
 
-    for step, saved in (2, small(2)), (3, {"model": small(3)}):
-        abstract = jax.tree.map(jnp.zeros_like, saved)
-        with ocp.training.Checkpointer(tmp_path / "full") as theirs:
+    for step, name in (2, "state"), (3, "model"):
+        with ocp.training.Checkpointer(tmp_path) as theirs:
             assert steps(theirs) == [2, 3]
-            assert_same_bits(theirs.load(step, abstract, checkpointable_name="default"), saved)
-        assert_same_bits(ocp.load(tmp_path / "full" / str(step), abstract), saved)
-        with older.CheckpointManager(tmp_path / "full") as theirs:
-            assert_same_bits(theirs.restore(step, args=older.args.StandardRestore(abstract)), saved)
-        assert_same_bits(px.load(tmp_path, abstract, step=step)[0], saved)
+            assert_same_bits(theirs.load(step, small(0), checkpointable_name=name), small(step))
+        assert_same_bits(ocp.load(tmp_path / str(step), small(0)), small(step))
+        with older.CheckpointManager(tmp_path) as theirs:
+            wanted = older.args.Composite(**{name: older.args.PyTreeRestore(small(0))})
+            assert_same_bits(theirs.restore(step, args=wanted)[name], small(step))
+    assert_same_bits(px.load(tmp_path, small(0), step=2)[0], small(2))
+    assert_same_bits(px.load(tmp_path, {"model": small(0)})[0]["model"], small(3))
 
 
 def test_it_finds_the_steps_that_orbax_does_and_leaves_other_folders_alone(tmp_path):
@@ -225,8 +226,7 @@ def test_it_goes_on_from_a_managers_run_and_the_other_way_round(tmp_path):
     with px.Checkpointer(tmp_path, full_every=10) as checkpointer:
         assert checkpointer.latest.metrics == {"loss": 1.0}
         assert_same_bits(checkpointer.load(None, small(0)), small(1))
-        with pytest.raises(NotImplementedError, match="A Manager saved step 1"):
-            checkpointer.metadata()
+        assert checkpointer.metadata().metadata["w"].shape == small(1)["w"].shape
         assert [n for n in range(2, 25) if checkpointer.save(n, small(n))] == [10, 20]
     with px.Manager(tmp_path, full_every=10) as manager:
         assert_same_bits(manager.restore(small(0))[0], small(20))

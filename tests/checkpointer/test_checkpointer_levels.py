@@ -1,6 +1,5 @@
 """`px.Checkpointer` with patches and snapshots: crashes, damage, signals and several processes."""
 
-import contextlib
 import functools
 import random
 import shutil
@@ -9,14 +8,17 @@ import signal
 import checkpointer_worker
 import numpy as np
 import pytest
+from checkpointer_worker import crashing
 from jobs import deadline
 from orbax.checkpoint import v1 as ocp
 from states import assert_same_bits, small
 
 import perturbax as px
+from perturbax.errors import STOPPED_STATUS
 from perturbax.launch.processes import forked
 from perturbax.launch.supervisor import Supervisor
 
+pytestmark = pytest.mark.filterwarnings("ignore:Sharding info not provided")
 EVERY_TEN = ocp.training.save_decision_policies.FixedIntervalPolicy(10)
 
 
@@ -43,13 +45,6 @@ def train(checkpointer, numbers):
         assert checkpointer.save_checkpointables(step, items(step), **options) == is_due
         saved += [step] * is_due
     return saved
-
-
-@contextlib.contextmanager
-def crashing(checkpointer):
-    with contextlib.suppress(ZeroDivisionError), checkpointer:
-        yield checkpointer
-        raise ZeroDivisionError
 
 
 def assert_latest(checkpointer, expected):
@@ -82,10 +77,9 @@ def test_a_run_ends_in_a_full_checkpoint_with_or_without_force(opened, tmp_path)
         train(checkpointer, range(13, 15))
         checkpointer.reload()
         assert_latest(checkpointer, [10, 12, 14])
-    abstract = {"model": small(0), "notes": {"text": None}}
     with px.Checkpointer(tmp_path / "run") as without_levels:
         assert_latest(without_levels, [10, 12, 14])
-        assert_same_bits(ocp.load(checkpointer.latest.path, abstract)["model"], small(14))
+    assert_same_bits(ocp.load_checkpointables(checkpointer.latest.path), items(14))
 
 
 def test_damage_is_passed_over_before_latest_is_known(opened, tmp_path):
@@ -150,13 +144,14 @@ def check_random_calls(opened, seed):
             assert_same_bits(checkpointer.load_checkpointables(step), items(values[step]))
 
 
-@pytest.mark.filterwarnings("ignore:Saving step .* rolls the run back", "ignore:Sharding info")
+@pytest.mark.filterwarnings("ignore:Saving step .* rolls the run back")
 def test_after_random_calls_each_listed_step_is_the_one_last_saved(opened):
     check_random_calls(opened, seed=0)
 
 
 def test_an_approximate_recovery_is_close_and_is_remembered(tmp_path):
     options = {"save_decision_policy": EVERY_TEN, "policy": px.checkpoint.delta(8)}
+    options["patch_every"] = 1
     with crashing(px.Checkpointer(tmp_path, **options)) as checkpointer:
         assert all(checkpointer.save(step, small(step)) for step in (10, 11))
     with px.Checkpointer(tmp_path) as exact:
@@ -171,6 +166,7 @@ def test_an_approximate_recovery_is_close_and_is_remembered(tmp_path):
 
 def test_without_its_snapshots_a_run_goes_on_from_the_full_checkpoint(tmp_path):
     options = {"save_decision_policy": EVERY_TEN, "local_dir": tmp_path / "local"}
+    options["snapshot_every"] = 1
     with crashing(px.Checkpointer(tmp_path / "run", **options)) as checkpointer:
         train(checkpointer, [10, 11])
     shutil.rmtree(tmp_path / "local")
@@ -178,20 +174,22 @@ def test_without_its_snapshots_a_run_goes_on_from_the_full_checkpoint(tmp_path):
         assert_latest(checkpointer, [10])
 
 
-def test_sigterm_saves_the_next_step_and_then_takes_its_course(tmp_path):
+def test_sigterm_saves_the_next_step_and_then_ends_the_process_unless_the_script_has_a_handler(
+    tmp_path,
+):
     seen = []
     before = signal.signal(signal.SIGTERM, lambda *_: seen.append("signal"))
     try:
         with px.Checkpointer(tmp_path / "own", save_decision_policy=EVERY_TEN) as checkpointer:
             assert train(checkpointer, [1]) == []
             signal.raise_signal(signal.SIGTERM)
-            assert train(checkpointer, [2, 3]) == [2] and seen == ["signal"]
+            assert train(checkpointer, [2]) == [2] and seen == ["signal"]
     finally:
         signal.signal(signal.SIGTERM, before)
 
     rank = forked(tmp_path / "log", checkpointer_worker.terminated, tmp_path / "default")({})
     rank.process.join(120)
-    assert rank.process.exitcode == -signal.SIGTERM, (tmp_path / "log").read_text()
+    assert rank.process.exitcode == STOPPED_STATUS, (tmp_path / "log").read_text()
     assert [each.step for each in px.history(tmp_path / "default")] == [100, 104]
 
 
