@@ -14,6 +14,7 @@ from pair_worker import at, meet, own
 from states import assert_same_bits
 
 import perturbax as px
+from perturbax.health import _process
 
 
 class Position:
@@ -51,6 +52,16 @@ def terminated(folder):
         checkpointer.save_async(step, {"w": np.ones(3)})
         if step == 103:
             signal.raise_signal(signal.SIGTERM)
+
+
+def silent(folder):
+    _process._LEAST_PATIENCE = 0.2
+    options = {"full_every": 100, "local_dir": folder / "local", "snapshot_every": 1}
+    checkpointer = px.Checkpointer(folder / "run", **options)
+    for step in 100, 101:
+        checkpointer.save_async(step, {"w": np.ones(3)})
+    signal.raise_signal(signal.SIGTERM)
+    time.sleep(100)
 
 
 def pair(folder):

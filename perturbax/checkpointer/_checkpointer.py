@@ -112,6 +112,7 @@ class Checkpointer:
         root_metadata, self._logger = _as_dictionary(custom_metadata), logger
         self._policies = Policies.of(save_decision_policy, preservation_policy, settings)
         self._store = store = open_store(directory)
+        self._root = epath.Path(store.root)
 
         def prepare() -> None:
             if store.can_move:
@@ -132,8 +133,15 @@ class Checkpointer:
 
     @property
     def directory(self) -> epath.Path:
-        """The root directory."""
-        return epath.Path(self._store.root)
+        """The root directory.
+
+        Trainers look into `directory / str(step)` for their iterator's files. If the job goes on
+        from a patch or a snapshot, that leads to a temporary folder which has them.
+        """
+        found = self._run.unpack_latest()
+        if found is None:
+            return self._root
+        return _redirecting(self._root, self._root / str(found[0]), epath.Path(found[1]))
 
     @property
     def checkpoints(self) -> Sequence[Any]:
@@ -325,9 +333,9 @@ class Checkpointer:
             body = json.loads(self._store.read(_ROOT_METADATA) or b"{}")
             custom = body.get("custom_metadata") or {}
         except (ValueError, AttributeError) as error:
-            where = self.directory / _ROOT_METADATA
+            where = self._root / _ROOT_METADATA
             raise DamageError(f"{where} cannot be read: {error}. Delete it.") from None
-        return v1.training.RootMetadata(directory=self.directory, custom_metadata=custom)
+        return v1.training.RootMetadata(directory=self._root, custom_metadata=custom)
 
     def delete(
         self, step: AnyStep, *, checkpointable_name: str | None = None, missing_ok: bool = False
@@ -470,7 +478,7 @@ class Checkpointer:
         return {name: run.read(found, template, allow_unused=context.pytree.loading.partial_load)}
 
     def _load_plain(self, saved: Step, context: Any, abstract: Any) -> dict[str, Any]:
-        path = self.directory / saved.folder
+        path = self._root / saved.folder
         with context:
             if not self._is_bare_tree(saved):
                 return v1.load_checkpointables(path, abstract)
@@ -490,7 +498,7 @@ class Checkpointer:
         nanoseconds = int(saved.time.timestamp() * 1e9)
         return v1.training.CheckpointMetadata(
             saved.step,
-            self.directory / saved.folder,
+            self._root / saved.folder,
             metadata=metadata,
             init_timestamp_nsecs=None if custom is None else nanoseconds,
             commit_timestamp_nsecs=nanoseconds,
@@ -505,12 +513,24 @@ class Checkpointer:
                 "Orbax's kind. `perturbax inspect --tree` lists its leaves."
             )
         with active_context(self._context):
-            found = read(self.directory / saved.folder)
+            found = read(self._root / saved.folder)
         return self._describe(saved, found.metadata, found.custom_metadata or {})
 
     def _log(self, kind: type, **fields: Any) -> None:
         if self._logger is not None:
             self._logger.log_entry(dataclasses.asdict(kind(directory=self._store.root, **fields)))
+
+
+def _redirecting(root: epath.Path, source: epath.Path, target: epath.Path) -> epath.Path:
+    """A path like `root`, from which `/` leads to `target` in place of `source`."""
+    kind: Any = type(root)
+
+    class Redirecting(kind):
+        def __truediv__(self, other: Any) -> epath.Path:
+            path = kind(self) / other
+            return target / path.relative_to(source) if path.is_relative_to(source) else path
+
+    return Redirecting(root)
 
 
 def _one_tree(name: str, state: PyTree) -> dict[str, PyTree]:

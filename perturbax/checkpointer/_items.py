@@ -190,6 +190,16 @@ class Contents:
                 loaded |= v1.load_checkpointables(folder, others)
         return {name: loaded[name] for name in abstract}
 
+    def unpack(self, folder: pathlib.Path) -> None:
+        """Write the items that are no pytrees, as in a step's folder."""
+        for name, files in self.files.items():
+            if not (is_item_name(name) and all(map(stays_inside, files.contents))):
+                raise DamageError(f"The checkpointable {name!r} has a file outside its folder.")
+            (folder / name).mkdir(parents=True)
+            for key, data in files.contents.items():
+                (path := folder / name / key).parent.mkdir(parents=True, exist_ok=True)
+                path.write_bytes(data)
+
     @contextlib.contextmanager
     def _unpacked(self, context: Any) -> Iterator[pathlib.Path]:
         """Enter `context`, with a step of Orbax's that holds what is no pytree."""
@@ -197,14 +207,7 @@ class Contents:
         known = {kind.__qualname__: _full_name(kind) for kind, _ in entries}
         handlers = {name: known.get(x.handler, x.handler) for name, x in self.files.items()}
         with tempfile.TemporaryDirectory(prefix="perturbax-") as root, v1.Context(context):
-            folder = pathlib.Path(root, "step")
-            for name, files in self.files.items():
-                if not (is_item_name(name) and all(map(stays_inside, files.contents))):
-                    raise DamageError(f"The checkpointable {name!r} has a file outside its folder.")
-                (folder / name).mkdir(parents=True)
-                for key, data in files.contents.items():
-                    (path := folder / name / key).parent.mkdir(parents=True, exist_ok=True)
-                    path.write_bytes(data)
+            self.unpack(folder := pathlib.Path(root, "step"))
             (folder / filenames.STEP_METADATA).write_text(json.dumps({"item_handlers": handlers}))
             (folder / filenames.MARKER).touch()
             yield folder

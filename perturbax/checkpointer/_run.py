@@ -5,7 +5,11 @@ import contextlib
 import dataclasses
 import json
 import logging
+import pathlib
+import shutil
+import tempfile
 import warnings
+import weakref
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
 from typing import Any, Literal, NamedTuple
@@ -17,7 +21,7 @@ from msgspec.structs import replace
 from orbax.checkpoint import v1
 
 from perturbax.catalog import Origin, claim_directory, delete_plain
-from perturbax.checkpointer._items import METRICS, split
+from perturbax.checkpointer._items import METRICS, Contents, split
 from perturbax.checkpointer._listing import Step, Steps, Survey, open_snapshots, request_for, survey
 from perturbax.checkpointer._options import Policies
 from perturbax.checkpointer._trees import Describer
@@ -72,6 +76,7 @@ class OpenRun:
         self._writes: list[_Write] = []  # Those that are not known to have succeeded.
         self._obsolete: list[str] = []  # Folders without a record, which go once those have.
         self._newest: Decision | None = None  # As it was last found, until the next save.
+        self._unpacked: tuple[Decision, pathlib.Path] | None = None
 
     @property
     def steps(self) -> Steps:
@@ -152,6 +157,20 @@ class OpenRun:
         checkpoint = None if self.steps.tip else new.step
         self._writes.append(_Write(ticket.written, plan.serial, checkpoint, before))
         return ticket.written
+
+    def unpack_latest(self) -> tuple[int, pathlib.Path] | None:
+        """The step that the job goes on from, and a copy of its files, if its folder lacks them."""
+        newest = self._newest
+        saved = newest and self.steps.by_number.get(newest.stamp.step)
+        if not (newest and saved) or saved.is_plain or saved == saved.in_full():
+            return None
+        if self._unpacked is None or self._unpacked[0] is not newest:
+            folder = pathlib.Path(tempfile.mkdtemp(prefix="perturbax-"))
+            weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True)
+            if contents := Contents.of(newest.extras):
+                contents.unpack(folder)
+            self._unpacked = newest, folder
+        return saved.step, self._unpacked[1]
 
     def locate(self, saved: Step) -> Decision:
         """Where a step of ours is best read from. With snapshots, all ranks must ask alike."""

@@ -1,14 +1,16 @@
 """`px.Checkpointer` with patches and snapshots: crashes, damage, signals and several processes."""
 
 import functools
+import itertools
 import random
 import shutil
 import signal
+import time
 
 import checkpointer_worker
 import numpy as np
 import pytest
-from checkpointer_worker import crashing
+from checkpointer_worker import Position, crashing
 from jobs import deadline
 from orbax.checkpoint import v1 as ocp
 from states import assert_same_bits, small
@@ -80,6 +82,40 @@ def test_a_run_ends_in_a_full_checkpoint_with_or_without_force(opened, tmp_path)
     with px.Checkpointer(tmp_path / "run") as without_levels:
         assert_latest(without_levels, [10, 12, 14])
     assert_same_bits(ocp.load_checkpointables(checkpointer.latest.path), items(14))
+
+
+def test_a_trainer_finds_its_iterators_files_in_a_step_that_has_no_folder(opened, tmp_path):
+    with crashing(opened()) as checkpointer:
+        for step in 10, 12:
+            checkpointer.save_checkpointables(step, items(step) | {"iter": Position(step)})
+    with opened() as checkpointer:
+        assert checkpointer.directory == tmp_path / "run" and not (tmp_path / "run/12").exists()
+        for step in 10, 12:
+            folder = checkpointer.directory / str(step) / "iter"
+            assert [path.read_text() for path in folder.glob("process_*")] == [str(step)]
+        assert (checkpointer.directory / "12/iter").exists()
+        assert not (checkpointer.directory / "12" / "other").exists()
+
+
+def test_a_trainer_that_never_closes_ends_with_its_last_step_in_full(opened, tmp_path):
+    checkpointer = opened()
+    train(checkpointer, range(10, 15))
+    del checkpointer
+    assert [x.step for x in px.history(tmp_path / "run")][-1] == 14
+    assert_same_bits(ocp.load_checkpointables(tmp_path / "run" / "14"), items(14))
+
+
+def test_intervals_that_are_left_out_are_chosen(tmp_path):
+    options = {"save_decision_policy": EVERY_TEN, "local_dir": tmp_path / "local", "mtbf": 10}
+    with px.Checkpointer(tmp_path / "run", **options, max_overhead=0.5) as checkpointer:
+        numbers, end = (n for n in itertools.count(10) if n == 10 or n % 10), time.time() + 120
+        saved = []
+        while len(saved) < 3 and time.time() < end:
+            if checkpointer.save(step := next(numbers), small(1)):
+                saved.append(step)
+            time.sleep(0.01)
+        assert len(saved) == 3 and [x.step for x in checkpointer.checkpoints] == [10, saved[-1]]
+        assert [x.step for x in px.history(tmp_path / "run")] == [10]
 
 
 def test_damage_is_passed_over_before_latest_is_known(opened, tmp_path):
@@ -191,6 +227,13 @@ def test_sigterm_saves_the_next_step_and_then_ends_the_process_unless_the_script
     rank.process.join(120)
     assert rank.process.exitcode == STOPPED_STATUS, (tmp_path / "log").read_text()
     assert [each.step for each in px.history(tmp_path / "default")] == [100, 104]
+
+
+def test_sigterm_ends_a_trainer_that_is_far_from_its_next_call(tmp_path):
+    rank = forked(tmp_path / "log", checkpointer_worker.silent, tmp_path)({})
+    rank.process.join(120)
+    assert rank.process.exitcode == STOPPED_STATUS, (tmp_path / "log").read_text()
+    assert [each.step for each in px.history(tmp_path / "run")] == [100, 101]
 
 
 def test_two_processes_recover_from_a_lost_host_each_with_its_own_iterator(tmp_path):
