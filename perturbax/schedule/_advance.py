@@ -140,7 +140,7 @@ def _follow_verdict(run: Run, verdict: Verdict) -> Run:
                 work.append(Work("clean", verdict.name, needs=verdict.name))
             if verdict.is_final and "snapshot" in run.rules.intervals:
                 work.append(Work("discard", verdict.name, needs=verdict.name))
-            return replace(run, queue=(*run.queue, *work), metrics=verdict.metrics or run.metrics)
+            return replace(_add(run, *work), metrics=verdict.metrics or run.metrics)
         case Refuse(cause="leaving") if call.kind == "end":
             return replace(run, phase="idle")
     return run
@@ -230,8 +230,7 @@ def _note_rollback(run: Run, call: Call) -> Run:
     if not goes_back(run, call):
         return run
     follows = call.step - 1 if run.follows is None else min(call.step - 1, run.follows)
-    owed = run.owed or "other"
-    return replace(run, follows=follows, full=None, chain=None, captured=None, owed=owed)
+    return replace(run, follows=follows, full=None, chain=None, captured=None, is_first=True)
 
 
 def _start_full(run: Run, plan: Plan, name: Name, event: Captured) -> Run:

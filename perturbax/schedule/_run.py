@@ -205,7 +205,7 @@ class Run(Struct, frozen=True, kw_only=True):
     chain: Chain | None = None  # Where patches go,
     next_chain: Chain | None = None  # until this one's full checkpoint is committed.
     captured: Any = None  # The newest capture, if it can become a full checkpoint.
-    is_first: bool = True  # Whether nothing was saved since the start or the last restore.
+    is_first: bool = True  # Whether nothing was saved since the start, a restore or a rollback.
     follows: int | None = None  # The next commit is to set aside what lies after this step.
     owed: Reason | None = None  # That of a full checkpoint which a failure calls for.
     lacks_room: bool = False  # For snapshots. Each full checkpoint looks again.

@@ -230,6 +230,30 @@ def test_a_notice_on_one_rank_stops_all_once_the_step_is_committed():
     )
 
 
+def test_a_notice_at_a_checkpoint_that_fails_raises_and_does_not_stop_the_job_unsaved():
+    check(
+        {"full": 100},
+        """
+        > save 7
+        capture 7
+        return
+        full 7 (automatic)
+        > SIGTERM on 0
+        rank 0: summon
+        > summoned
+        > save 7 on 0
+        > failed full on 0
+        > save 7 on 1
+        rank 0: raise The disk is full
+        > failed full on 1
+        rank 1: raise The disk is full
+        > save 8
+        capture 8
+        full 8 (automatic)
+        """,
+    )
+
+
 def test_a_job_whose_last_state_is_refused_ends_with_its_newest_capture():
     check(
         {"full": 100, "patch": 1},

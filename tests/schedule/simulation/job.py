@@ -133,6 +133,11 @@ class Job:
             self._interrupted = self.scenario.rng.choice([{rank}, set(range(self.scenario.size))])
         return rank in self._interrupted
 
+    def abandon_capture(self, state):
+        """The script has gone back to `state`, so the job must not end with an earlier call's."""
+        if self.last_capture and self.last_capture.number < state.number:
+            self.last_capture = None
+
     def has_donated(self, rank):
         return rank in self._donated
 

@@ -88,6 +88,8 @@ class Rank:
                 reply = yield from self._save(save)
             if reply and isinstance(reply.verdict, Refuse) and reply.verdict.cause == "leaving":
                 raise _LeavingError
+            if save.goes_back and reply and isinstance(reply.verdict, Refuse):
+                job.abandon_capture(save.state)
             job.calls.returns(self.number, key, save, reply)
             self._may_be_interrupted()
             if reply and reply.error and job.leaves_on_error:
