@@ -22,9 +22,9 @@ from unittest import mock
 import common
 import msgspec
 import tensorstore as ts
-from perturbax.durable import Outline, _chunks, _keys, _ocdbt, _view
 
-from perturbax.formats import Name
+from perturbax.formats import DEFAULT_ITEM, Name
+from perturbax.saves import Outline, _chunks, _ocdbt, _view, filenames
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 from simulated_job import Simulation
@@ -159,7 +159,9 @@ def show_joins(counts, num_hosts):
     """Joins the first ranks of the largest job."""
     layout = State(num_hosts).layout(0)
     schema, names = layout.schema, Outline(layout.treedef, layout.leaves).names
-    folder = lambda rank: _keys.rank_part(NAME, rank).removeprefix(f"{_keys.ITEM}/")  # noqa: E731
+
+    def folder(rank):
+        return filenames.rank_part(NAME, DEFAULT_ITEM, rank).removeprefix(f"{DEFAULT_ITEM}/")
 
     def row(label, keys, read, written, seconds, cpu, memory):
         sizes = megabytes(read, 1), megabytes(written, 1)
@@ -193,7 +195,7 @@ def show_metadata(sizes):
                 outline = Outline(layout.treedef, layout.leaves)
                 with mock.patch("jax.devices", return_value=devices):
                     start = time.perf_counter()
-                    files = outline.files(NAME, layout.schema, _chunks.chunk_shapes(layout.schema))
+                    files = outline.files(layout.schema, _chunks.chunk_shapes(layout.schema), {})
                     seconds = time.perf_counter() - start
                 cells += [megabytes(sum(map(len, files.values()))), f"{seconds:.1f}"]
             yield f"{size:,}", *cells

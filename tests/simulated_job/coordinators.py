@@ -48,7 +48,7 @@ class Leading(_Counting):
         # By channel: each round's answer, after the reports of the `watched` ranks.
         self.rounds = collections.defaultdict(list)
         self._store, self._snapshots, self._watched = store, snapshots, watched
-        self._mirrored = set()
+        self._mirrored, self._no_keys = set(), store.blobs.add([msgpack.encode({})])
 
     def _answer(self, channel, purpose, report, judge):
         if purpose in ("write its shards", "clean up"):
@@ -83,11 +83,7 @@ class Leading(_Counting):
 
         return {
             "join the job": lambda rank: [host_of(rank), *own[1:]],
-            "write its shards": lambda rank: [
-                own[0],
-                json.dumps(extra_of(rank, self.step)),
-                own[2],
-            ],
+            "write its shards": lambda rank: [own[0], json.dumps(extra_of(rank, self.step))],
             "list its snapshots": listed,
             "describe its snapshots": described,
         }.get(purpose)
@@ -99,7 +95,8 @@ class Leading(_Counting):
             before, after = _RANK_0.split(key)
             others = (f"{before}{rank}{after}" for rank in range(1, self.size))
             if key in own:
-                places.update(dict.fromkeys(others, (0, 0)))
+                place = self._no_keys if key.endswith("/keys") else (0, 0)
+                places.update(dict.fromkeys(others, place))
             elif not key.endswith("/keys"):  # Those are for rank 0 to delete.
                 collections.deque(map(places.pop, others), maxlen=0)
         self._mirrored = own
@@ -121,6 +118,6 @@ class Following(_Counting):
 
 
 def _essence(report):
-    """All but the bytes that a rank has written, of which rank 0 has more."""
+    """All but what a rank has written, which is its own."""
     purpose, _, body = msgpack.decode(report)
     return purpose, msgpack.decode(body)[1:] if purpose == "write its shards" else body

@@ -11,30 +11,28 @@ import tracemalloc
 from pathlib import Path
 from unittest import mock
 
-import jax
 import numpy as np
 
 from perturbax import checkpoint
 from perturbax.cluster import ADDRESS
-from perturbax.durable import Outline, Writer
-from perturbax.durable._write_full import FullWriter
 from perturbax.formats import Capture, Name, Stamp
-from perturbax.runtime._decision import RestoreRequest
-from perturbax.runtime._given import Given
-from perturbax.runtime._job import Job
-from perturbax.runtime._metrics import Metrics
-from perturbax.runtime._replicas import Replicas
-from perturbax.runtime._restore import restore
-from perturbax.runtime._saver import Saver
-from perturbax.runtime._schedule import Due
-from perturbax.runtime._settings import ManagerSettings
+from perturbax.manager._job import JobContext
+from perturbax.manager._metrics import Metrics
+from perturbax.manager._restore import restore
+from perturbax.manager._settings import ManagerSettings
+from perturbax.manager._workers import Workers
+from perturbax.recovery import RestoreRequest
+from perturbax.saves import FullWriter, Outline, shards_to_write
+from perturbax.schedule import Finished
 from simulated_job.coordinators import Following, Leading
+from simulated_job.engine import Engine
 from simulated_job.link import CountingLink, Snapshots
 from simulated_job.meter import Meter
 from simulated_job.state import (
     DRIFT,
     Capturer,
     Checksums,
+    FiniteCheck,
     State,
     extra_of,
     host_of,
@@ -77,18 +75,19 @@ class Simulation(contextlib.ExitStack):
         self._settings = ManagerSettings(
             full_every=self._num_patches + 1,
             policy=checkpoint.delta(2),
+            patch_every=1,
             keep=1,
             local_dir=str(self._folder),
-            allow_nan=True,
+            snapshot_every=1,
         )
         self._snapshots = Snapshots(self.state, self._settings, self._num_patches + 2, self._lost)
         for step in range(self._num_patches + 3):
             pool(step)
         self.enter_context(mock.patch.dict(os.environ, {ADDRESS: "127.0.0.1"}))
         self.enter_context(mock.patch("jax.devices", lambda: self.state.devices))
-        self.enter_context(mock.patch("perturbax.runtime._saver.check_alive", lambda *_: None))
-        self.enter_context(mock.patch("perturbax.runtime._replicas.Checksums", Checksums))
-        self.enter_context(mock.patch.object(Replicas, "is_due", lambda _: True))
+        self.enter_context(mock.patch("perturbax.manager._capturing.check_alive", lambda *_: None))
+        self.enter_context(mock.patch("perturbax.health._replicas.Checksums", Checksums))
+        self.enter_context(mock.patch("perturbax.manager._capturing.FiniteCheck", FiniteCheck))
 
     def lead(self, latency=0.0):
         """Rank 0's cost in each phase. `in_sequence` is right only without a `latency`."""
@@ -109,7 +108,7 @@ class Simulation(contextlib.ExitStack):
 
         with contextlib.ExitStack() as stack:
             if not latency:
-                pools = "perturbax.storage._store.ThreadPoolExecutor"
+                pools = "perturbax.threads.Threads"
                 stack.enter_context(mock.patch(pools, meter.pool))
             with life("save") as job:
                 self._save(job, store, meter, restore_chain if self._with_restore else None)
@@ -181,9 +180,9 @@ class Simulation(contextlib.ExitStack):
                 _forget_layouts()
                 tracemalloc.start()
                 stack.callback(tracemalloc.stop)
-            job = Job.join(settings, store, coordinator, host_of(rank), Metrics(), make_link)
-            for level in job.levels:
-                stack.callback(level.close)
+            job = JobContext.join(settings, store, coordinator, host_of(rank), Metrics(), make_link)
+            if job.snapshots:
+                stack.callback(job.snapshots.link.close)
             yield job
 
     @functools.cached_property
@@ -191,17 +190,12 @@ class Simulation(contextlib.ExitStack):
         return functools.cache(self._snapshots.demands)
 
     def _save(self, job, store, meter, after_patches=None):
-        saver = Saver(job, capturer := Capturer())
-        coordinator, last = job.peers.coordinator, self._num_patches
+        engine, last = Engine(job, self.state.tree), self._num_patches
 
-        def save(step, kind):
-            capturer.step = coordinator.step = step
-            due = Due(step, kind == "full", kind == "patch", kind == "snapshot", step - 1, True)
-            with meter.phase(kind):
-                flat = jax.tree.flatten(self.state.tree)
-                given = Given(step, flat, extra_of(job.peers.rank, step))
-                saver.save(due, self.state.tree, flat, given)
-                saver.wait()
+        def save(step, level):
+            job.peers.coordinator.step = step
+            with meter.phase(level):
+                engine.save(step, level)
 
         save(0, "full")
         meter.costs["first full"] = meter.costs["full"]
@@ -209,16 +203,16 @@ class Simulation(contextlib.ExitStack):
             save(step, "patch")
         if after_patches:
             after_patches()
-        old = [key for key in store.places if key.startswith(("full/", "patches/"))]
+        old = [key for key in store.places if key.startswith(("0/", "patches/"))]
         save(last + 1, "full")
         assert old and not any(key in store.places for key in old), "The old chain is still there."
         meter.costs["clean-up"] = meter.costs.pop(f"clean-up {last + 1}")
         del meter.costs["clean-up 0"]
         save(last + 2, "snapshot")
-        saver.close()
+        engine.close()
 
     def _restore(self, job, meter, phase):
-        """All of `Manager.restore` but the copy to devices, and the snapshot that follows it."""
+        """`Manager.restore` without the copy to devices, and then the snapshot that follows it."""
         rank, from_chain = job.peers.rank, job.snapshots is None
         step = self._num_patches + 2 * (not from_chain)
         found = []
@@ -227,13 +221,12 @@ class Simulation(contextlib.ExitStack):
             found.append((stored, dict(pieces)))
             return template
 
-        with mock.patch("perturbax.runtime._template.build", build), meter.phase(phase):
-            report = restore(
-                job, RestoreRequest(None, False, True, 1), self.state.tree, None
-            ).report
-            for level in job.levels:
-                if error := level.take_error():
-                    raise error
+        with mock.patch("perturbax.recovery._template.build", build), meter.phase(phase):
+            request = RestoreRequest(None, False, True, 1)
+            _, report, _, event = restore(job, request, self.state.tree, None)
+            assert bool(event.retake) != from_chain
+            if event.retake:
+                assert isinstance(done := Workers(job).run(event.retake), Finished), done
         tracemalloc.stop()
         assert (report.step, report.source) == (step, "patches" if from_chain else "checksums")
         assert report.lost_hosts == (host_of(self._lost),) * (not from_chain)
@@ -263,15 +256,16 @@ def _write_part(state, store, name, rank):
     """Write a rank's part of a full checkpoint with the real code."""
     layout, capturer = state.layout(rank), Capturer()
     capturer.step = name.step
-    pieces = capturer.copy(layout, layout.order(Writer.shards(layout.schema, rank)), None)
+    pieces = capturer.copy(layout, layout.order(shards_to_write(layout.schema, rank)), None)
     capture = Capture(layout.schema, pieces, Stamp(name.step, 0.0, False), json.dumps(None))
-    FullWriter(store, name, capture, Outline(layout.treedef, layout.leaves)).write_part(rank)
+    outline = Outline(layout.treedef, layout.leaves)
+    FullWriter(store, name, f"{name.step}/", capture, outline).write_part(rank)
 
 
 def _forget_layouts():
     """Empty the caches of grids and boxes, so that a rank pays for those that it needs."""
     for name, module in list(sys.modules.items()):
-        if name.startswith(("perturbax.layout", "perturbax.formats", "perturbax.durable")):
+        if name.startswith(("perturbax.layout", "perturbax.formats", "perturbax.saves")):
             for value in vars(module).values():
                 if hasattr(value, "cache_clear"):
                     value.cache_clear()

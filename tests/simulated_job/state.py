@@ -8,7 +8,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding
 
 from perturbax.layout.leaves import describe
-from perturbax.runtime._capture import StateLayout
+from perturbax.state import StateLayout
 
 DEVICES_PER_HOST, NUM_PARAMETERS = 8, 332
 DRIFT = 0.01  # The most that a value moves in one step.
@@ -90,6 +90,18 @@ class Checksums:
 
     def compute(self, _values, *, on_devices):
         return [np.ones((len(x.own), len(x.leaves)), np.uint64) for x in self._families]
+
+
+class FiniteCheck:
+    """The devices search the state, and find it finite."""
+
+    is_compiled, on_host = True, ()
+
+    def __init__(self, _leaves, _compiler):
+        pass
+
+    def start_on_devices(self, _values):
+        return dict
 
 
 class Capturer:

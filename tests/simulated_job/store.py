@@ -38,11 +38,11 @@ class CountingStore:
     def __init__(self, blobs, meter, places=()):
         self.places = dict(places)  # Of each file, in `blobs`.
         self.written = {}  # The same for all that came through `write`, even if deleted since.
-        self._blobs, self._meter = blobs, meter
+        self.blobs, self._meter = blobs, meter
 
     def read(self, key, start=0, stop=None, *, limit=None):
         place = self.places.get(key)
-        data = place and self._blobs.read(place, start, stop)
+        data = place and self.blobs.read(place, start, stop)
         self._meter.count("store", len(key) + len(data or b""))
         return data
 
@@ -55,7 +55,7 @@ class CountingStore:
         return len(data)
 
     def write(self, key, *parts, replace=True):
-        place = self._blobs.add(parts)
+        place = self.blobs.add(parts)
         self._meter.count("store", len(key) + place[1])
         if replace or key not in self.places:
             self.places[key] = self.written[key] = place
