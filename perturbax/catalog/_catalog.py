@@ -201,7 +201,7 @@ class Catalog:
         return found.extras
 
     def commit(self, record: Record) -> int:
-        """Make a save exist, or change its record, if its writer is still in charge. Returns the record's size."""
+        """Write or replace a record, if its writer is still in charge. Returns its size."""
         sealed = seal(record)
         self.check_writer(record.name.epoch)
         self.store.write(filenames.record(record.name), sealed)

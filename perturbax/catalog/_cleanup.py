@@ -13,7 +13,7 @@ from perturbax.catalog._catalog import Catalog, Listing, Traces
 from perturbax.catalog._history import History, look
 from perturbax.catalog._retention import Keep, judge_saves
 from perturbax.cluster import Peers
-from perturbax.errors import DamageError
+from perturbax.errors import DamageError, StorageError
 from perturbax.formats import Name, Record
 from perturbax.saves import filenames
 from perturbax.storage import Store, in_parallel, is_link
@@ -49,8 +49,9 @@ class Cleaner:
         found = in_parallel(self._is_committed, marked)
         names = [name for name, is_committed in zip(marked, found, strict=True) if not is_committed]
         left = [name for name in names if name.epoch < self.epoch][-_MARKERS_LEFT:]
-        self._litter = [filenames.pending(name) for name in names if name not in left]
-        return self._withdraw(list(map(self.catalog.read_pending, names)))
+        removals = self._withdraw(list(map(self.catalog.read_pending, names)))
+        self._litter = [filenames.pending(x.name) for x in removals if x.name not in left]
+        return removals
 
     def find_obsolete(
         self, last: Name, spared: Collection[Name], *, thorough: bool
@@ -70,24 +71,25 @@ class Cleaner:
         # A stale listing makes a committed save look like a stray, or like a failed write.
         unlisted = {*history.strays, *listing.names("pending")} - {*history.listing.names()}
         names = {*history.listing.names(), *(n for n in unlisted if not self._is_committed(n))}
-        names = sorted(name for name in names - kept if name < last)
+        # A patch that overtook `last` goes with its chain. Other later saves may be in flight.
+        names = sorted(name for name in names - kept if name < last or name in history.chains)
         # A step whose record is damaged cannot be judged, and stands alone without it.
         loose = [x for x in names if x not in self.known and self._is_shown(x, listing)]
         removals = [self._traces(name) for name in names if name not in loose]
         in_parallel(catalog.mark_pending, removals)
-        self._withdraw(removals)
+        removals = self._withdraw(removals)
         self._place(history, kept)
 
-        self._litter = [filenames.pending(x.name) for x in removals] + [
-            *map(filenames.record, loose)
-        ]
+        self._litter = [filenames.pending(x.name) for x in removals]
+        self._litter += map(filenames.record, loose)
         self._litter += [
             key
             for epoch, key in listing.by_epoch()
             if epoch < self.epoch and not key.endswith((".commit", ".extras"))
         ]
         for name in listing.metrics.keys() - kept:
-            self._litter += [] if self._is_committed(name) else listing.metrics[name]
+            if not self._is_committed(name):
+                self._litter += listing.metrics[name]
         return removals
 
     def find_step(self, step: int, *, with_patches_before: bool) -> list[Traces]:
@@ -105,7 +107,9 @@ class Cleaner:
         removals = list(map(self._traces, sorted(names)))
         in_parallel(self.catalog.mark_pending, removals)
         self._litter = list(map(filenames.pending, names))
-        return self._withdraw(removals)
+        if len(self._withdraw(removals)) < len(removals):
+            raise StorageError(f"Could not remove {self.catalog.where(str(step))}. See the log.")
+        return removals
 
     def remove(self, removals: list[Traces]) -> None:
         """On all ranks: delete the files of what rank 0 found."""
@@ -150,7 +154,7 @@ class Cleaner:
         waiting = [x for x in fulls if x.name not in done and not x.parent_folder]
         for record in waiting:
             if record.name in history.aside:
-                _places.hide(self.catalog.store, Traces.of(record))
+                self._hide(Traces.of(record))
         in_parallel(self.show, [record for record in waiting if record.name not in history.aside])
         self._placed, self._settled = set(places), {name: history.folders[name] for name in done}
 
@@ -159,10 +163,11 @@ class Cleaner:
         return Traces.of(record) if record else self.catalog.read_pending(name)
 
     def _is_shown(self, name: Name, listing: Listing) -> bool:
-        is_listed = (
-            filenames.record(name) in listing.keys and filenames.pending(name) not in listing.keys
-        )
-        return is_listed and _places.read_label(self.catalog.store, f"{name.step}/") == name
+        store = self.catalog.store
+        if filenames.record(name) not in listing.keys or filenames.pending(name) in listing.keys:
+            return False
+        is_in_step = _places.read_label(store, f"{name.step}/") == name
+        return is_in_step or _places.has_old_label(store, name)
 
     def _is_committed(self, name: Name) -> bool:
         try:
@@ -171,7 +176,11 @@ class Cleaner:
             return False
 
     def _withdraw(self, removals: list[Traces]) -> list[Traces]:
-        """Make these saves cease to exist, for us and for Orbax, while their files are whole."""
+        """Make these saves cease to exist, for us and for Orbax, while their files are whole.
+
+        Returns:
+            Those whose files may now go. The others keep their markers, and are tried again.
+        """
         store, names = self.catalog.store, [removal.name for removal in removals]
         for name in names:
             self.known.pop(name, None)
@@ -179,10 +188,16 @@ class Cleaner:
             in_parallel(
                 store.delete, [filenames.record(n) for n in names if n.is_patch == is_patch]
             )
-        for removal in removals:
-            if not removal.name.is_patch:
-                _places.hide(store, removal)
-        return removals
+        return [x for x in removals if x.name.is_patch or self._hide(x)]
+
+    def _hide(self, traces: Traces) -> bool:
+        """A step that cannot be moved, as when it was made read-only, must hold up no other."""
+        try:
+            _places.hide(self.catalog.store, traces)
+        except OSError as error:
+            _log.warning("Could not take step %d out of sight: %s", traces.name.step, error)
+            return False
+        return True
 
     def _erase(self, traces: Traces) -> None:
         store = self.catalog.store

@@ -14,6 +14,7 @@ from perturbax.formats import Name, Record
 from perturbax.saves import Plain, filenames, list_plain
 from perturbax.storage import Store, in_parallel, is_link
 
+_NUMBER = re.compile(r"0|[1-9][0-9]{0,17}")
 _MOST_LOOKS, _PAUSE = 12, 0.01  # The pause doubles, so a stale listing gets 20 s to catch up.
 
 
@@ -23,7 +24,8 @@ class History:
     records: dict[Name, Record]  # Those that could be read, and were not removed by hand.
     _: dataclasses.KW_ONLY
     folders: dict[Name, str] = dataclasses.field(default_factory=dict)  # Of the full checkpoints.
-    links: frozenset[Name] = frozenset()  # Those whose folder is one.
+    links: frozenset[Name] = frozenset()  # Those that lie behind one.
+    removed: Sequence[Record] = ()  # Those whose folders are gone. What they set aside stays so.
     strays: Sequence[Name] = ()  # Saves that have files, but neither a record nor a marker.
     plain: Sequence[Plain] = ()  # The steps that another program wrote, or that were copied in.
     copies: dict[Plain, Record] = dataclasses.field(default_factory=dict)  # Those of the latter.
@@ -32,18 +34,20 @@ class History:
     @functools.cached_property
     def aside(self) -> dict[Name, float]:
         """What rollbacks have abandoned, each with the time at which they did."""
-        listed = (pair for record in self.records.values() for pair in record.aside)
-        aside = {name: since for name, since in listed if name in self.records}
+        records = sorted([*self.records.values(), *self.removed], key=lambda record: record.name)
+        aside = dict(pair for record in records for pair in record.aside)
         limit, since = float("inf"), 0.0
-        for name, record in reversed(self.records.items()):
-            if name not in aside and name.step > limit:  # Its writer woke up too late.
-                aside[name] = since
-            elif name not in aside:
+        for record in reversed(records):
+            if record.name in aside:
+                continue
+            if record.name.step > limit:  # A patch abandoned it, or its writer woke up too late.
+                aside[record.name] = since
+            else:
                 limit, since = record.follows, record.stamp.time
-        for name, record in self.records.items():
+        for record in records:
             if record.parent and record.parent in aside:
-                aside.setdefault(name, aside[record.parent])
-        return aside
+                aside.setdefault(record.name, aside[record.parent])
+        return {name: since for name, since in aside.items() if name in self.records}
 
     @functools.cached_property
     def chains(self) -> dict[Name, tuple[Record, ...]]:
@@ -125,18 +129,29 @@ def look(
     places = in_parallel(
         functools.partial(_places.locate, store), sought, 1 if store.can_move else 64
     )
+    removed = []
     for record, folder in zip(sought, places, strict=True):
         if folder is not None:
             folders[record.name] = folder
-        elif store.read(filenames.record(records.pop(record.name).name), 0, 1) is None:
+            continue
+        del records[record.name]
+        if store.read(filenames.record(record.name), 0, 1) is None:
             found[record.name] = None  # By a writer, and not by hand.
+        else:
+            removed.append(record)
 
     unlisted = _Unlisted([], [], {}, [])
     if thorough:
-        unlisted = _find_unlisted(catalog, {*names, *pending}, set(folders.values()))
+        unread = {name for name, x in found.items() if isinstance(x, DamageError)} - pending
+        unlisted = _find_unlisted(catalog, {*names, *pending}, unread, set(folders.values()))
+        if records and removed and not (folders or unlisted.plain):
+            where = catalog.where(removed[-1].folder)
+            damage.append(f"{where} is missing, and only patches are left")
     # What is missing from before the newest full checkpoint loses no work.
     newest = max(folders, default=Name("", 0, "full", 0))
-    missing = {name for name in unlisted.strays if name > newest}
+    # Nor does what a writer left that woke after its successor had committed.
+    last_epoch = max((name.epoch for name in records), default="")
+    missing = {name for name in unlisted.strays if name > newest and name.epoch >= last_epoch}
     for name, record in records.items():
         if name.is_patch and name > newest and name not in pending and record.parent not in found:
             if record.parent:
@@ -150,7 +165,12 @@ def look(
         listing,
         records,
         folders=folders,
-        links=frozenset(name for name, folder in folders.items() if is_link(store, folder)),
+        links=frozenset(
+            name
+            for name, folder in folders.items()
+            if _places.is_behind_link(store, folder, records[name].items)
+        ),
+        removed=removed,
         strays=unlisted.strays,
         plain=unlisted.plain,
         copies=unlisted.copies,
@@ -159,8 +179,13 @@ def look(
     return history, all(x is not None for name, x in found.items() if name > newest)
 
 
-def _find_unlisted(catalog: Catalog, known: set[Name], ours: set[str]) -> _Unlisted:
-    """What has files, and is neither `known` nor in one of the folders that are `ours`."""
+def _find_unlisted(
+    catalog: Catalog, known: set[Name], unread: set[Name], ours: set[str]
+) -> _Unlisted:
+    """What has files, and is neither `known` nor in one of the folders that are `ours`.
+
+    A step whose record is `unread` stands alone, as a copy does.
+    """
     store, copies, damage = catalog.store, {}, []
     texts = [key.rpartition("/")[2] for key in store.files(f"{filenames.PATCHES}rank0/")]
     texts += store.folders(filenames.PATCHES, ["rank"]) + store.folders(filenames.SPARE)
@@ -171,7 +196,7 @@ def _find_unlisted(catalog: Catalog, known: set[Name], ours: set[str]) -> _Unlis
         label = _places.read_label(store, folder)
         if label is None and not store.can_move:
             strays.update(filter(None, map(filenames.owner, store.files(folder))))
-        if label is not None and label.step == step and label in known:
+        if label is not None and label.step == step and label in known - unread:
             continue
         try:
             if record := _places.read_copy(store, folder):
@@ -186,6 +211,10 @@ def _find_unlisted(catalog: Catalog, known: set[Name], ours: set[str]) -> _Unlis
         for x in list_plain(store, old, [x[len(old) :] for x in ours if x.startswith(old)])
     }
     newest = max(known, default=Name("", 0, "full", 0))
+    for key in store.files("", deep=False) if store.can_move else ():
+        is_newer = _NUMBER.fullmatch(key) and (not known or int(key) > newest.step)
+        if is_newer and f"{key}/" not in taken and is_link(store, key) and not store.folders(key):
+            damage.append(f"{catalog.where(key)} is a link to no checkpoint")
     for _, folder in _numbered_folders(store, old, ours):
         if (label := _places.read_old_label(store, folder)) is None:
             plain += [among[folder]] if folder in among else []
@@ -195,5 +224,5 @@ def _find_unlisted(catalog: Catalog, known: set[Name], ours: set[str]) -> _Unlis
 
 
 def _numbered_folders(store: Store, parent: str, skip: set[str]) -> list[tuple[int, str]]:
-    names = (x for x in store.folders(parent) if re.fullmatch(r"0|[1-9][0-9]{0,17}", x))
+    names = (x for x in store.folders(parent) if _NUMBER.fullmatch(x))
     return [(int(x), f"{parent}{x}/") for x in names if f"{parent}{x}/" not in skip]

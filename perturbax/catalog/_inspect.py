@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Literal
 
+from perturbax.catalog import _places
 from perturbax.catalog._catalog import Catalog
 from perturbax.catalog._history import History
 from perturbax.catalog._origin import Origin, check_not_misplaced, find_origin, route_to
@@ -130,6 +131,10 @@ def _inspect(
         is_copy = record.name not in history.records
         if lines and (is_copy or catalog.store.read(filenames.record(record.name), 0, 1)):
             damage += lines  # Or else a writer has just removed it.
+    try:  # Only a copy of the step needs its label, so this puts nothing out of reach.
+        _places.read_copy(catalog.store, saves[0].folders[0])
+    except DamageError as error:
+        damage.append(str(error))
     num_sound = next((n for n, lines in enumerate(found) if lines), len(chain))
     exact = list(itertools.takewhile(lambda record: record.exact, chain[:num_sound]))
     try:
@@ -173,7 +178,7 @@ def _find_damage(catalog: Catalog, record: Record, stored: Stored, quick: bool) 
 
 def list_saves(origin: Origin, history: History) -> list[Save]:
     """In the order of their steps, which is that of time for those that are not set aside."""
-    store, reasons = origin.catalog.store, _explain(history)
+    store, reasons, fulls = origin.catalog.store, _explain(history), history.fulls
     ours = [
         Save(
             name.step,
@@ -190,9 +195,7 @@ def list_saves(origin: Origin, history: History) -> list[Save]:
     ]
 
     def describe(plain: Plain) -> Save:
-        fulls = history.fulls
-        is_aside = bool(fulls) and plain.step in fulls[0].plain_steps
-        is_aside = is_aside and plain.step >= fulls[-1].name.step
+        is_aside = any(x.follows < plain.step and plain.step in x.plain_steps for x in fulls)
         (saved_at, metrics), size = read_notes(store, plain), _folder_size(store, plain)
         if record := history.copies.get(plain):
             saved_at, metrics = record.stamp.time or None, record.stamp.metrics

@@ -9,7 +9,7 @@ Readers try both folders, so a commit never depends on a move. A step's folder t
 wrote, or that is a link, is never changed.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from msgspec.structs import replace
 
@@ -34,11 +34,29 @@ def read_old_label(store: Store, folder: str) -> Name | None:
     return Name.parse(str(custom.get("perturbax"))) if isinstance(custom, dict) else None
 
 
+def has_old_label(store: Store, name: Name) -> bool:
+    """Whether Orbax sees this checkpoint where formats 1 and 2 kept their steps."""
+    label = read_old_label(store, f"{filenames.OLD_STEPS}{name.step}/")
+    return label is not None and label[:2] == name[:2]  # Format 1 had two words for the kind.
+
+
 def read_copy(store: Store, folder: str) -> Record | None:
     """The record that a step's folder carries, for when it is away from its run."""
     if (data := store.read(key := folder + filenames.LABEL, limit=LARGEST_SEALED)) is None:
         return None
     return unseal(data.partition(b"\n")[2], Record, f"{store.root}/{key}")
+
+
+def write_label(store: Store, folder: str, record: Record, extras: tuple[str, ...]) -> None:
+    store.write(folder + filenames.LABEL, _label(record, extras))
+
+
+def is_behind_link(store: Store, folder: str, items: Iterable[str]) -> bool:
+    """Whether the user has put a link in the place of a step, of an item, or of all old steps."""
+    places = [folder, *(folder + item for item in items)]
+    if folder.startswith(filenames.OLD_STEPS):
+        places.append(filenames.OLD_STEPS)
+    return any(is_link(store, place) for place in places)
 
 
 def locate(store: Store, record: Record) -> str | None:
@@ -47,14 +65,15 @@ def locate(store: Store, record: Record) -> str | None:
     for _ in range(2):  # A writer may move it between two looks.
         if read_label(store, folder) == name:
             return folder
-        if store.folders(spare):
+        if str(name) in _names_in(store, folder, record.items):
+            return folder
+        if read_label(store, spare) == name or store.folders(spare):
             return spare
         if record.parent_folder and store.folders(folder):
             return folder
-        if str(name) in store.folders(f"{folder}{record.items[0]}/perturbax/"):
-            return folder
-    is_unmounted = is_link(store, folder) and not store.folders(folder)
-    return folder if is_unmounted else None
+    # A link to a disk that is not mounted is damage, which may pass.
+    is_empty = not store.folders(f"{folder}{record.items[0]}/")
+    return folder if is_empty and is_behind_link(store, folder, record.items) else None
 
 
 def first_folder(store: Store, name: Name) -> str:
@@ -67,40 +86,38 @@ def first_folder(store: Store, name: Name) -> str:
 
 def show(store: Store, record: Record, extras: tuple[str, ...]) -> bool:
     """Let Orbax see a committed checkpoint. False if another is in its place."""
-    name, folder, spare = record.name, record.folder, filenames.spare_folder(record.name)
-    label = f"{name}\n".encode() + seal(replace(record, extras=extras))
-    if read_label(store, folder) == name:
-        if store.read(folder + filenames.LABEL) != label and not is_link(store, folder):
-            store.write(folder + filenames.LABEL, label)
-        if not store.can_move and store.read(folder + filenames.MARKER, 0, 1) is None:
-            _write_view(store, record, label)
-        return True
-    if not store.folders(spare):
-        if store.can_move or read_label(store, folder):
-            return False
-        return _write_view(store, record, label)
-    if not store.can_move or _is_taken(store, folder):
+    folder, spare = record.folder, filenames.spare_folder(record.name)
+    traces, label = Traces.of(record), _label(record, extras)
+    is_there = _update_label(store, folder, traces, label)
+    if not store.can_move:
+        is_shown = is_there and store.read(folder + filenames.MARKER, 0, 1) is not None
+        return is_shown or _write_view(store, record, label)
+    if is_there or not _update_label(store, spare, traces, label):
+        return is_there
+    # Listed before the check, so that a writer that freezes takes no files of its successor's.
+    users_own = _entries(store, folder)
+    if _is_taken(store, folder) or any(_is_ours(entry, traces) for entry in users_own):
         return False
-    store.write(spare + filenames.LABEL, label)
-    _move_entries(store, _entries(store, folder), folder, spare)  # The user's own files.
+    _move_entries(store, users_own, folder, spare)
     store.move(spare[:-1], folder[:-1])
     return True
 
 
 def hide(store: Store, traces: Traces) -> None:
     """Take a checkpoint out of Orbax's sight."""
-    name, folder = traces.name, f"{traces.name.step}/"
-    if read_label(store, folder) != name or is_link(store, folder):
+    folder, spare = f"{traces.name.step}/", filenames.spare_folder(traces.name)
+    if not _holds(store, folder, traces) or is_behind_link(store, folder, traces.items):
         return
     if not store.can_move:
         store.delete(folder + filenames.MARKER)
         _delete_view(store, folder, traces, store.files(folder))
         return
-    store.move(folder[:-1], (spare := filenames.spare_folder(name))[:-1])
-    if read_label(store, spare) != name:  # This writer was frozen, and took its successor's.
+    store.move(folder[:-1], spare[:-1])
+    if _holds(store, spare, traces):
+        users_own = [entry for entry in _entries(store, spare) if not _is_ours(entry, traces)]
+        _move_entries(store, users_own, spare, folder)
+    else:  # This writer was frozen, and took its successor's.
         store.move(spare[:-1], folder[:-1])
-    else:
-        _move_entries(store, _entries(store, spare) - {*traces.items, *_STEP_FILES}, spare, folder)
 
 
 def own_folders(store: Store, name: Name) -> list[str]:
@@ -114,27 +131,67 @@ def erase(store: Store, traces: Traces) -> None:
     name, spare = traces.name, filenames.spare_folder(traces.name)
     old = f"{filenames.OLD_STEPS}{name.step}/"
     for folder in *own_folders(store, name), old:
-        found = store.files(folder)
-        # What an earlier writer of this step added when it woke, too late to commit it, goes too.
-        late = {other for other in map(filenames.owner, found) if other and other < name}
-        late = {x for x in late if store.read(filenames.record(x), 0, 1) is None}
-        owners = {name} if store.can_move else {name} | late - {read_label(store, folder)}
-        has_view = folder == spare
-        if folder == old and found:
-            label = read_old_label(store, old)
-            has_view = label is not None and label[:2] == name[:2]
+        if not (found := store.files(folder)):
+            continue
+        owners = {key: filenames.owner(key.removeprefix(folder)) for key in found}
+        doomed = {name}
+        if not store.can_move:
+            doomed |= _find_late(store, folder, {x for x in owners.values() if x and x < name})
+        has_view = folder == spare or (folder == old and has_old_label(store, name))
         if has_view:
             store.delete(folder + filenames.MARKER)
-        in_parallel(store.delete, [x for x in found if filenames.owner(x[len(folder) :]) in owners])
+        in_parallel(store.delete, [key for key in found if owners[key] in doomed])
         if has_view:
             _delete_view(store, folder, traces, found)
 
 
+def _find_late(store: Store, folder: str, names: set[Name]) -> set[Name]:
+    """Those whose writers added them to a step's folder when they woke, too late to commit."""
+    late = {name for name in names if store.read(filenames.record(name), 0, 1) is None}
+    if late:  # A step that was copied in has no record either.
+        late -= {read_label(store, folder), read_old_label(store, folder)}
+    return late
+
+
+def _label(record: Record, extras: tuple[str, ...]) -> bytes:
+    return f"{record.name}\n".encode() + seal(replace(record, extras=extras))
+
+
+def _update_label(store: Store, folder: str, traces: Traces, label: bytes) -> bool:
+    """Mend a label that is out of date or damaged. False if the checkpoint is not in `folder`."""
+    if (found := store.read(folder + filenames.LABEL, 0, len(label) + 1)) == label:
+        return True
+    if not (found or store.can_move) or not _holds(store, folder, traces):
+        return False
+    if not is_behind_link(store, folder, traces.items):
+        store.write(folder + filenames.LABEL, label)
+    return True
+
+
+def _holds(store: Store, folder: str, traces: Traces) -> bool:
+    """Whether the view in `folder` is this checkpoint's. Where folders move, its files tell too."""
+    names = _names_in(store, folder, traces.items) if store.can_move else []
+    if len(names) == 1:
+        return names[0] == str(traces.name)
+    return read_label(store, folder) == traces.name
+
+
+def _names_in(store: Store, folder: str, items: Sequence[str]) -> list[str]:
+    """Those of the checkpoints of formats 2 and 3 that have their index in `folder`."""
+    return store.folders(f"{folder}{items[0]}/perturbax/")
+
+
+def _is_ours(entry: str, traces: Traces) -> bool:
+    """Of the files and folders in a step's folder. A crash may leave a draft of the label."""
+    return entry in traces.items or entry in _STEP_FILES or entry.startswith(filenames.LABEL)
+
+
 def _is_taken(store: Store, folder: str) -> bool:
     """Whether a step's folder holds anything like a checkpoint."""
-    if is_link(store, folder) or any(store.read(folder + x, 0, 1) is not None for x in _STEP_FILES):
+    labels = folder + filenames.LABEL, folder + filenames.STEP_METADATA
+    if is_link(store, folder) or any(store.read(key, 0, 1) is not None for key in labels):
         return True
-    return store.can_move and bool(trees(store, folder))
+    return bool(store.folders(folder) and trees(store, folder))
 
 
 def _has_record(store: Store, folder: str) -> bool:
@@ -152,9 +209,11 @@ def _write_view(store: Store, record: Record, label: bytes) -> bool:
     copies = folder + filenames.view_copies(name, record.items[0])
     paths = [key.removeprefix(copies) for key in store.files(copies)]
     view = dict(zip(paths, in_parallel(lambda x: store.read(copies + x), paths), strict=True))
-    if filenames.MARKER not in view or None in view.values():
+    if not {filenames.MARKER, filenames.STEP_METADATA} <= view.keys() or None in view.values():
         return False
     found = dict(zip(paths, in_parallel(lambda x: store.read(folder + x), paths), strict=True))
+    if found[filenames.STEP_METADATA] not in (None, view[filenames.STEP_METADATA]):
+        return False
     store.write(folder + filenames.LABEL, label, replace=False)
 
     def put(path: str) -> None:
@@ -178,8 +237,8 @@ def _write_view(store: Store, record: Record, label: bytes) -> bool:
 def _delete_view(store: Store, folder: str, traces: Traces, found: list[str]) -> None:
     """Of the keys `found` in `folder`. The labels go last, since they say whose the rest is."""
     paths = (key.removeprefix(folder) for key in found)
-    view = [x for x in paths if x.partition("/")[0] in traces.items and not filenames.owner(x)]
-    in_parallel(store.delete, [folder + path for path in view])
+    view = {x for x in paths if _is_ours(x.partition("/")[0], traces) and not filenames.owner(x)}
+    in_parallel(store.delete, [folder + path for path in view.difference(_STEP_FILES)])
     for file in _STEP_FILES:
         store.delete(folder + file)
 

@@ -96,8 +96,9 @@ def _asked_for(fulls: Sequence[Record]) -> dict[Name, str]:
 def _thin(live: Sequence[Record]) -> dict[Name, str]:
     """The newest two, and for each of `_AGES` the two on either side of it."""
     found = {record.name: "is one of the newest two" for record in live[-2:]}
+    ages = _ages(live)
     for seconds, words in _AGES.items():
-        older = [x for x in live if _time_up(live[-1]) - _time_up(x) >= seconds]
+        older = [x for x in live if ages[x.name] >= seconds]
         if older:
             found.setdefault(older[-1].name, f"is the newest from {words} ago or more")
         if younger := [x for x in live if not older or x.name > older[-1].name]:
@@ -119,8 +120,11 @@ def _choose(live: Sequence[Record], aside: Sequence[Record], keep: Any) -> dict[
         return found | {record.name: f"is one of the newest {keep}" for record in due[-keep:]}
     problems: list[str] = []
     chosen = _ask(keep, due, problems)
-    # What is set aside must not take the place of what is live, so this round can only add.
-    if others := [record for record in aside if record.reason != "other"]:
+    others = [record for record in aside if record.reason != "other"]
+    if looks_at_metrics(keep):  # The best is the best, whatever it was written for.
+        scored = [record for record in (*live, *aside) if record.stamp.metrics is not None]
+        others += [record for record in scored if record.reason == "other"]
+    if others:  # They must take the place of none that fell due, so this round can only add.
         everything = sorted(due + others, key=lambda record: record.name)
         chosen |= _ask(keep, everything, problems) & {record.name for record in others}
     if problems:
@@ -156,8 +160,15 @@ def _explain_removal(history: History, name: Name, twins: set[Name]) -> Verdict:
     return Verdict(False, "builds on an old checkpoint" if name.is_patch else "has newer ones")
 
 
-def _time_up(record: Record) -> float:
-    return record.stamp.tally.up if record.stamp.tally else 0.0
+def _ages(live: Sequence[Record]) -> dict[Name, float]:
+    """Seconds of training from each to the newest. Time in a scheduler's queue ages nothing."""
+    ages, age, later = {}, 0.0, None
+    for record in reversed(live):
+        up = record.stamp.tally.up if record.stamp.tally else 0.0
+        if later is not None:  # The count starts anew after a step that another program wrote.
+            age += later - up if later >= up else later
+        ages[record.name], later = age, up
+    return ages
 
 
 # Orbax's preservation policies.

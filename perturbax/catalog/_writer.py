@@ -37,6 +37,7 @@ from perturbax.formats import (
     frame,
 )
 from perturbax.saves import FullWriter, Items, Outline, Written, filenames, item_names
+from perturbax.storage import syncing_once
 
 _log = logging.getLogger("perturbax")
 _REASONS = "other", "automatic", "interval", "forced"  # Each says more than the one before.
@@ -120,10 +121,12 @@ class Writer:
         files = FullWriter(store, name, folder, capture, outline, items)
 
         def write() -> _Receipt:
-            return _Receipt(files.write_part(peers.rank, self._way_is_free.wait), capture.extra)
+            with syncing_once(store, folder):
+                return _Receipt(files.write_part(peers.rank, self._way_is_free.wait), capture.extra)
 
         def describe(parts: list[Written]) -> tuple[int, dict[str, Any]]:
-            size = files.write_common(blocks, parts)
+            with syncing_once(store, folder):
+                size = files.write_common(blocks, parts)
             thorough = self._plain_steps is None or store.can_move
             history = self._cleaner.look(self._catalog.scan(), thorough=thorough)
             if thorough:
@@ -143,17 +146,23 @@ class Writer:
                 "plain_steps": self._plain_steps,
                 "items": traces.items,
             }
-            old = next((x for x in history.fulls if x.name.step == name.step), None)
-            if old:  # It takes the place of that one.
-                fields["reason"] = max(reason, old.reason, key=_REASONS.index)
+            # It takes the place of earlier ones of its step, so it stays for their reasons too.
+            for old in reversed(history.records.values()):
+                if old.name.is_patch or old.name.step != name.step:
+                    continue
+                fields["reason"] = max(fields["reason"], old.reason, key=_REASONS.index)
                 fields["is_final"] |= old.is_final
                 fields["has_keep"] |= old.has_keep
-                if items is None and old.content in ("", fields["content"]):
-                    stamp = capture.stamp
+                if items is None and old.content == fields["content"]:
+                    stamp = fields["stamp"]
                     fields["stamp"] = stamp.with_metrics(old.stamp.metrics, stamp.metrics)
             return size, fields
 
-        return self._commit(name, peers, write, describe)
+        def label(record: Record) -> None:
+            if folder != record.folder:  # In a step's folder, it is a part of the view.
+                _places.write_label(store, folder, record, self._catalog.extras(record))
+
+        return self._commit(name, peers, write, describe, label)
 
     def write_patch(
         self,
@@ -247,6 +256,7 @@ class Writer:
         peers: Peers,
         write: Callable[[], _Receipt],
         describe: Callable[[list[Written]], tuple[int, dict[str, Any]]],
+        before_commit: Callable[[Record], None] = lambda _: None,
     ) -> int:
         """`write` on all ranks, then `describe` on rank 0: more bytes, and the record's fields."""
         sizes = []
@@ -260,6 +270,7 @@ class Writer:
             extras, apart = self._catalog.put_extras(name, [x.extra for x in receipts])
             size = common + apart + sum(receipt.written.size for receipt in receipts)
             record = Record(name=name, num_ranks=len(receipts), size=size, extras=extras, **fields)
+            before_commit(record)
             sizes.append(common + apart + self._catalog.commit(record))
 
         guard = self._guarded

@@ -1,5 +1,6 @@
 """Files by name, in a folder or a bucket. Nothing here caches what it has seen."""
 
+import contextlib
 import os
 import re
 
@@ -9,7 +10,17 @@ from perturbax.storage._folder import Folder
 from perturbax.storage._store import Buffer, Store
 from perturbax.threads import in_parallel
 
-__all__ = ["Bucket", "Buffer", "Folder", "Store", "in_parallel", "is_link", "is_url", "open_store"]
+__all__ = [
+    "Bucket",
+    "Buffer",
+    "Folder",
+    "Store",
+    "in_parallel",
+    "is_link",
+    "is_url",
+    "open_store",
+    "syncing_once",
+]
 
 
 def is_url(directory: str | os.PathLike) -> bool:
@@ -19,6 +30,11 @@ def is_url(directory: str | os.PathLike) -> bool:
 def is_link(store: Store, key: str) -> bool:
     """Whether the user has put a symbolic link in the place of this file or folder."""
     return store.can_move and os.path.islink(os.path.join(store.root, key.removesuffix("/")))
+
+
+def syncing_once(store: Store, folder: str) -> contextlib.AbstractContextManager[None]:
+    """Surrounds many writes below `folder`, which need to outlast a power cut only once it ends."""
+    return store.syncing_once(folder) if isinstance(store, Folder) else contextlib.nullcontext()
 
 
 def open_store(directory: str | os.PathLike) -> Store:

@@ -8,7 +8,7 @@ import contextlib
 import errno
 import os
 import secrets
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -27,6 +27,17 @@ class Folder:
 
     def __init__(self, root: str) -> None:
         self.root = root
+        self._unsynced: dict[str, set[str]] = {}  # For each block of `syncing_once`, by folder.
+
+    @contextlib.contextmanager
+    def syncing_once(self, folder: str) -> Iterator[None]:
+        """Put off syncing the folders of what is written below `folder`, until the block ends."""
+        self._unsynced[folder] = paths = set()
+        try:
+            yield
+        finally:
+            self._unsynced.pop(folder, None)
+        _sync_folders(paths)
 
     def read(
         self, key: str, start: int = 0, stop: int | None = None, *, limit: int | None = None
@@ -62,7 +73,12 @@ class Folder:
                 if replace:
                     _write_over(path, parts)
 
-        self._create(path, put)
+        above = self._create(path, put)
+        for folder, paths in self._unsynced.copy().items():
+            if key.startswith(folder):
+                paths.update(above)
+                return
+        _sync_folders(above)
 
     def delete(self, key: str) -> None:
         path = self._path(key)
@@ -88,8 +104,10 @@ class Folder:
 
     def move(self, source: str, target: str) -> None:
         old, new = self._path(source), self._path(target)
-        self._create(new, lambda: os.rename(old, new))
-        _sync_folders(old, self.root)
+        above = self._create(new, lambda: os.rename(old, new))
+        # In this order, a power cut cannot leave it under neither name.
+        _sync_folders(above)
+        _sync_folders({os.path.dirname(old)}.difference(above))
         self._prune(source)
 
     def spec(self, folder: str) -> dict[str, Any]:
@@ -109,8 +127,8 @@ class Folder:
                 return []
             raise
 
-    def _create(self, path: str, make: Callable[[], None]) -> None:
-        """Make the folders above `path`, call `make`, and sync them."""
+    def _create(self, path: str, make: Callable[[], None]) -> list[str]:
+        """Make the folders above `path`, and call `make`. Returns those that must be synced."""
         top = self.root
         while not os.path.isdir(top):
             top = os.path.dirname(top)
@@ -122,7 +140,10 @@ class Folder:
             except (FileNotFoundError, FileExistsError):  # `makedirs` may raise either.
                 if not tries_left:
                     raise
-        _sync_folders(path, top)
+        above = []
+        while path != top and path != (path := os.path.dirname(path)):
+            above.append(path)
+        return above
 
     def _prune(self, key: str) -> None:
         """Remove the folders that `key` leaves empty, as a bucket would."""
@@ -148,11 +169,11 @@ def _write_over(path: str, parts: Sequence[Buffer]) -> None:
             os.unlink(draft)
 
 
-def _sync_folders(path: str, top: str) -> None:
-    while path != top and path != (path := os.path.dirname(path)):
+def _sync_folders(paths: Iterable[str]) -> None:
+    for path in sorted(paths, reverse=True):  # Each before the one above it.
         try:
             descriptor = os.open(path, os.O_RDONLY)
-        except FileNotFoundError:  # Emptied and pruned, which the folder above it records.
+        except FileNotFoundError:  # Emptied and pruned.
             continue
         try:
             os.fsync(descriptor)
