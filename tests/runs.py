@@ -3,6 +3,7 @@
 import itertools
 import os
 import threading
+import time
 
 from states import assert_same_bits, small
 
@@ -68,6 +69,12 @@ def assert_loads(folder, expected, *, offset=0, **options):
 def full_steps(folder):
     """Those that plain Orbax sees."""
     return sorted(int(name) for name in os.listdir(folder) if name.isdigit())
+
+
+def pass_time(monkeypatch, seconds):
+    """Put the time of day forward."""
+    now = time.time
+    monkeypatch.setattr(time, "time", lambda: now() + seconds)
 
 
 class Freezer:

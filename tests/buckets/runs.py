@@ -9,8 +9,7 @@ import pytest
 import runs
 
 import perturbax as px
-from perturbax.durable import open_store
-from perturbax.storage import Bucket, Folder, in_parallel
+from perturbax.storage import Bucket, Folder, in_parallel, open_store
 
 PATCHES = {"policy": px.checkpoint.round_robin(1), "patch_every": 1}  # They lose nothing.
 save = functools.partial(runs.save, restore=False)  # A restore is many requests.

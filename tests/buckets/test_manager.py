@@ -20,6 +20,7 @@ from typer.testing import CliRunner
 import perturbax as px
 from perturbax.cli._app import app
 from perturbax.launch.processes import forked, running
+from perturbax.storage import open_store
 
 
 def inspect(*arguments):
@@ -82,7 +83,7 @@ def test_a_job_frozen_in_mid_write_fails_and_spoils_nothing(root, store, tmp_pat
             old.wait()
     with new:
         assert_loads(root, 10, offset=100)
-        copy(f"{root}/full/10", tmp_path / "copy")
+        copy(f"{root}/10", tmp_path / "copy")
         theirs = ocp.StandardCheckpointer().restore(tmp_path / "copy/default", small(0))
         assert_same_bits(theirs, small(110))
         new.save(20, small(120), force=True)
@@ -107,7 +108,7 @@ def test_a_rollback_to_the_same_step(root):
 
 
 def test_clean_up_leaves_nothing_behind_and_spares_the_users_files(root, store):
-    own = {"notes.txt", "full/notes.txt", "full/1/eval.json", "full/77/x", "patches/y", "commits/z"}
+    own = {"notes.txt", "full/1/x", "1/eval.json", "1/plots/a", "77/x", "patches/y", "commits/z"}
     with manager(root, keep=1, **PATCHES) as writer:
         for step in 1, 2:
             writer.save(step, small(step))
@@ -116,7 +117,7 @@ def test_clean_up_leaves_nothing_behind_and_spares_the_users_files(root, store):
             store.write(key, key.encode())
         writer.save(10, small(10))
     assert all(store.read(key) == key.encode() for key in own)
-    rest = [key for key in store.files("") if key not in own and not key.startswith("full/10/")]
+    rest = [key for key in store.files("") if key not in own and not key.startswith("10/")]
     assert sorted(key.rpartition(".")[2] for key in rest) == ["commit", "commits/beacon", "writer"]
 
 
@@ -137,7 +138,7 @@ def test_damage_is_named_by_restore_and_inspect(root, store):
     for line in "Exact restore: step 10.", "with a policy: step 12.", "No damage found.":
         assert line in result.output
 
-    (patch,), (pack,) = find(store, "patches/*-12"), find(store, "full/10/*ocdbt.process_0/*/d/*")
+    (patch,), (pack,) = find(store, "patches/*-12"), find(store, "10/*ocdbt.process_0/*/d/*")
     store.write(patch, store.read(patch)[:-1] + b"?")
     store.write(pack, store.read(pack)[:-1])
     result = inspect(root)
@@ -146,7 +147,7 @@ def test_damage_is_named_by_restore_and_inspect(root, store):
     assert f"Damage: {root}/{pack} does not" in result.output
     with pytest.warns(px.DamageWarning, match=f"{root}/{pack} is cut short"):
         assert_loads(root, 1, **PATCHES)
-    store.delete(index := find(store, "full/1/*/perturbax/*/index")[0])
+    store.delete(index := find(store, "1/*/perturbax/*/index")[0])
     with pytest.raises(px.DamageError, match=f"{root}/{index} is missing"):
         assert_loads(root, 1)
 
@@ -171,8 +172,9 @@ def test_adopting_a_run_of_plain_orbax(root, store, tmp_path):
     assert set(theirs) <= set(store.files(""))
 
 
-def test_adopting_a_run_of_format_1(root, store, bucket):
-    fixture = Path(make.__file__).parent / "format-1"
+@pytest.mark.parametrize("version", [1, 2])
+def test_adopting_a_run_of_an_older_format(root, store, bucket, version):
+    fixture = Path(make.__file__).parent / f"format-{version}"
     copy(fixture / "delta", root)
     mesh = Mesh(np.array(jax.devices()[:2]), ("hosts",))
     with manager(root, policy=make.POLICIES["delta"]) as run:
@@ -184,17 +186,30 @@ def test_adopting_a_run_of_format_1(root, store, bucket):
     with manager(root, keep=1) as run:
         run.save(10, make.state(10, mesh))
         assert_same_bits(run.restore(make.state(0, mesh))[0], make.state(10, mesh))
-    assert {key.split("/")[1] for key in store.files("full/")} == {"10"}
-    assert not store.files("patches/")
+    assert store.folders("") == ["10", "commits"]
+
+
+def test_steps_that_are_removed_or_copied_by_hand(root, store):
+    save(root, [10, 20, 21], **PATCHES)
+    copy(f"{root}/20", f"{root}-new/20")
+    copy(f"{root}/20", f"{root}/backup_20260101")
+    for key in store.files("20/"):
+        store.delete(key)
+    assert_loads(root, 10, **PATCHES)
+    copied = (new := open_store(f"{root}-new")).files("20/")
+    assert assert_loads(new.root, 20).extra == 20
+    save(new.root, [20, 30], start=20, keep=1)  # The first has to go beside the copy.
+    assert new.files("20/") == copied and new.folders("") == ["20", "30", "commits"]
 
 
 def test_the_wrong_directory_is_never_silently_fresh(root):
     save(root, [1, 2], **PATCHES)
-    for part in "full/1", "full/1/default", "commits", "patches":
+    for part in "1", "1/default":
+        with pytest.raises(px.InputError, match=f"is one checkpoint.* such as {root},"):
+            assert_loads(f"{root}/{part}", 1)
+    for part in "commits", "patches":
         with pytest.raises(px.InputError, match=f"is a part of the run in {root}\\."):
             assert_loads(f"{root}/{part}", 1)
-    with pytest.warns(UserWarning, match="is a part of the run in"):
-        assert_loads(f"{root}/full", 1)
     with pytest.warns(UserWarning, match=f"Starting afresh.*but {root} holds a run"):
         assert_loads(root.rpartition("/")[0], 0)
 

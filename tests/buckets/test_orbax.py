@@ -16,7 +16,7 @@ def assert_orbax_sees(root, steps, holding=None):
     for each in gcsfs.GCSFileSystem._cache.values():  # As in a new process: it keeps listings.
         each.invalidate_cache()
     options = ocp.CheckpointManagerOptions(read_only=True)
-    with ocp.CheckpointManager(f"{root}/full", options=options) as plain:
+    with ocp.CheckpointManager(root, options=options) as plain:
         assert (sorted(plain.all_steps()), plain.latest_step()) == (steps, steps[-1])
         for step, value in (holding or {}).items():
             state = plain.restore(step, args=ocp.args.StandardRestore(small(0)))
@@ -27,7 +27,7 @@ def test_a_downloaded_checkpoint_opens(root, tmp_path):
     state = small(7, make_mesh())
     with manager(root) as writer:
         writer.save(7, state)
-    copy(f"{root}/full", folder := tmp_path / "downloaded")
+    copy(root, folder := tmp_path / "downloaded")
     with ocp.CheckpointManager(folder) as plain:
         assert plain.latest_step() == 7
         assert_same_bits(plain.restore(7, args=ocp.args.StandardRestore(state)), state)
@@ -41,7 +41,7 @@ def test_orbax_sees_only_finished_and_live_steps(root, gcs):
         with frozen(lambda: writer.save(20, small(20)), PACK):
             assert_orbax_sees(root, [10])
         writer.wait()
-        with frozen(lambda: writer.save(30, small(30)), "full/30/default/manifest.ocdbt"):
+        with frozen(lambda: writer.save(30, small(30)), "30/default/manifest.ocdbt"):
             assert_orbax_sees(root, [10, 20])
     assert_orbax_sees(root, [10, 20, 30])
     with pytest.warns(UserWarning, match="rolls the run back"):
@@ -49,27 +49,27 @@ def test_orbax_sees_only_finished_and_live_steps(root, gcs):
     assert_orbax_sees(root, [10, 20], {20: 120})
 
 
-def test_a_run_that_orbax_wrote_in_the_bucket_goes_on(root, gcs):
+def test_orbax_and_a_manager_take_turns_in_the_bucket(root, gcs):
     with ocp.CheckpointManager(root) as plain:
         plain.save(5, args=ocp.args.StandardSave(small(5)))
     assert_loads(root, 5)
     save(root, [6])
-    assert_orbax_sees(root, [6])
+    assert_orbax_sees(root, [5, 6], {6: 6})
+    with ocp.CheckpointManager(root) as plain:
+        plain.save(7, args=ocp.args.StandardSave(small(7)))
+    assert_loads(root, 7)
 
 
 @pytest.mark.parametrize("file", ["default/manifest.ocdbt", "commit_success.txt"])
 def test_a_job_frozen_while_showing_a_step_that_then_goes_leaves_nothing(root, store, gcs, file):
-    with manager(root) as old, frozen(lambda: old.save(10, small(10)), f"full/10/{file}"):
+    with manager(root) as old, frozen(lambda: old.save(10, small(10)), f"10/{file}"):
         save(root, [20], keep=1)
-    assert not store.files("full/10/")
+    assert not store.files("10/")
 
 
 def test_a_late_file_of_an_abandoned_step_does_not_get_into_the_next_view(root, store, gcs):
     save(root, [10, 20])
-    late = {
-        key: store.read(key)
-        for key in ["full/20/default/manifest.ocdbt", "full/20/commit_success.txt"]
-    }
+    late = {key: store.read(key) for key in ["20/default/manifest.ocdbt", "20/commit_success.txt"]}
     with pytest.warns(UserWarning, match="rolls the run back"):
         save(root, [15], start=10)
     for key, data in late.items():
@@ -82,7 +82,7 @@ def test_a_job_frozen_while_hiding_a_step_does_no_lasting_harm(root, gcs):
     save(root, [10])
     with manager(root, keep=1) as old:
         old.restore(small(0))
-        hiding = frozen(lambda: old.save(20, small(20)), "full/10/default/_sharding", "delete")
+        hiding = frozen(lambda: old.save(20, small(20)), "10/default/_sharding", "delete")
         with hiding, pytest.warns(UserWarning, match="rolls the run back"):
             save(root, [10], start=20, offset=100)
     assert_loads(root, 10, offset=100)

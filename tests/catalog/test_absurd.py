@@ -8,6 +8,7 @@ import warnings
 
 import pytest
 import xxhash
+from runs import load, manager
 from states import assert_same_bits, make_mesh, small
 
 import perturbax as px
@@ -26,10 +27,11 @@ class Run:
 
     def __init__(self, folder):
         self.folder, self.local = folder / "run", folder / "local"
-        with px.Manager(self.folder, local_dir=self.local, **OPTIONS) as manager:
+        with manager(self.folder, local_dir=self.local, **OPTIONS) as writer:
             for step in range(9, 14):
-                manager.save(step, small(step, make_mesh((2, 1))))
-        full = self.folder / "full" / "10"
+                writer.save(step, small(step, make_mesh((2, 1))))
+                writer.wait()
+        full = self.folder / "10"
         self.paths = {
             "full": next(self.folder.glob("commits/*.full-10.commit")),
             "index": next(full.glob("default/perturbax/*/index")),
@@ -62,7 +64,7 @@ class Run:
 
     def restore(self, kind):
         local = self.local if kind == "snapshot" else None
-        state, report = px.Manager(self.folder, local_dir=local, **OPTIONS).restore(small(0))
+        state, report = load(self.folder, local_dir=local, **OPTIONS)
         assert_same_bits(state, small(report.step))
         return report
 
@@ -81,7 +83,8 @@ def run(saved):
 
 def assert_passed_over(run, kind):
     with pytest.warns(px.DamageWarning, match=re.escape(str(run.paths[kind]))):
-        assert run.restore(kind).step == (9 if kind in ("full", "index", "rank") else 12)
+        # A step stands alone without its record, but its patches do not.
+        assert run.restore(kind).step == {"full": 10, "index": 9, "rank": 9}.get(kind, 12)
 
 
 GROUP, LEAF = ("blocks", "pools", 0, "groups", 0), ("schema", "leaves", 1)
@@ -92,6 +95,8 @@ GROUP, LEAF = ("blocks", "pools", 0, "groups", 0), ("schema", "leaves", 1)
     [
         ("full", ["stamp", "step"], 11),
         ("full", ["num_ranks"], HUGE),
+        ("full", ["items"], ["../9"]),
+        ("full", ["parent_folder"], "../"),
         ("index", ["files", 0, 0], "../../../outside"),
         ("index", ["files", 0, 0], "/outside"),
         ("index", [*LEAF, 5], [HUGE, 64]),

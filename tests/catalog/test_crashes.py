@@ -13,7 +13,7 @@ from disks import (
     read_tree,
     write_tree,
 )
-from runs import full_steps
+from runs import full_steps, load, manager
 from states import assert_same_bits, small
 
 import perturbax as px
@@ -31,20 +31,19 @@ def test_the_last_commit_loads_whenever_the_writer_dies(tmp_path):
             images.append(image)
 
     warning = pytest.warns(UserWarning, match="rolls the run back")
-    with warning, before_each_change(note), px.Manager(tmp_path, **OPTIONS) as manager:
+    with warning, before_each_change(note), manager(tmp_path, **OPTIONS) as writer:
         for step, value in saves:
-            manager.save(step, small(value), extra=value)
-            manager.wait()
+            writer.save(step, small(value), extra=value)
+            writer.wait()
             done.append(value)
     assert len(images) > 60
     seen = []
     for num_done, files in images:
         write_tree(tmp_path, files)
-        reader = px.Manager(tmp_path, **OPTIONS)
         steps = [int(path.stem.rpartition("-")[2]) for path in tmp_path.glob("commits/*.commit")]
-        state, report = reader.restore(small(0))
+        state, report = load(tmp_path, **OPTIONS)
         if report.source == "full" and report.step + 1 in steps and report.extra < 100:
-            state, report = reader.restore(small(0), step=report.step + 1)  # It prefers exact.
+            state, report = load(tmp_path, step=report.step + 1, **OPTIONS)  # It prefers exact.
         value = report.extra or 0
         assert value in [0, *done][num_done : num_done + 2]
         assert_same_bits(state, small(value))
@@ -59,44 +58,43 @@ def test_a_restart_pushes_out_no_checkpoint_wherever_the_last_one_was_cut_short(
         if (image := read_tree(tmp_path)) not in images[-1:]:
             images.append(image)
 
-    with px.Manager(tmp_path, **options) as manager:
+    with manager(tmp_path, **options) as writer:
         for step in 4, 8, 11:
-            manager.save(step, small(step))
-            manager.wait()
+            writer.save(step, small(step))
+            writer.wait()
         with before_each_change(note):
-            manager.save(12, small(12))
-            manager.wait()
-    found = set()
+            writer.save(12, small(12))
+            writer.wait()
+    assert len(images) > 15
     for files in images:
         write_tree(tmp_path, files)
-        with px.Manager(tmp_path, **options) as manager:
-            _, report = manager.restore(small(0))
+        with manager(tmp_path, **options) as writer:
+            _, report = writer.restore(small(0))
             for step in range(report.step + 1, 16):
-                manager.save(step, small(step))
-                manager.wait()
-        found.add(tuple(step for step in full_steps(tmp_path) if step > 4))
-    # Step 14 is saved only so that its clean-up shows step 12 to plain Orbax.
-    assert found == {(8, 12), (8, 12, 14)}
+                writer.save(step, small(step))
+                writer.wait()
+        assert full_steps(tmp_path) == [8, 12]
+        assert not list(tmp_path.glob("spare/*/*"))
 
 
 def test_a_job_that_always_dies_in_its_first_save_fills_no_disk(tmp_path, monkeypatch):
     before_writes(LAST_OF_A_FULL, no_space, monkeypatch.setattr)
     for step in range(1, 5):
-        with pytest.raises(px.StorageError), px.Manager(tmp_path, full_every=9) as manager:
-            manager.save(step, small(step))
+        with pytest.raises(px.StorageError), manager(tmp_path) as writer:
+            writer.save(step, small(step))
     assert [name.rpartition(".")[2] for name in os.listdir(tmp_path / "spare")] == ["full-4"]
 
 
 def test_a_hundred_saves_hold_no_more_arrays_or_files_than_twenty(tmp_path):
     def usage():
-        manager.wait()
+        writer.wait()
         gc.collect()
         return len(jax.live_arrays()), len(read_tree(tmp_path)), len(os.listdir("/dev/fd"))
 
     options = OPTIONS | {"full_every": 20, "patch_every": 2, "local_dir": tmp_path / "local"}
-    with px.Manager(tmp_path / "run", **options) as manager:
+    with px.Manager(tmp_path / "run", **options) as writer:
         usages = []
         for step in range(1, 101):
-            manager.save(step, small(step))
+            writer.save(step, small(step))
             usages += [usage()] if step in (20, 100) else []
     assert all(late <= early for early, late in zip(*usages, strict=True))

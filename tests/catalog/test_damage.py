@@ -7,9 +7,11 @@ import stat
 from pathlib import Path
 
 import pytest
+from runs import load, manager
 from states import assert_same_bits, small
 
 import perturbax as px
+from perturbax.catalog import inspect_directory
 from perturbax.formats import _seal
 
 OPTIONS = {"full_every": 10, "policy": px.checkpoint.round_robin(1), "patch_every": 1}
@@ -23,14 +25,15 @@ DAMAGE = {
 
 
 def write(folder, steps, **options):
-    with px.Manager(folder, **OPTIONS | options) as manager:
-        manager.restore(small(0))
+    with manager(folder, **OPTIONS | options) as writer:
+        writer.restore(small(0))
         for step in steps:
-            manager.save(step, small(step))
+            writer.save(step, small(step))
+            writer.wait()
 
 
 def restore(folder, **options):
-    state, report = px.Manager(folder, **OPTIONS | options).restore(small(0))
+    state, report = load(folder, **OPTIONS | options)
     assert_same_bits(state, small(report.step))
     return report
 
@@ -44,7 +47,9 @@ def damaged(path, how):
 
 
 def files(folder, *patterns):
-    found = [path for pattern in patterns for path in folder.glob(pattern) if path.is_file()]
+    """Without the label, which a step needs only away from its record."""
+    paths = (path for pattern in patterns for path in folder.glob(pattern))
+    found = [path for path in paths if path.is_file() and path.name != "_PERTURBAX"]
     assert found
     return found
 
@@ -53,7 +58,8 @@ def files(folder, *patterns):
 @pytest.mark.parametrize(
     ("patterns", "step"),
     [
-        (["full/10/**/*", "commits/*.full-10.commit"], 9),
+        (["10/**/*"], 9),
+        (["commits/*.full-10.commit"], 10),
         (["patches/*/*-13", "commits/*.patch-13.commit"], 12),
         (["patches/*/*-14", "commits/*.patch-14.commit"], 13),
     ],
@@ -68,24 +74,42 @@ def test_the_newest_intact_state_comes_back(tmp_path, how, patterns, step):
 @pytest.mark.parametrize("how", DAMAGE)
 def test_damage_is_never_a_fresh_start(tmp_path, how):
     write(tmp_path, [1])
-    for path in files(tmp_path, "full/**/*", "commits/*.commit"):
+    for path in files(tmp_path, "1/**/*"):
         with damaged(path, how), pytest.raises(px.DamageError, match=re.escape(str(path))):
             restore(tmp_path)
 
 
+@pytest.mark.parametrize("how", DAMAGE)
+def test_a_damaged_label_costs_nothing_and_is_mended(tmp_path, how):
+    write(tmp_path, [9, 10], keep=2)
+    DAMAGE[how](label := tmp_path / "10/_PERTURBAX", data := label.read_bytes())
+    assert restore(tmp_path).step == 10
+    assert how == "delete" or str(label) in inspect_directory(tmp_path).damage[0]
+    write(tmp_path, [20], keep=2)
+    assert label.read_bytes() == data
+
+
+def test_a_step_with_neither_its_record_nor_its_label_intact_is_named(tmp_path):
+    write(tmp_path, [1])
+    for path in *files(tmp_path, "commits/*.commit"), tmp_path / "1/_PERTURBAX":
+        DAMAGE["flip"](path, path.read_bytes())
+    with pytest.raises(px.DamageError, match="commit does not match.*_PERTURBAX does not match"):
+        restore(tmp_path)
+
+
 def test_a_flip_in_a_file_too_large_to_be_read_twice(tmp_path):
     state = {str(n): small(n)["w"] for n in range(16)}
-    with px.Manager(tmp_path, full_every=1) as manager:
-        manager.save(1, state)
-    path = max(files(tmp_path, "full/**/*"), key=lambda path: path.stat().st_size)
+    with manager(tmp_path) as writer:
+        writer.save(1, state)
+    path = max(files(tmp_path, "1/**/*"), key=lambda path: path.stat().st_size)
     assert path.stat().st_size > 2**16
     with damaged(path, "flip"), pytest.raises(px.DamageError, match=re.escape(str(path))):
-        px.Manager(tmp_path, full_every=1).restore(state)
+        px.load(tmp_path, state)
 
 
 def test_the_run_goes_on_after_damage_and_clears_it(tmp_path):
     write(tmp_path, [9, 10, 11])
-    files(tmp_path, "commits/*.full-10.commit")[0].unlink()
+    files(tmp_path, "10/default/_METADATA")[0].unlink()
     with pytest.warns(px.DamageWarning):
         write(tmp_path, [10, 11, 12])
     assert restore(tmp_path).step == 12
@@ -94,9 +118,9 @@ def test_the_run_goes_on_after_damage_and_clears_it(tmp_path):
 def test_a_newer_format_is_refused_not_skipped(tmp_path, monkeypatch):
     write(tmp_path, [1])
     with monkeypatch.context() as patched:
-        patched.setattr(_seal, "FORMAT", 3)
+        patched.setattr(_seal, "FORMAT", 4)
         write(tmp_path / "newer", [1])
-    with pytest.raises(px.StorageError, match="format 3.*Upgrade perturbax"):
+    with pytest.raises(px.StorageError, match="format 4.*Upgrade perturbax"):
         restore(tmp_path / "newer")
 
 
@@ -127,12 +151,12 @@ def test_another_runs_snapshots_are_never_loaded(tmp_path):
 def test_snapshots_of_an_abandoned_future_are_never_loaded(tmp_path):
     local = {"local_dir": tmp_path / "local"}
     write(tmp_path / "run", range(9, 14), **local)
-    with px.Manager(tmp_path / "run", **OPTIONS) as manager:
-        manager.restore(small(0), step=9)
+    with manager(tmp_path / "run", **OPTIONS) as writer:
+        writer.restore(small(0), step=9)
         with pytest.warns(UserWarning, match="rolls the run back"):
-            manager.save(10, small(10))
+            writer.save(10, small(10))
         for step in range(11, 15):
-            manager.save(step, small(step))
+            writer.save(step, small(step))
     report = restore(tmp_path / "run", **local)  # The old step 13 is exact, and only one behind.
     assert (report.step, report.source) == (14, "patches")
 

@@ -81,7 +81,7 @@ def test_a_rollback_abandons_the_future(tmp_path, step):
     assert_same_bits(state, small(100 + step))
     assert full_steps(tmp_path) == [10, step]
     assert_same_bits(load(tmp_path, step=24, **EXACT_PATCHES)[0], small(24))
-    with ocp.CheckpointManager(tmp_path / "full") as plain:
+    with ocp.CheckpointManager(tmp_path) as plain:
         assert_same_bits(plain.restore(step, args=ocp.args.StandardRestore(state)), state)
 
 
@@ -110,13 +110,14 @@ def test_saving_over_a_run_without_restoring_it_is_refused(tmp_path):
 
 def test_retention_bounds_the_disk_and_spares_the_users_files(tmp_path):
     save(tmp_path, [1])
-    own = ["notes.txt", "full/notes.txt", "full/1/eval.json", "full/77/x", "patches/y", "commits/z"]
+    own = ["notes.txt", "1/eval.json", "1/plots/a", "30/early", "77/x", "patches/y", "commits/z"]
     for name in own:
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).write_text(name)
-    save(tmp_path, range(2, 36), **EXACT_PATCHES)
+    save(tmp_path, range(2, 36), keep=2, **EXACT_PATCHES)
+    assert [x.step for x in px.history(tmp_path) if x.kind == "full"] == [20, 30]
     assert full_steps(tmp_path) == [1, 20, 30, 77]
-    assert os.listdir(tmp_path / "full/1") == ["eval.json"]
+    assert sorted(os.listdir(tmp_path / "1")) == ["eval.json", "plots"]
     patches = sorted(int(path.name.rpartition("-")[2]) for path in tmp_path.glob("patches/*/*"))
     assert patches == [22, 24, 26, 28, 32, 34]
     assert [(tmp_path / name).read_text() for name in own] == own
@@ -136,6 +137,7 @@ def test_the_older_of_two_writers_fails(tmp_path, options):
     assert_same_bits(load(tmp_path, **options)[0], small(102))
 
 
+@pytest.mark.filterwarnings("ignore:SIGTERM will not")
 def test_a_reader_of_a_live_run_always_gets_a_true_state(tmp_path):
     save(tmp_path, [1])
     seen = []

@@ -10,7 +10,7 @@ from pathlib import Path
 import orbax.checkpoint as ocp
 import pytest
 from disks import LAST_OF_A_FULL, before_writes, no_space, read_tree
-from runs import EXACT_PATCHES, assert_loads, full_steps, load, manager, save
+from runs import EXACT_PATCHES, assert_loads, full_steps, load, manager, pass_time, save
 from states import small
 
 import perturbax as px
@@ -19,19 +19,21 @@ from perturbax.catalog import inspect_directory
 rolling_back = lambda: pytest.warns(UserWarning, match="rolls the run back")  # noqa: E731
 
 
-def test_a_loop_that_counts_from_one_again_loses_the_run_only_after_keep_more(tmp_path):
-    save(tmp_path, range(1, 45), **EXACT_PATCHES)
+def test_a_loop_that_counts_from_one_again_loses_the_run_only_after_an_hour(tmp_path, monkeypatch):
+    options = EXACT_PATCHES | {"keep": 2}
+    save(tmp_path, range(28, 45), **options)
     with rolling_back():
-        save(tmp_path, range(1, 20), offset=100, **EXACT_PATCHES)
-    assert_loads(tmp_path, 18, offset=100, **EXACT_PATCHES)
-    assert full_steps(tmp_path) == [1, 10]
+        save(tmp_path, [1, 10, 20, 24], offset=100, **options)
+    assert_loads(tmp_path, 24, offset=100, **options)
+    assert full_steps(tmp_path) == [10, 20]
     assert inspect_directory(tmp_path).aside_steps == [30, 32, 34, 36, 38, 40, 42, 44]
     for step in 30, 40, 44:
-        assert_loads(tmp_path, step, step=step, **EXACT_PATCHES)
-    save(tmp_path, [19, 20], offset=100, **EXACT_PATCHES)
+        assert_loads(tmp_path, step, step=step, **options)
+    pass_time(monkeypatch, 3601)
+    save(tmp_path, [25], offset=100, **options)
     with pytest.raises(px.InputError, match="Step 40 cannot be restored"):
         load(tmp_path, step=40)
-    assert not os.listdir(tmp_path / "spare")
+    assert not (tmp_path / "spare").exists()
 
 
 def test_a_rollback_can_be_taken_back(tmp_path):
@@ -58,28 +60,30 @@ def test_what_is_set_aside_is_no_stand_in_but_the_error_offers_it(tmp_path):
     save(tmp_path, [20, 30])
     with rolling_back():
         save(tmp_path, [1])
-    (tmp_path / "full/1/default/_METADATA").unlink()
+    (tmp_path / "1/default/_METADATA").unlink()
     with pytest.raises(px.DamageError, match="set aside still load: 20, 30"):
         load(tmp_path)
 
 
-def test_restarts_push_out_nothing_that_fell_due_and_take_bounded_room(tmp_path):
-    save(tmp_path, range(1, 202), full_every=100)
+@pytest.mark.parametrize("keep", [2, "auto"])
+def test_restarts_push_out_nothing_that_fell_due_and_take_bounded_room(tmp_path, keep):
+    save(tmp_path, [100, 200], full_every=100, keep=keep)
     for step in range(201, 209):
-        save(tmp_path, [step], full_every=100)
+        save(tmp_path, [step], full_every=100, keep=keep)
     assert full_steps(tmp_path) == [100, 200, 207, 208]
-    save(tmp_path, [209, 300], full_every=100)
-    assert full_steps(tmp_path) == [200, 300]
+    save(tmp_path, [209, 300, 400], full_every=100, keep=keep)
+    assert full_steps(tmp_path) == ([300, 400] if keep == 2 else [100, 200, 300, 400])
 
 
-def test_rolling_back_again_and_again_takes_bounded_room(tmp_path):
+def test_rolling_back_again_and_again_takes_bounded_room(tmp_path, monkeypatch):
     save(tmp_path, [10, 20])
     sizes = []
-    for n in range(8):
+    for n in range(6):
+        pass_time(monkeypatch, 1900)
         with rolling_back():
             save(tmp_path, [11, 12, 14, 16], start=10, offset=n, **EXACT_PATCHES)
         sizes.append(len(read_tree(tmp_path)))
-    assert sizes[5] == sizes[-1]
+    assert sizes[3] == sizes[-1]
     assert_loads(tmp_path, 20, step=20)
 
 
@@ -93,8 +97,8 @@ def test_rolling_back_at_every_start_spares_what_the_first_rollback_left(tmp_pat
 
 
 def test_saving_the_restored_step_again_keeps_its_place(tmp_path):
-    save(tmp_path, [10, 20])
-    save(tmp_path, [20, 30])
+    save(tmp_path, [10, 20], keep=2)
+    save(tmp_path, [20, 30], keep=2)
     assert full_steps(tmp_path) == [20, 30]
 
 
@@ -120,7 +124,7 @@ def test_a_restore_that_fails_changes_nothing_for_the_next_save(tmp_path):
 
 
 def test_the_last_true_checkpoint_outlasts_a_crash_loop(tmp_path):
-    options = EXACT_PATCHES | {"full_every": 100}
+    options = EXACT_PATCHES | {"full_every": 100, "keep": 2}
     save(tmp_path, [1], **options)
     for first in range(2, 40, 7):  # Step 2 is a restart's, and all after it have a patched past.
         options["policy"] = px.checkpoint.round_robin(1, offload=False)  # Each starts a new chain.
@@ -128,10 +132,8 @@ def test_the_last_true_checkpoint_outlasts_a_crash_loop(tmp_path):
     assert not assert_loads(tmp_path, 2, step=2).ever_approximate
     with pytest.warns(UserWarning, match="had been through an approximate recovery"):
         assert assert_loads(tmp_path, 37, exact=True).ever_approximate
-    save(tmp_path, [100], **options)
-    assert 2 in full_steps(tmp_path)
-    save(tmp_path, [200], **options)
-    assert full_steps(tmp_path) == [100, 200]
+    save(tmp_path, [100, 200, 300], **options)
+    assert full_steps(tmp_path) == [2, 200, 300]
 
 
 def test_dropping_the_policy_warns_of_the_patches_passed_over(tmp_path):
@@ -179,7 +181,7 @@ def test_a_full_local_dir_does_not_stop_a_run_that_has_something_to_restore(tmp_
     assert assert_loads(run, 21, **local).source == "local"
 
 
-@pytest.mark.parametrize("part", ["full/10", "full/10/default", "commits", "patches"])
+@pytest.mark.parametrize("part", ["commits", "patches", "patches/rank0"])
 def test_a_part_of_a_run_is_refused_with_the_runs_folder(tmp_path, part):
     save(tmp_path, [10, 12], **EXACT_PATCHES)
     with pytest.raises(px.InputError, match=f"is a part of the run in {tmp_path}\\. "):
@@ -187,9 +189,13 @@ def test_a_part_of_a_run_is_refused_with_the_runs_folder(tmp_path, part):
 
 
 @pytest.mark.parametrize("part", ["5", "5/default"])
-def test_one_step_of_plain_orbaxs_is_refused_with_the_runs_folder(tmp_path, part):
-    with ocp.CheckpointManager(tmp_path) as plain:
-        plain.save(5, args=ocp.args.StandardSave(small(5)))
+@pytest.mark.parametrize("is_ours", [True, False])
+def test_one_step_is_refused_with_the_runs_folder(tmp_path, part, is_ours):
+    if is_ours:
+        save(tmp_path, [5])
+    else:
+        with ocp.CheckpointManager(tmp_path) as plain:
+            plain.save(5, args=ocp.args.StandardSave(small(5)))
     with pytest.raises(px.InputError, match=f"is one checkpoint.*such as {tmp_path},"):
         load(tmp_path / part)
 
@@ -198,8 +204,6 @@ def test_the_parent_of_a_run_starts_afresh_with_a_warning(tmp_path):
     save(tmp_path / "run", [10])
     with pytest.warns(UserWarning, match=f"but {tmp_path}/run holds a run"):
         assert load(tmp_path)[1].source == "fresh"
-    with pytest.warns(UserWarning, match=f"is a part of the run in {tmp_path}/run: give"):
-        assert_loads(tmp_path / "run" / "full", 10)
 
 
 @pytest.mark.parametrize("directory", [Path("s3://bucket/run"), "gs:bucket/run"])
@@ -246,10 +250,24 @@ def test_a_file_system_that_cannot_rename_loses_nothing(tmp_path, monkeypatch, c
         raise OSError(95, "Operation not supported")
 
     monkeypatch.setattr(os, "rename", refuse)
-    save(tmp_path, [10, 20, 30, 40])
+    save(tmp_path, [10, 20, 30, 40], keep=2)
     assert_loads(tmp_path, 40)
     assert len(os.listdir(tmp_path / "spare")) == 2
     assert "plain Orbax" in caplog.text
+
+
+def test_a_step_that_cannot_be_moved_holds_up_no_other(tmp_path, monkeypatch, caplog):
+    def rename(source, target, rename=os.rename):
+        if source == str(tmp_path / "10"):
+            raise PermissionError(13, "Permission denied")
+        rename(source, target)
+
+    with monkeypatch.context() as patched:
+        patched.setattr(os, "rename", rename)
+        save(tmp_path, [10, 20, 30, 40], keep=1)
+    assert full_steps(tmp_path) == [10, 40] and "Could not take step 10 out" in caplog.text
+    save(tmp_path, [50], keep=1)
+    assert full_steps(tmp_path) == [50]
 
 
 def test_large_extras_stay_out_of_the_record(tmp_path):
@@ -262,3 +280,4 @@ def test_large_extras_stay_out_of_the_record(tmp_path):
     extras.unlink()
     with pytest.raises(px.DamageError, match=f"{extras} is missing"):
         load(tmp_path)
+    assert px.load(tmp_path / "20")[1].extra == [20] * 200_000

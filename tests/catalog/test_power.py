@@ -4,6 +4,7 @@ import os
 import stat
 import threading
 
+import numpy as np
 import pytest
 from disks import write_tree
 from runs import EXACT_PATCHES, load, manager
@@ -63,10 +64,24 @@ def test_whatever_was_committed_is_whole_after_a_cut_at_any_sync(tmp_path, monke
     for descriptor in disk.held:
         os.close(descriptor)
 
-    assert len(images) > 60
+    assert len(images) > 40
     for num_done, files in images:
         write_tree(tmp_path, files)
         state, report = load(run, **options)
         assert (report.extra or 0) in done[num_done - 1 : num_done + 1]
         assert_same_bits(state, small(report.extra or 0))
         assert not report.extra or not inspect_directory(run).damage
+
+
+def test_folders_are_synced_as_often_however_many_files_there_are(tmp_path, monkeypatch):
+    synced, counts = [], {}
+    monkeypatch.setattr(os, "fsync", lambda x: synced.append(stat.S_ISDIR(os.fstat(x).st_mode)))
+    for num_packs in 1, 24:
+        with manager(tmp_path / str(num_packs)) as writer:
+            for step in 10, 20:
+                synced.clear()
+                writer.save(step, np.ones((num_packs, 2**20), np.uint8))
+                writer.wait()
+        assert synced.count(False) > num_packs
+        counts[num_packs] = synced.count(True)
+    assert counts[1] == counts[24] < 30

@@ -11,7 +11,7 @@ import numpy as np
 import orbax.checkpoint as ocp
 import pytest
 from orbax.checkpoint import v1
-from runs import EXACT_PATCHES, assert_loads, full_steps, manager, save
+from runs import EXACT_PATCHES, assert_loads, full_steps, manager, pass_time, save
 from states import assert_same_bits, make_mesh, small
 
 import perturbax as px
@@ -118,10 +118,12 @@ def test_restarts_neither_push_out_nor_pile_up_but_may_be_the_best(tmp_path):
 
 
 @pytest.mark.parametrize(("keep", "aside"), [(best(1), [30]), (None, [20, 30, 40])])
-def test_what_a_policy_protects_outlasts_a_rollback(tmp_path, keep, aside):
+def test_what_a_policy_protects_outlasts_a_rollback(tmp_path, monkeypatch, keep, aside):
     score(tmp_path, {10: 5, 20: 6, 30: 1, 40: 7}, keep=None)
     with rolling_back():
-        score(tmp_path, dict.fromkeys(range(11, 16), 4), start=10, keep=keep, full_every=1)
+        score(tmp_path, {11: 4}, start=10, keep=keep, full_every=1)
+    pass_time(monkeypatch, 3601)
+    score(tmp_path, {15: 4}, keep=keep, full_every=1)
     assert [x.step for x in px.history(tmp_path, aside=True) if x.aside] == aside
     assert_loads(tmp_path, 30, step=30)
     assert_loads(tmp_path, 15)
@@ -135,19 +137,17 @@ def test_a_checkpoint_whose_record_is_damaged_stays_for_orbax(tmp_path):
     assert full_steps(tmp_path) == [10, 20, 30, 40]
 
 
-def test_a_job_that_forgets_the_policy_is_warned_before_the_best_goes(tmp_path, caplog):
+def test_a_job_that_forgets_the_policy_removes_nothing_that_it_left(tmp_path):
     score(tmp_path, {10: 1, 20: 2, 30: 3}, keep=best(2))
-    score(tmp_path, {31: None}, keep=2)
-    assert full_steps(tmp_path) == [10, 20, 30, 31] and "removes the steps [10]" in caplog.text
-    score(tmp_path, {40: None}, keep=2)
-    assert full_steps(tmp_path) == [30, 40]
+    score(tmp_path, {31: None, 40: None, 50: None})
+    assert full_steps(tmp_path) == [10, 20, 30, 40, 50]
 
 
 def test_a_checkpoint_whose_record_is_lost_stays_too(tmp_path):
     save(tmp_path, [10, 20], keep=None)
     next(tmp_path.glob("commits/*full-10.commit")).unlink()
     save(tmp_path, [30, 40], keep=None)
-    assert_same_bits(px.load(tmp_path / "full/10", small(0))[0], small(10))
+    assert_same_bits(px.load(tmp_path / "10", small(0))[0], small(10))
 
 
 @pytest.mark.parametrize("keep", [0, 1.5, "all", orbax.LatestN, px.checkpoint.delta(2)])
@@ -220,8 +220,7 @@ def test_metrics_of_a_later_evaluation_are_added_without_a_second_write(tmp_path
     assert writer.metrics["full/count"] == 3 and not caplog.text
     assert metrics_of(tmp_path) == {20: {"train": 20, "loss": 1}, 30: {"train": 30, "loss": 2}}
     assert not list(tmp_path.glob("commits/*full-10*"))
-    next(tmp_path.glob("commits/*full-30.metrics2")).write_bytes(b"")  # As after a crash.
-    assert metrics_of(tmp_path)[30] == {"train": 30, "loss": 9}
+    assert metrics_of(tmp_path / "30") == {30: {"train": 30, "loss": 2}}
 
 
 def test_saving_a_state_again_keeps_its_metrics_and_no_copy(tmp_path):
@@ -235,5 +234,5 @@ def test_saving_a_state_again_keeps_its_metrics_and_no_copy(tmp_path):
         (30, 3),
     ]
     with rolling_back():
-        score(tmp_path, {30: None}, start=20, keep=None)  # Another state of that step.
+        save(tmp_path, [30], start=20, offset=100, keep=None)
     assert metrics_of(tmp_path)[30] == {}

@@ -11,7 +11,7 @@ from runs import EXACT_PATCHES, Freezer, assert_loads, full_steps, load, manager
 from states import assert_same_bits, small
 
 import perturbax as px
-from perturbax.durable import _history, inspect_directory
+from perturbax.catalog import _history, inspect_directory
 from perturbax.storage import Folder
 
 
@@ -57,8 +57,7 @@ def test_a_writer_frozen_at_any_point_spoils_nothing(tmp_path, monkeypatch, step
         assert_loads(run, 20, offset=100, exact=True)
         assert not inspect_directory(run).damage
         assert full_steps(run) == [20]
-        label = (run / "full/20/_CHECKPOINT_METADATA").read_text()
-        assert '"000002-' in label
+        assert (run / "20/_PERTURBAX").read_text().startswith("000002-")
     assert px.SupersededError in outcomes <= {px.SupersededError, type(None)}
 
 
@@ -90,13 +89,13 @@ def test_plain_orbax_sees_only_finished_steps_at_any_point(tmp_path, monkeypatch
     seen, move = [], Folder.move
 
     def poll():
-        for step in full_steps(tmp_path) if (tmp_path / "full").exists() else ():
+        for step in full_steps(tmp_path):
             if step not in seen:
                 with ocp.StandardCheckpointer() as plain:
-                    found = plain.restore(tmp_path / "full" / str(step) / "default", small(0))
+                    found = plain.restore(tmp_path / str(step) / "default", small(0))
                 assert_same_bits(found, small(step))
                 seen.append(step)
-            assert {p.name for p in (tmp_path / "full" / str(step)).iterdir()} >= {"default"}
+            assert {p.name for p in (tmp_path / str(step)).iterdir()} >= {"default"}
 
     for name, call in {"move": move, "write": Folder.write, "delete": Folder.delete}.items():
         lock = threading.Lock()
@@ -146,7 +145,7 @@ def test_a_reader_with_stale_listings_is_never_told_fresh(tmp_path, monkeypatch,
 
 
 def test_a_writer_whose_listings_lag_deletes_nothing_that_it_needs(tmp_path):
-    with manager(run := tmp_path / "run", **EXACT_PATCHES) as writer:
+    with manager(run := tmp_path / "run", keep=2, **EXACT_PATCHES) as writer:
         writer.save(10, small(10))
         writer.wait()
         with stale(writer._store, shutil.copytree(run, tmp_path / "then")):
