@@ -13,7 +13,7 @@ from perturbax.cli._run import _parse_kill
 from perturbax.launch.processes import forked
 from perturbax.launch.supervisor import Supervisor
 
-WORKER = Path(__file__).parent / "runtime" / "worker.py"
+WORKER = Path(__file__).parent / "manager" / "worker.py"
 PERTURBAX = [sys.executable, "-m", "perturbax"]
 
 

@@ -197,12 +197,16 @@ def a_data_worker_dies_of_the_notice(folder, rank):
         if rank == 1:
             os.kill(os.getpid(), signal.SIGTERM)
             raise ChildProcessError
+
         # As on an accelerator, it waits for its step only once it is inside the next `save`.
+        def stuck(_):
+            while manager.metrics["full/step"] < 3:
+                time.sleep(0.01)
+
         with pytest.MonkeyPatch.context() as patched, pytest.raises(px.PeerError, match="has left"):
-            patched.setattr(jax, "block_until_ready", lambda _: (patched.undo(), meet()))
+            patched.setattr(jax, "block_until_ready", stuck)
             manager.save(4, at(4))
-    if rank == 1:
-        meet()
+    meet()
     state, report = Killed(folder / "run", full_every=100).restore(at(0))
     assert (report.step, report.source) == (3, "full")
     assert_same_bits(own(state), own(at(3)))

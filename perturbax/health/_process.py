@@ -91,7 +91,8 @@ class _Process:
                 )
                 self._watcher.start()
         self._seen = None
-        self.listen()
+        if _on_main_thread():
+            self.listen()
         if self.is_noticed:
             engine.notice()
 
@@ -121,7 +122,7 @@ class _Process:
         elif current != self._handle:
             warnings.warn(
                 "SIGTERM will not make this Manager save and stop: Python lets only the main thread "
-                "listen for it. Call `restore` there.",
+                "listen for it. Make its first call there.",
                 stacklevel=5,
             )
         self._seen = signal.getsignal(signal.SIGTERM)

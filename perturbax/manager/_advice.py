@@ -90,5 +90,5 @@ class Advice:
                 f"Step {step} is saved with other dtypes than the template given to `restore`, so "
                 f"a restart will refuse it: {'; '.join(changes[:3])}{more}. Give the first state "
                 "the dtypes that a step returns, or pass allow_cast=True to `restore`.",
-                stacklevel=5,
+                stacklevel=6,
             )

@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import random
-import signal
 
 import equinox as eqx
 import jax
@@ -41,7 +40,7 @@ def test_constants_come_from_the_template(tmp_path):
     restored, _ = round_trip(tmp_path, state(5.0, "same"), template)
     assert all(x is y for x, y in zip(restored["a"], template["a"], strict=True))
     assert_same_bits(restored["w"], jnp.full(3, 5.0))
-    with ocp.CheckpointManager(tmp_path / "full") as plain:
+    with ocp.CheckpointManager(tmp_path) as plain:
         assert_same_bits(plain.restore(1, args=ocp.args.StandardRestore())["w"], restored["w"])
 
 
@@ -97,12 +96,11 @@ def test_an_equinox_model_needs_no_filter(tmp_path, source, step):
     assert_same_bits(restored["model"](jnp.ones(32)), state(step)["model"](jnp.ones(32)))
 
 
-def test_a_state_with_constants_is_rescued_after_a_notice(tmp_path):
+def test_a_state_with_constants_is_saved_at_the_end(tmp_path):
     states = [{"w": jnp.full(2, n), "f": lambda: 0, "name": "x"} for n in range(3)]
-    with pytest.raises(KeyError), manager(tmp_path) as writer:
+    with pytest.raises(KeyError), px.Manager(tmp_path, full_every=10) as writer:
         for step in 1, 2:
             writer.save(step, states[step], metrics={"loss": jnp.float32(step)})
-        signal.raise_signal(signal.SIGTERM)
         raise KeyError
     assert manager(tmp_path).restore(states[0])[0]["w"][0] == 2
     assert px.history(tmp_path)[-1].metrics == {"loss": 2}

@@ -95,7 +95,7 @@ def test_plain_orbax_restores_a_full_checkpoint(tmp_path):
         manager.save(5, state)
     state["empty"] = None  # Orbax has no way to hold it.
     state["numpy"] = tuple(map(np.asarray, state["numpy"]))  # Its templates take no NumPy scalars.
-    with ocp.CheckpointManager(tmp_path / "full") as plain:
+    with ocp.CheckpointManager(tmp_path) as plain:
         assert plain.latest_step() == 5
         assert_same_bits(plain.restore(5, args=ocp.args.StandardRestore(state)), state)
 
@@ -109,7 +109,7 @@ def test_plain_orbax_needs_no_template_even_for_shards_of_several_chunks(tmp_pat
     with Killed(tmp_path, full_every=5) as manager:
         manager.save(5, state)
         assert_same_bits(manager.restore(state)[0], state)
-    with ocp.CheckpointManager(tmp_path / "full") as plain:
+    with ocp.CheckpointManager(tmp_path) as plain:
         restored = plain.restore(5, args=ocp.args.StandardRestore())
     assert_same_bits(restored, state)
     assert restored["w"].sharding == state["w"].sharding
@@ -183,6 +183,7 @@ def test_the_state_may_be_donated_or_overwritten_at_once(tmp_path, local):
     mesh = make_mesh()
     state = {"w": put(np.zeros((256, 256), np.float32), mesh, "x"), "host": np.zeros(4)}
     options = {"full_every": 4, "policy": priority(1), "local_dir": tmp_path if local else None}
+    options |= {"patch_every": 1, "keep": 9}
     with Killed(tmp_path / "run", **options) as manager:
         for step in range(7):
             manager.save(step, state)

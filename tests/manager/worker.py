@@ -20,6 +20,7 @@ import optax
 from disks import PACK, PATCH, before_writes, no_space
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding
+from runs import Killed
 
 import perturbax as px
 from perturbax.saves import ChainReader
@@ -108,7 +109,7 @@ if settings.get("local", True):
 
 notes = {"errors": [], "parent": os.getppid()}
 try:
-    with px.Manager(folder / "run", **options) as manager:
+    with Killed(folder / "run", **options) as manager:
         state, report = manager.restore(template, init=jax.jit(init, out_shardings=shardings))
         notes |= vars(report) | {"exact": report.exact, "durable_boxes": durable_boxes}
         (folder / f"notes-{restart}-{rank}.json").write_text(json.dumps(notes))
