@@ -200,6 +200,7 @@ def a_data_worker_dies_of_the_notice(folder, rank):
 
         # As on an accelerator, it waits for its step only once it is inside the next `save`.
         def stuck(_):
+            patched.undo()
             while manager.metrics["full/step"] < 3:
                 time.sleep(0.01)
 

@@ -69,7 +69,7 @@ def test_one_ranks_full_disk_and_a_newer_writer_fail_all_ranks_together(tmp_path
     assert "rank 1" in first[0][2] and "No space left" in second[0][2]
     assert first[1][1] == second[1][1] == "SupersededError"
     commits = sorted(path.name.split(".")[2] for path in tmp_path.glob("run/commits/*.commit"))
-    assert commits == ["full-1", "full-6", "patch-2"]
+    assert commits == ["full-1", "full-5", "patch-2", "patch-6"]
 
 
 def test_a_notice_to_one_rank_saves_one_step_on_all(tmp_path):

@@ -78,10 +78,11 @@ def stop():
     os.kill(os.getpid(), signal.SIGSTOP)
 
 
+failures = [no_space]
 FAULTS = {
     "die_in_snapshot": lambda: setattr(HostFolder, "finish", die),
     "die_in_checkpoint": lambda: before_writes(PACK, lambda: os._exit(3)),
-    "disk_full": lambda: before_writes(PATCH, no_space),
+    "disk_full": lambda: before_writes(PATCH, lambda: failures and failures.pop()()),
     "stall": lambda: time.sleep(60),
     "stop": stop,
     "preempt": lambda: os.kill(os.getpid(), signal.SIGTERM),
