@@ -63,8 +63,8 @@ def note_write(run: Run, work: Work, finished: Finished) -> Run:
 
 
 def inherit_costs(costs: Samples, tally: Tally) -> Samples:
-    """Start from what an earlier job of the run measured."""
-    return {key: (value, value) for key, value in tally.costs.items()} | costs
+    """Start from what an earlier job of the run measured. That may be of one slow save."""
+    return {key: (value,) for key, value in tally.costs.items()} | costs
 
 
 def _measure(run: Run, found: dict[str, float]) -> Run:

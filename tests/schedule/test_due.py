@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 from perturbax.bounds.pace import PatchCosts
+from perturbax.formats import Tally
 from perturbax.schedule import (
     Call,
     Captured,
@@ -18,6 +19,7 @@ from perturbax.schedule import (
     Mark,
     Meet,
     Reply,
+    Restored,
     Rules,
     Run,
     Summon,
@@ -84,6 +86,9 @@ class Loop:
             while self._run.calls:
                 self._pass(self._events[0][0])
             self.paused += self.now - start
+
+    def restore(self, tally):
+        self._post(Restored(step=self.step, full=Mark(self.step, 0.0), tally=tally))
 
     def steps(self, level):
         return [plan.step for _, plan in self.saves if level in plan.levels]
@@ -236,6 +241,12 @@ def test_a_stall_in_the_very_first_save_does_not_end_the_saves():
     loop.train(1)
     loop.pause, start = 0.001, loop.now
     assert longest_gap(start, loop.train(600)["full"], loop.now) < 30
+
+
+def test_a_stall_that_an_earlier_job_measured_does_not_end_the_saves():
+    loop = Loop(FULL, pause=0.001, write=0.5, mtbf=600)
+    loop.restore(Tally(costs={"pause": 500.0, "full": 0.5, "step": 1.0}))
+    assert longest_gap(0, loop.train(600)["full"], loop.now) < 30
 
 
 # Automatic intervals.
