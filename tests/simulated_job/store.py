@@ -1,14 +1,11 @@
 """A bucket that counts requests."""
 
-import bisect
-import itertools
 import os
 import threading
 
 import numpy as np
 
 _PAGE = 1000  # Keys in one reply to a listing, as in GCS and S3.
-_LAST = "\U0010ffff"
 
 
 class Blobs:
@@ -65,20 +62,16 @@ class CountingStore:
         self.places.pop(key, None)
 
     def files(self, folder, *, deep=True):
-        keys = self._list(folder, ())
-        return [key for key in keys if deep or "/" not in key[len(folder) :]]
+        return [key for key in self._list(folder, deep=deep) if not key.endswith("/")]
 
     def folders(self, folder, skip=()):
-        parts = (key[len(folder) :].partition("/") for key in self._list(folder, skip))
-        return sorted({name for name, slash, _ in parts if slash})
+        found = (key[len(folder) :] for key in self._list(folder, deep=False))
+        return [x[:-1] for x in found if x.endswith("/") and not x.startswith(tuple(skip))]
 
-    def _list(self, folder, skip):
-        """It pages through all keys below `folder`, and starts anew after each skipped range."""
-        every = sorted(self.places)
-        ranges = [(folder + prefix, folder + prefix + _LAST) for prefix in sorted(skip)]
-        ends = [folder, *itertools.chain(*ranges), folder + _LAST]
-        cuts = [bisect.bisect_left(every, end) for end in ends]
-        keys = [key for a, b in zip(cuts[::2], cuts[1::2], strict=True) for key in every[a:b]]
-        size = len(folder) + sum(map(len, keys))
-        self._meter.count("store", size, 1 + len(skip) + len(keys) // _PAGE)
-        return keys
+    def _list(self, folder, *, deep):
+        """As `Bucket` does, it pages through the keys below `folder`, or lists by a delimiter."""
+        keys = {key for key in list(self.places) if key.startswith(folder)}
+        if not deep:
+            keys = {folder + "".join(key[len(folder) :].partition("/")[:2]) for key in keys}
+        self._meter.count("store", len(folder) + sum(map(len, keys)), 1 + len(keys) // _PAGE)
+        return sorted(keys)
