@@ -15,9 +15,9 @@ import common
 import jax
 import numpy as np
 import orbax.checkpoint as ocp
-from perturbax.runtime import export
 
 import perturbax as px
+from perturbax.recovery import export
 
 
 def bytes_read():
@@ -82,13 +82,14 @@ def main():
             checkpointer.save(folder / "orbax", state)
         options = {"full_every": common.NEVER, "policy": px.checkpoint.delta(2), "patch_every": 1}
         with px.Manager(folder / "run", **options) as manager:
-            for step in range(1, 6):
+            for step in range(1, 7):  # The last is saved in full as the job ends.
                 manager.save(step, state)
                 state = common.advance(state, step)
+                manager.wait()
         loads = {
-            "px.load, of a run": lambda: px.load(folder / "run", template)[0],
+            "px.load, of a run": lambda: px.load(folder / "run", template, step=1)[0],
             "Orbax, of that run's checkpoint": lambda: partial_restore(
-                folder / "run/full/1/default", template
+                folder / "run/1/default", template
             ),
             "px.load, of Orbax's checkpoint": lambda: px.load(folder / "orbax", template)[0],
             "Orbax, of its own checkpoint": lambda: partial_restore(folder / "orbax", template),

@@ -15,7 +15,7 @@ from perturbax.errors import (
 )
 from perturbax.launch import initialize
 from perturbax.manager import Manager
-from perturbax.recovery import Report, history, load
+from perturbax.recovery import Report, fork, history, load
 from perturbax.state import PerHost
 
 __all__ = [
@@ -36,6 +36,7 @@ __all__ = [
     "checkpoint",
     "codes",
     "faults",
+    "fork",
     "history",
     "initialize",
     "layout",

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import runs
 from pair_worker import meet, own, put
 from states import assert_same_bits, normal
 
@@ -43,7 +44,7 @@ def loading(run, rank):
             px.load(run, at(0, "x"), step=1 + rank)
     meet()
     if rank == 1:  # Rank 0 reads nothing of this file, and yet must go back with rank 1.
-        (pack,) = run.glob("full/2/default/ocdbt.process_1/*/d/*")
+        (pack,) = run.glob("2/default/ocdbt.process_1/*/d/*")
         pack.write_bytes(bytes(pack.stat().st_size))
     meet()
     with pytest.warns(px.DamageWarning, match="Loaded step 1"):
@@ -62,7 +63,7 @@ def a_changed_state_from_snapshots(folder, rank):
         run, local = folder / source, folder / f"local-{source}-{rank}"
         options = {"full_every": 100, "patch_every": 50, "policy": px.checkpoint.delta(2)}
         options |= {"local_dir": local, "tolerate": tolerate}
-        with px.Manager(run, **options) as manager:
+        with runs.Killed(run, **options) as manager:
             manager.save(1, at(1))
             manager.save(45, at(2))
         if rank == 1:
@@ -72,7 +73,7 @@ def a_changed_state_from_snapshots(folder, rank):
         if source == "partial":
             expected[4:] = normal(2, 8, 256)[4:]
             options["patch_every"] = 1  # Or else the exact step 1 is near enough.
-        with px.Manager(run, **options) as manager:
+        with runs.Killed(run, **options) as manager:
             allow = {"allow_cast": True, "allow_missing": True, "allow_unused": True}
             state, report = manager.restore(changed(0 * expected), **allow)
             assert (report.step, report.source, report.unused) == (45, source, ("['a']",))
@@ -87,17 +88,17 @@ def a_mixture_never_comes_back_as_exact(folder, rank):
 
     run, local = folder / "mixed", folder / f"local-mixed-{rank}"
     options = {"full_every": 100, "policy": px.checkpoint.delta(2), "local_dir": local}
-    with px.Manager(run, patch_every=50, tolerate=0, **options) as manager:
+    with runs.Killed(run, patch_every=50, tolerate=0, **options) as manager:
         manager.save(1, at(1))
         manager.save(45, at(45))
     if rank == 1:
         shutil.rmtree(local)
     meet()
     for _ in range(2):  # Each job ends before its first save.
-        with px.Manager(run, patch_every=1, **options) as manager:
+        with runs.Killed(run, patch_every=1, **options) as manager:
             _, report = manager.restore(at(0))
             assert (report.step, report.source, report.exact) == (45, "partial", False)
-    with px.Manager(run, patch_every=1, **options) as manager:
+    with runs.Killed(run, patch_every=1, **options) as manager:
         state, report = manager.restore(at(0), exact=True)
         assert report.step == 1
         assert_same_bits(own(state), own(at(1)))

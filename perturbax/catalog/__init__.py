@@ -15,12 +15,15 @@ from perturbax.catalog._origin import (
     Tail,
     check_not_misplaced,
     check_nothing_like_a_step,
+    find_named_otherwise,
     find_origin,
     find_tail,
     route_to,
     run_above,
 )
-from perturbax.catalog._retention import Keep, looks_at_metrics
+from perturbax.catalog._prune import Pruning, judge_snapshots, plan_pruning
+from perturbax.catalog._retention import Keep, Verdict, looks_at_metrics
+from perturbax.catalog._seed import start_run
 from perturbax.catalog._writer import RemovedError, Writer, claim_directory
 
 __all__ = [
@@ -30,9 +33,11 @@ __all__ = [
     "Keep",
     "Listing",
     "Origin",
+    "Pruning",
     "RemovedError",
     "Save",
     "Tail",
+    "Verdict",
     "Writer",
     "check_not_misplaced",
     "check_nothing_like_a_step",
@@ -40,14 +45,18 @@ __all__ = [
     "delete_plain",
     "delete_unfinished_plain",
     "find_fault",
+    "find_named_otherwise",
     "find_origin",
     "find_tail",
     "forget_claim",
     "inspect_directory",
+    "judge_snapshots",
     "list_saves",
     "looks_at_metrics",
+    "plan_pruning",
     "read_history",
     "remember_claims",
     "route_to",
     "run_above",
+    "start_run",
 ]

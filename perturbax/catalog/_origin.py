@@ -5,10 +5,9 @@ import dataclasses
 import os
 import posixpath
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from msgspec import Struct, msgpack
-from msgspec.structs import replace
 
 from perturbax.catalog import _places
 from perturbax.catalog._catalog import Catalog, Listing
@@ -33,8 +32,13 @@ from perturbax.saves import (
     Plain,
     Route,
     filenames,
+    find_safetensors,
+    has_tree,
     is_finished,
+    is_safetensors,
+    list_like_steps,
     list_plain,
+    read_exported_step,
     read_notes,
     read_object,
 )
@@ -42,11 +46,13 @@ from perturbax.storage import Store, in_parallel, open_store
 
 _MOST_FOLDERS = 64
 _CHECKPOINT_FILE = re.compile(r"(checkpoint|ckpt)[_-]?[0-9]*|.*[0-9]\.(msgpack|ckpt)")
+_WEIGHTS_FILE = re.compile(r".*\.(safetensors|safetensors\.index\.json|msgpack)")
+_MSGPACK_MAP = re.compile(rb"[\x81-\x8f\xde\xdf]")
 
 
 @dataclasses.dataclass(frozen=True)
 class Origin:
-    """A run; or, if `only` is given, the checkpoint that is the store itself."""
+    """A run; or, if `only` is given, that one checkpoint or file in the store."""
 
     catalog: Catalog
     only: Plain | None = None
@@ -106,33 +112,54 @@ def _digest(schema: Schema, blocks: StoredBlockMap) -> str:
 
 
 def find_origin(directory: str | os.PathLike) -> Origin:
-    """What `directory` is: a run, its `full` folder, a checkpoint, or one item of a checkpoint."""
+    """What `directory` is: a run, a checkpoint, one item of a checkpoint, or a file of weights."""
     store = open_store(directory)
-    if store.can_move and os.path.isfile(store.root):
-        raise InputError(f"{store.root} is a file. Pass the folder of a run or of a checkpoint.")
-    has_label, has_tree = _has(store, filenames.STEP_METADATA), _has(store, filenames.TREE)
-    if not (has_label or has_tree or _own_name(store)) or _has(store, filenames.BEACON):
+    if (parent := _above(store)) and _is_file(store, parent):
+        return _file_origin(parent, posixpath.basename(store.root))
+    has_label, is_tree = _has(store, filenames.STEP_METADATA), has_tree(store, "")
+    if not (has_label or is_tree or _own_name(store)) or _has(store, filenames.BEACON):
         _check_not_gone(store)
-        return Origin(Catalog(open_store(run) if (run := run_above(store)) else store))
+        if run := run_above(store):
+            return Origin(Catalog(open_store(run)))
+        is_run = _has(store, filenames.BEACON) or _holds_run(store, plain=True)
+        file = None if is_run else find_safetensors(store)
+        return _file_origin(store, file) if file else Origin(Catalog(store))
     if store.can_move and os.path.islink(store.root) and not _is_number(store):  # Such as "best".
         store = open_store(os.path.realpath(store.root))
     step = store
-    if (
-        has_tree
-        and not has_label
-        and (above := _above(store))
-        and _has(above, filenames.STEP_METADATA)
-    ):
+    above = _above(store) if is_tree and not has_label else None
+    if above and _has(above, filenames.STEP_METADATA):
         step = above
-    record = _find_record(step)
-    if record and (step is store or record.items == (posixpath.basename(store.root),)):
-        return Origin(Catalog(step), Plain(record.name.step, ""), record)
+    ours = _find_ours(step)
+    items = ours and ours.record and ours.record.items
+    if ours and (step is store or items == (posixpath.basename(store.root),)):
+        return ours
     if ".orbax-checkpoint-tmp" in posixpath.basename(step.root) or not is_finished(step, ""):
         raise InputError(
             f"{step.root} is a checkpoint that is not finished. Wait for its writer, or pass the "
             "run's folder to get the newest that is."
         )
     return Origin(Catalog(store), Plain(_plain_step(step), ""))
+
+
+def _is_file(place: Store, parent: Store) -> bool:
+    if place.can_move:
+        return os.path.isfile(place.root)
+    name = posixpath.basename(place.root)  # Only these are worth a request.
+    is_named_so = _WEIGHTS_FILE.fullmatch(name) or _CHECKPOINT_FILE.fullmatch(name)
+    return bool(is_named_so) and _has(parent, name)
+
+
+def _file_origin(folder: Store, name: str) -> Origin:
+    if is_safetensors(name):
+        return Origin(Catalog(folder), Plain(read_exported_step(folder, name), name))
+    if not _MSGPACK_MAP.match(folder.read(name, 0, 1) or b""):
+        raise InputError(
+            f"{folder.root}/{name} is a file, but neither safetensors nor Flax's msgpack. Pass the "
+            "folder of a run or of a checkpoint."
+        )
+    match = STEP_FOLDER.fullmatch(name.partition(".")[0])
+    return Origin(Catalog(folder), Plain(int(match[1]) if match else 0, name))
 
 
 def _check_not_gone(folder: Store) -> None:
@@ -148,21 +175,28 @@ def _check_not_gone(folder: Store) -> None:
             )
 
 
-def _find_record(folder: Store) -> Record | None:
-    """That of a full checkpoint of ours. Format 1 has digests only in its run, so it gets none."""
+def _find_ours(folder: Store) -> Origin | None:
+    """A full checkpoint of ours. One of format 1 has its digests only while it is in its run."""
+
+    def alone(record: Record) -> Origin:
+        return Origin(Catalog(folder), Plain(record.name.step, ""), record)
+
     if record := _places.read_copy(folder, ""):
-        return record
-    if (name := _own_name(folder)) is None or not folder.folders(f"{DEFAULT_ITEM}/perturbax/"):
+        return alone(record)
+    if (name := _own_name(folder)) is None:
         return None
     parent = _above(folder)
     for run in filter(None, [parent, parent and _above(parent)]):
         with contextlib.suppress(DamageError, OSError):
             if record := (catalog := Catalog(run)).read(name, catalog.scan()):
-                return replace(record, extras=catalog.extras(record))
+                place = Plain(name.step, f"{folder.root.removeprefix(run.root).strip('/')}/")
+                return Origin(catalog, place, record)
+    if not folder.folders(f"{DEFAULT_ITEM}/perturbax/"):
+        return None
     stamp = Stamp(name.step, read_notes(folder, Plain(name.step, ""))[0] or 0.0, False)
     num_ranks = len(folder.folders(f"{DEFAULT_ITEM}/")) - len({"perturbax", "array_metadatas"})
     fields = {"follows": -1, "exact": True, "size": 0, "extras": ("null",)}
-    return Record(name=name, stamp=stamp, num_ranks=max(num_ranks, 1), **fields)
+    return alone(Record(name=name, stamp=stamp, num_ranks=max(num_ranks, 1), **fields))
 
 
 def _own_name(folder: Store) -> Name | None:
@@ -227,8 +261,11 @@ def check_not_misplaced(store: Store) -> list[str]:
     return [root for root, holds in zip(below, found, strict=True) if holds]
 
 
-def check_nothing_like_a_step(store: Store) -> None:
-    """Raise if a directory in which no step was found holds something that may be one."""
+def check_nothing_like_a_step(store: Store) -> list[str]:
+    """Raise if a directory in which no step was found holds something that may be one.
+
+    Returns its files of weights, which may well be what a new run starts from.
+    """
     names = store.files("", deep=False)
     found = [name for name in names if _CHECKPOINT_FILE.fullmatch(name)]
     for name in store.folders("", filenames.PARTS)[:_MOST_FOLDERS]:
@@ -237,9 +274,31 @@ def check_nothing_like_a_step(store: Store) -> None:
     if found:
         raise InputError(
             f"{store.root} holds {', '.join(sorted(found)[-3:])}, which may be a checkpoint but is "
-            "no step that can be read. Load it with the program that wrote it, or move it away to "
-            "start afresh."
+            "no step that can be read. Pass it to `px.load`, or load it with the program that "
+            "wrote it. Move it away to start afresh."
         )
+    return [name for name in names if _WEIGHTS_FILE.fullmatch(name)]
+
+
+def find_named_otherwise(store: Store, chosen: Plain, passed: Collection[int]) -> str | None:
+    """What lies beside a step of Orbax's under another kind of name, and may be meant instead.
+
+    Args:
+        passed: Steps that the run has knowingly gone on without.
+    """
+
+    def prefix(step: Plain) -> str:
+        return step.folder.rstrip("/0123456789")
+
+    found = [each for each in list_like_steps(store, "") if prefix(each) != prefix(chosen)]
+    if chosen.is_numbered:
+        found = [each for each in found if each.step > chosen.step]
+    for name in filter(_CHECKPOINT_FILE.fullmatch, store.files("", deep=False)):
+        match = STEP_FOLDER.fullmatch(name.partition(".")[0])
+        if match and int(match[1]) > chosen.step:
+            found.append(Plain(int(match[1]), name))
+    found = [each for each in found if each.step not in passed]
+    return max(found).where(store) if found else None
 
 
 def _near(store: Store, folder: str) -> list[str]:
@@ -252,8 +311,8 @@ def _near(store: Store, folder: str) -> list[str]:
 
 def _is_checkpoint_file(key: str) -> bool:
     name = posixpath.basename(key)
-    orbax_files = filenames.TREE, filenames.MANIFEST, filenames.LABEL, ".zarray"
-    return name in orbax_files or bool(_CHECKPOINT_FILE.fullmatch(name))
+    orbax_files = filenames.TREE, filenames.MANIFEST, filenames.LABEL, filenames.STEP_METADATA
+    return name in (*orbax_files, ".zarray") or bool(_CHECKPOINT_FILE.fullmatch(name))
 
 
 def run_above(store: Store) -> str | None:

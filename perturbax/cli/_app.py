@@ -1,5 +1,6 @@
 """Collects the commands, and turns errors into one line and an exit status."""
 
+import io
 import sys
 from typing import Any
 
@@ -9,8 +10,10 @@ from typer.core import TyperGroup
 from perturbax.cli import (
     _demo,
     _export,
+    _fork,
     _inspect,
     _plan,
+    _prune,
     _reproduce_codes,
     _reproduce_faults,
     _run,
@@ -46,13 +49,15 @@ app = typer.Typer(
 reproduce = typer.Typer(help="Repeat an experiment from the two papers.", no_args_is_help=True)
 reproduce.add_typer(_reproduce_faults.app)
 reproduce.add_typer(_reproduce_codes.app)
-for module in _demo, _run, _inspect, _export, _plan, _soak:
+for module in _demo, _run, _inspect, _export, _fork, _prune, _plan, _soak:
     app.add_typer(module.app)
 app.add_typer(reproduce, name="reproduce")
 
 
 def main() -> None:
     """Run the command named in `sys.argv`."""
+    if isinstance(sys.stdout, io.TextIOWrapper):  # It may have no way to write a user's text.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app(prog_name="perturbax")
     except (PerturbaxError, OSError) as error:

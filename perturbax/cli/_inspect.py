@@ -51,7 +51,7 @@ def _describe(leaf: StoredLeaf) -> dict[str, Any]:
 
 
 def _show(directory: str, info: DirectoryInfo) -> None:
-    if info.chains or len(info.saves) > 1 or any(save.metrics != {} for save in info.saves):
+    if info.saves:
         _show_saves(info.saves, info)
     if info.chains:
         newest = info.chains[0]
@@ -66,7 +66,7 @@ def _show(directory: str, info: DirectoryInfo) -> None:
     elif not info.plain_steps:
         say(f"Nothing can be restored from {directory}.")
     if info.plain_steps:
-        say(f"Written by plain Orbax, not checked: {', '.join(map(str, info.plain_steps))}.")
+        say(f"Written by another program, not checked: {', '.join(map(str, info.plain_steps))}.")
     if info.approximate_step is not None:
         say(f"Approximate restore, with a policy: step {info.approximate_step}.")
     if aside := ", ".join(map(str, info.aside_steps)):
@@ -91,7 +91,7 @@ def _show_saves(saves: Sequence[Save], info: DirectoryInfo) -> None:
         return ", ".join(notes)
 
     def row(save: Save) -> list[object]:
-        kind, size = "Orbax" if save.plain else save.kind, decimal(save.bytes)
+        kind, size = "other" if save.plain else save.kind, decimal(save.bytes)
         cells = [save.step, kind, _time(save.time), size, restores(save)]
         return [*cells, save.reason, _metrics(save.metrics)]
 
@@ -110,4 +110,5 @@ def _time(seconds: float | None) -> str:
 def _metrics(value: Any, name: str = "") -> str:
     if isinstance(value, dict):
         return ", ".join(_metrics(x, f"{name}/{k}" if name else k) for k, x in value.items())
-    return f"{name}{'=' * bool(name)}{format(value, '.6g' if isinstance(value, float) else '')}"
+    text = format(value, ".6g" if isinstance(value, float) else "")
+    return f"{name}={text}" if name else text

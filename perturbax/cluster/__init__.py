@@ -1,6 +1,7 @@
 """Talk between the ranks of a job: agreement through JAX's coordinator, and bytes host to host."""
 
 from perturbax.cluster._address import ADDRESS, coordinator_address
+from perturbax.cluster._alone import ALONE
 from perturbax.cluster._coordinator import Coordinator, JaxCoordinator
 from perturbax.cluster._link import Fetch, Link
 from perturbax.cluster._listener import Offer
@@ -9,6 +10,7 @@ from perturbax.cluster._peers import Peers
 
 __all__ = [
     "ADDRESS",
+    "ALONE",
     "HOST",
     "Coordinator",
     "Fetch",

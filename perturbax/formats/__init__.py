@@ -13,7 +13,17 @@ from perturbax.formats._headers import (
     PlacementRule,
     SnapshotHeader,
 )
-from perturbax.formats._matching import Allow, Match, match_template, pair_paths
+from perturbax.formats._matching import (
+    Allow,
+    Match,
+    Rename,
+    dotted_name,
+    find_renamed,
+    match_template,
+    pair_leaves,
+    pair_paths,
+    path_of,
+)
 from perturbax.formats._paths import HiddenKeys, Keys, find_hidden_keys, keys_of, names_of, nest
 from perturbax.formats._records import (
     DEFAULT_ITEM,
@@ -64,6 +74,7 @@ __all__ = [
     "RankIndex",
     "Reason",
     "Record",
+    "Rename",
     "Schema",
     "SnapshotHeader",
     "Stamp",
@@ -76,7 +87,9 @@ __all__ = [
     "Tally",
     "Wanted",
     "digest",
+    "dotted_name",
     "find_hidden_keys",
+    "find_renamed",
     "frame",
     "header_size",
     "is_host_local",
@@ -85,7 +98,9 @@ __all__ = [
     "match_template",
     "names_of",
     "nest",
+    "pair_leaves",
     "pair_paths",
+    "path_of",
     "seal",
     "stays_inside",
     "unseal",

@@ -2,17 +2,21 @@
 
 import collections
 import dataclasses
-from collections.abc import Callable, Hashable, Sequence
+import difflib
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import NamedTuple
 
 import jax
 
 from perturbax.errors import InputError
-from perturbax.formats._paths import HiddenKeys, names_of
+from perturbax.formats._paths import HiddenKeys, Keys, names_of
 from perturbax.formats._schema import Schema, StoredLeaf
 from perturbax.layout.leaves import Leaf
 
 _MOST_LISTED = 8  # Leaves in an error, for each way in which they can differ.
+
+
+Rename = Mapping[str, str | None] | Callable[[str], str | None] | None
 
 
 class Allow(NamedTuple):
@@ -21,13 +25,16 @@ class Allow(NamedTuple):
     cast: bool = False
     missing: bool = False
     unused: bool = False
+    rename: Rename = None
+    new_names: bool = False  # Whether a renamed leaf may have been saved under its new name since.
 
 
 @dataclasses.dataclass(frozen=True)
 class Match:
     sources: tuple[int | None, ...]  # For each leaf of the template, the index of the stored one.
     cast: tuple[int, ...]  # The template's leaves that have another type than was saved.
-    unused: tuple[str, ...]  # The paths of the stored leaves that the template lacks.
+    unused: tuple[str, ...]  # The paths of the stored leaves that are not read.
+    is_renamed: bool = False
 
     @property
     def missing(self) -> list[int]:
@@ -36,19 +43,64 @@ class Match:
     @property
     def is_whole(self) -> bool:
         """Whether the result is the saved state, no more and no less."""
-        return not (self.cast or self.unused or self.missing)
+        return not (self.cast or self.unused or self.missing or self.is_renamed)
+
+
+def dotted_name(path: str) -> str:
+    """A leaf's name in `rename` and in safetensors: its keys, joined by dots."""
+    return ".".join(names_of(path)) or "state"
+
+
+def path_of(keys: Keys) -> str:
+    """The path of a leaf that was saved without the types of its containers."""
+    return "".join(f".{key}" if str(key).isidentifier() else f"[{key!r}]" for key in keys)
+
+
+def find_renamed(paths: Sequence[str], rename: Rename) -> dict[int, str | None]:
+    """For each of `paths` that `rename` changes, by its index: the saved name, or None."""
+    if rename is None:
+        return {}
+    names = list(map(dotted_name, paths))
+    if isinstance(rename, Mapping):
+        _check_keys(rename, names)
+        found = [_look_up(rename, name) for name in names]
+    elif callable(rename):
+        found = [_check_name(name, rename(name)) for name in names]
+    else:
+        raise InputError(
+            f"`rename` is a {type(rename).__name__}. Pass a dictionary or a function, from a name "
+            'in the template such as "params.head.w" to the saved name, or to None.'
+        )
+    return {i: old for i, old in enumerate(found) if old != names[i]}
+
+
+def pair_leaves(paths: Sequence[str], saved: Sequence[str], allow: Allow) -> list[int | None]:
+    """As `pair_paths`, after renaming. Several of `paths` may then lead to one saved leaf."""
+    sources, renamed = pair_paths(paths, saved), find_renamed(paths, allow.rename)
+    if not renamed:
+        return sources
+    names = list({name for name in renamed.values() if name is not None})
+    found = pair_paths([path_of(tuple(name.split("."))) for name in names], saved)
+    by_name = dict(zip(names, found, strict=True))
+    for i, name in renamed.items():
+        if name is None:
+            sources[i] = None
+        elif by_name[name] is not None or not allow.new_names:
+            sources[i] = by_name[name]
+    return sources
 
 
 def pair_paths(paths: Sequence[str], saved: Sequence[str]) -> list[int | None]:
     """For each of `paths`, the index of the one in `saved` that leads to the same leaf, or None.
 
     An attribute, a dictionary's key and a position are the same if they are spelt the same. The
-    `value` in which Flax wraps an array may be left out. What is ambiguous is not paired.
+    `value` in which Flax wraps an array may be left out, and a key with dots may stand for nested
+    ones. What is ambiguous is not paired.
     """
     if list(paths) == list(saved):
         return list(range(len(paths)))
     sources: list[int | None] = [None] * len(paths)
-    for spelling in str, names_of, _unwrapped:
+    for spelling in str, names_of, _unwrapped, _flattened:
         taken = set(sources)
         ours = _unique(spelling, {i: x for i, x in enumerate(paths) if sources[i] is None})
         theirs = _unique(spelling, {j: x for j, x in enumerate(saved) if j not in taken})
@@ -58,12 +110,22 @@ def pair_paths(paths: Sequence[str], saved: Sequence[str]) -> list[int | None]:
 
 
 def match_template(
-    leaves: Sequence[Leaf], hidden: HiddenKeys, schema: Schema, allow: Allow, where: str
+    leaves: Sequence[Leaf],
+    hidden: HiddenKeys,
+    schema: Schema,
+    allow: Allow,
+    where: str,
+    other_items: Sequence[str] = (),
 ) -> Match:
-    """Pair a template's `leaves` with those saved in `where`, or raise with all that differs."""
+    """Pair a template's `leaves` with those saved in `where`, or raise with all that differs.
+
+    Args:
+        other_items: The paths of leaves that were saved beside those of `schema`.
+    """
     _check_order(hidden, schema, where)
-    saved = schema.leaves
-    sources = pair_paths([leaf.path for leaf in leaves], [old.path for old in saved])
+    saved, paths = schema.leaves, [leaf.path for leaf in leaves]
+    saved_paths, renamed = [old.path for old in saved], find_renamed(paths, allow.rename)
+    sources = pair_leaves(paths, saved_paths, allow)
     pairs = {i: (leaves[i], saved[j]) for i, j in enumerate(sources) if j is not None}
     for leaf, old in pairs.values():
         if leaf.is_per_host and old.shape[:1] not in ((), leaf.shape[:1]):
@@ -76,8 +138,12 @@ def match_template(
     unfit = [i for i, (leaf, old) in pairs.items() if not _can_become(leaf, old)]
     cast = [i for i, pair in pairs.items() if _can_become(*pair) and not _same_type(*pair)]
     taken = set(sources)
-    unused = [old.path for j, old in enumerate(saved) if j not in taken]
-    match = Match(tuple(sources), tuple(cast), tuple(unused))
+    unused = [path for j, path in enumerate(saved_paths) if j not in taken] + list(other_items)
+    match = Match(tuple(sources), tuple(cast), tuple(unused), bool(renamed))
+    # To keep the template's value is to allow both that a leaf was not saved, and that it was.
+    kept = [i for i, name in renamed.items() if name is None]
+    replaced = pair_paths([paths[i] for i in kept], saved_paths) if kept else []
+    declined = {saved_paths[j] for j in replaced if j is not None}
 
     def differs(i: int) -> str:
         leaf, old = pairs[i]
@@ -88,17 +154,21 @@ def match_template(
             f"{old.dtype}{list(old.shape)} in the checkpoint"
         )
 
-    absent = [leaves[i].path for i in match.missing]
+    def is_absent(i: int) -> str:
+        known_as = f" as {renamed[i]!r}" if i in renamed else ""
+        return f"state{paths[i]} is in the template but not in the checkpoint{known_as}"
+
+    absent = sorted(set(match.missing).difference(kept))
     problems = {
         "Give these their saved shapes and kinds of key, or leave them out": map(differs, unfit),
         "Pass allow_cast=True to convert these": map(differs, () if allow.cast else cast),
-        _advise_on_missing(absent, saved, has_others=bool(pairs)): (
-            f"state{path} is in the template but not in the checkpoint"
-            for path in (() if allow.missing and pairs else absent)
+        _advise_on_missing([paths[i] for i in absent], saved, has_others=bool(pairs)): map(
+            is_absent, () if allow.missing and pairs else absent
         ),
         "Pass allow_unused=True to leave these unread": (
             f"state{path} is in the checkpoint but not in the template"
             for path in (() if allow.unused else unused)
+            if path not in declined
         ),
     }
     if text := "".join(_section(fix, list(lines)) for fix, lines in problems.items()):
@@ -114,6 +184,44 @@ def _unique(spelling: Callable[[str], Hashable], paths: dict[int, str]) -> dict[
 
 def _unwrapped(path: str) -> tuple[str, ...]:
     return names_of(path.removesuffix(".value"))
+
+
+def _flattened(path: str) -> str:
+    return dotted_name(path.removesuffix(".value"))
+
+
+def _starts(name: str) -> list[str]:
+    """A name, and those of the parts that it is in. The longest comes first."""
+    keys = name.split(".")
+    return [".".join(keys[:n]) for n in range(len(keys), 0, -1)]
+
+
+def _look_up(rename: Mapping[str, str | None], name: str) -> str | None:
+    for start in _starts(name):
+        if start in rename:
+            old = _check_name(start, rename[start])
+            return None if old is None else (old + name[len(start) :]).removeprefix(".")
+    return name
+
+
+def _check_keys(rename: Mapping[str, str | None], names: list[str]) -> None:
+    known = {start for name in names for start in _starts(name)}
+    for key in rename:
+        if key not in known:
+            near = difflib.get_close_matches(str(key), known, 3, 0)
+            raise InputError(
+                f"`rename` has {key!r}, which is not in the template. It leads from the template's "
+                f"names, such as {', '.join(map(repr, near))}, to the saved ones."
+            )
+
+
+def _check_name(name: str, old: object) -> str | None:
+    if not (old is None or isinstance(old, str)):
+        raise InputError(
+            f"`rename` gives {old!r} for {name!r}. Give the saved leaf's keys, joined by dots; or "
+            "None to keep the template's value."
+        )
+    return old
 
 
 def _check_order(hidden: HiddenKeys, schema: Schema, where: str) -> None:
@@ -142,7 +250,7 @@ def _check_order(hidden: HiddenKeys, schema: Schema, where: str) -> None:
 
 def _advise_on_missing(paths: list[str], saved: Sequence[StoredLeaf], *, has_others: bool) -> str:
     if has_others or not paths:
-        return "Pass allow_missing=True to keep the template's values for these"
+        return "Pass `rename=`, or allow_missing=True to keep the template's values for these"
     names = names_of(paths[0])
     for old in saved if names else ():
         if names_of(old.path)[-len(names) :] == names:

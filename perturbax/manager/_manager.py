@@ -13,6 +13,7 @@ from perturbax.catalog import Keep
 from perturbax.checkpoint import Policy
 from perturbax.counts import whole_number
 from perturbax.errors import DamageWarning, InputError
+from perturbax.formats import Rename
 from perturbax.health import OnMismatch
 from perturbax.layout.leaves import PyTree
 from perturbax.manager._engine import Engine, is_clean_exit
@@ -123,6 +124,7 @@ class Manager:
         exact: bool = False,
         step: int | None = None,
         init: Callable[[], PyTree] | None = None,
+        rename: Rename = None,
         allow_cast: bool = False,
         allow_missing: bool = False,
         allow_unused: bool = False,
@@ -136,6 +138,8 @@ class Manager:
             exact: Rule out approximate recovery.
             step: Restore this step. Later ones are set aside once the next save is committed.
             init: Makes the first state if nothing was ever saved. The default is `template`.
+            rename: As for `load`. A leaf that was saved only under its new name is read from that,
+                so the script can restart as it is.
             allow_cast: Convert a leaf that was saved with another dtype than the template's.
             allow_missing: Let a leaf that was not saved keep the template's value.
             allow_unused: Pass over saved leaves that the template lacks.
@@ -154,7 +158,13 @@ class Manager:
         engine, settings = self._join(), self._settings
         every = settings.patch_every if isinstance(settings.patch_every, int) else None
         request = RestoreRequest(
-            step, exact, bool(settings.policy), every, *allowed, is_lossless=settings.is_lossless
+            step,
+            exact,
+            bool(settings.policy),
+            every,
+            *allowed,
+            is_lossless=settings.is_lossless,
+            rename=rename,
         )
         peers, first = engine.job.peers, functools.cache(init or (lambda: template))
         with engine.exclusively():

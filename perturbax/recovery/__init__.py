@@ -1,7 +1,8 @@
-"""Choosing what to recover from, and reading it: for `restore`, `load` and export."""
+"""Choosing what to recover from, and reading it: for `restore`, `load`, `fork` and export."""
 
 from perturbax.recovery._decision import Decision, Report, RestoreRequest, Source
 from perturbax.recovery._export import export
+from perturbax.recovery._fork import fork
 from perturbax.recovery._judge import Judge
 from perturbax.recovery._load import history, list_leaves, load
 from perturbax.recovery._recovery import Recovery, reading
@@ -16,6 +17,7 @@ __all__ = [
     "Source",
     "TemplateReader",
     "export",
+    "fork",
     "history",
     "list_leaves",
     "load",

@@ -6,7 +6,7 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from perturbax.catalog import Tail
-from perturbax.formats import Allow, Counters, Generation, Name, PlacementRule, Stamp
+from perturbax.formats import Allow, Counters, Generation, Name, PlacementRule, Rename, Stamp
 from perturbax.saves import Plain, Route
 from perturbax.snapshots import Servers
 from perturbax.state import decode_extra
@@ -32,7 +32,7 @@ class Report:
             passed, or None if that differed. For plain Orbax: the JSON items, by their names.
         extras: What every rank passed, by the rank that it had.
         lossless: Whether the state came from patches that keep every bit.
-        missing: The paths of the leaves that were not saved, and kept the template's value.
+        missing: The paths of the leaves that kept the template's value.
         unused: The paths of the leaves that were saved, and not read.
         cast: The paths of the leaves that were converted to the template's type.
     """
@@ -82,10 +82,14 @@ class RestoreRequest:
     allow_unused: bool = False
     is_load: bool = False  # Whether it only reads: then finding nothing is an error.
     is_lossless: bool = False  # Whether its policy, and not `exact`, rules out the approximate.
+    rename: Rename = None
+    is_copy: bool = False  # Whether even the items that cannot be read are taken along.
 
     @property
     def allow(self) -> Allow:
-        return Allow(self.allow_cast, self.allow_missing, self.allow_unused)
+        """A job that restores goes on to save its leaves' new names, and restarts as it began."""
+        flags = self.allow_cast, self.allow_missing, self.allow_unused
+        return Allow(*flags, self.rename, new_names=not self.is_load)
 
     @property
     def approximate(self) -> bool:

@@ -16,7 +16,7 @@ from perturbax.formats import StoredLeaf, names_of
 from perturbax.layout.boxes import Box, assemble, box_shape
 from perturbax.recovery._decision import Report
 from perturbax.recovery._load import read_alone, request_to_load, warn_of
-from perturbax.recovery._recovery import Saved, reading
+from perturbax.recovery._recovery import Saved, WithoutTemplate, reading
 from perturbax.saves import Destination, ExportContents, Part, write_orbax, write_safetensors
 from perturbax.state import cast_values
 
@@ -52,7 +52,8 @@ def export(
     destination = Destination(out, is_file=kind == "safetensors")
     with reading(directory):
         origin = find_origin(directory)
-        destination.check_apart_from(origin.catalog.store, is_one=origin.only is not None)
+        if not (origin.only and origin.only.is_file):
+            destination.check_apart_from(origin.catalog.store, is_one=origin.only is not None)
     exporter = _Exporter(destination, kind, only, floats)
     decision = read_alone(directory, request_to_load(step, step is None), exporter)
     warn_of(decision)
@@ -61,7 +62,7 @@ def export(
 
 
 @dataclasses.dataclass
-class _Exporter:
+class _Exporter(WithoutTemplate):
     """Implements `Consumer`."""
 
     destination: Destination
@@ -69,7 +70,6 @@ class _Exporter:
     only: Sequence[str]
     floats: np.dtype | None
     written: Sequence[StoredLeaf] = ()
-    leaves = ()
 
     def consume(self, saved: Saved) -> None:
         stored = saved.schema.leaves
@@ -100,6 +100,8 @@ class _Exporter:
                 write_safetensors(self.destination, contents)
         except OSError as error:
             raise StorageError(f"Could not write {self.destination.root}: {error}.") from error
+        if any(self._is_chosen(names_of(path)) for path in saved.strings):
+            saved.warn_of_strings()
 
     def _is_chosen(self, names: tuple[str, ...]) -> bool:
         return not self.only or any(_is_under(names, text) for text in self.only)

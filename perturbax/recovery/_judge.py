@@ -9,6 +9,7 @@ from perturbax.catalog import (
     Origin,
     check_not_misplaced,
     check_nothing_like_a_step,
+    find_named_otherwise,
     find_tail,
     route_to,
     run_above,
@@ -16,9 +17,8 @@ from perturbax.catalog import (
 from perturbax.errors import DamageError, InputError, StorageError
 from perturbax.formats import Name, Record, Stamp
 from perturbax.recovery._decision import Decision, RestoreRequest, Source, Ticket
-from perturbax.saves import Fault, Plain, list_plain, read_extras
+from perturbax.saves import Fault, Plain, read_extras
 from perturbax.snapshots import Remains, Stock
-from perturbax.storage import Store
 
 _log = logging.getLogger("perturbax")
 _LEVELS = {"full": "full", "patches": "patch"}  # By source. All others are snapshots.
@@ -54,6 +54,8 @@ class Judge:
         """Take in that a checkpoint of plain Orbax's is of no use. Returns whether to go on."""
         plain = decision.plain
         assert plain is not None
+        if self._origin.only:
+            return False
         if isinstance(error, DamageError):
             self.history = self._origin.history()
             if plain not in self.history.plain:  # Its writer has just removed it.
@@ -62,7 +64,8 @@ class Judge:
         elif plain.is_numbered:  # Any other may well be of something else: exported weights, say.
             self._misfits.append(f"Passed over step {plain.step} of plain Orbax's. {error}")
         self._skip.add(plain)
-        return decision.has_fallback
+        has_older = any(each not in self._skip for each in self.history.plain)
+        return decision.has_fallback or (has_older and isinstance(error, DamageError))
 
     def hear(self, faults: Sequence[tuple[int, Fault]]) -> None:
         """Take in what ranks found wrong, and look at the directory again."""
@@ -96,18 +99,13 @@ class Judge:
             stamp = Stamp(plain.step, 0.0, ever)
             decision = Decision(source="full", stamp=stamp, plain=plain, has_fallback=bool(option))
             try:
-                decision.extras = tuple(read_extras(self._catalog.store, plain))
+                extras, unread = read_extras(self._catalog.store, plain)
             except DamageError as error:
                 if not self.pass_over(decision, error):
                     raise
                 return self.decide(stock)
-            decision.num_ranks = len(decision.extras)
-            if run := run_above(self._catalog.store):
-                decision.cautions = [
-                    f"{self._catalog.where()} is read as plain Orbax's: without digests, patches "
-                    f"or `extra`. It is a part of the run in {run}: give the Manager that."
-                ]
-            decision.cautions += _check_names(self._catalog.store, plain)
+            decision.extras, decision.num_ranks = tuple(extras), len(extras)
+            decision.cautions = [] if plain.is_file else self._cautions_on_plain(plain, unread)
         elif option is None:
             cautions = self._explain_nothing(options, damage)
             return Decision(source="fresh", stamp=Stamp(0, 0.0, False), cautions=cautions)
@@ -145,9 +143,14 @@ class Judge:
         found = [each for each in history.plain if each not in self._skip]
         if step is not None:
             return None if option else next((each for each in found if each.step == step), None)
-        ours = option.step if option else max((name.step for name in history.chains), default=-1)
-        passed = history.fulls[0].plain_steps if history.fulls else ()
-        return max((x for x in found if x.step > ours and x.step not in passed), default=None)
+        live = (name.step for name in history.chains if name not in history.aside)
+        ours = option.step if option else max(live, default=-1)
+        return max((x for x in found if x.step > ours and x.step not in self._passed), default=None)
+
+    @property
+    def _passed(self) -> Sequence[int]:
+        """The steps of Orbax's that were there when the run last saved in full."""
+        return self.history.fulls[0].plain_steps if self.history.fulls else ()
 
     def _describe(self, option: Option, stock: Stock | None) -> Decision:
         remains, chain = option.remains, option.chain
@@ -223,6 +226,25 @@ class Judge:
             )
         return cautions
 
+    def _cautions_on_plain(self, plain: Plain, unread: list[str]) -> list[str]:
+        store, cautions = self._catalog.store, []
+        if run := run_above(store):
+            cautions.append(
+                f"{store.root} is read as plain Orbax's: without digests, patches or `extra`. It "
+                f"is a part of the run in {run}: give the Manager that."
+            )
+        if other := plain.folder and find_named_otherwise(store, plain, self._passed):
+            cautions.append(
+                f"Loaded {plain.where(store)}, but {other} is named another way, and may be what "
+                "you want. Pass a checkpoint's own path to `load` to choose."
+            )
+        if unread and not self._request.is_copy:
+            cautions.append(
+                f"Of {plain.where(store)}, the items {unread} were not read: they are neither "
+                "pytrees nor JSON. Load them with the handlers that wrote them."
+            )
+        return cautions
+
     def _explain_nothing(self, options: list[Option], damage: list[str]) -> list[str]:
         """Raise, unless it is right to start afresh. Returns what may speak against that."""
         request, where, found = (
@@ -230,8 +252,9 @@ class Judge:
             self._catalog.where(),
             "; ".join(dict.fromkeys(damage)),
         )
-        steps = ", ".join(map(str, sorted({x.step for x in (*options, *self.history.plain)})))
-        if request.step is not None and (options or not damage):
+        plain = [each for each in self.history.plain if each not in self._skip]
+        steps = ", ".join(map(str, sorted({x.step for x in (*options, *plain)})))
+        if request.step is not None and (steps or not damage):
             is_patch = any(name.step == request.step for name in self.history.chains)
             if not steps and request.is_load:
                 raise self._nothing_to_load()
@@ -252,32 +275,23 @@ class Judge:
                 + (f" With `step`, these that were set aside still load: {steps}." * bool(options))
             )
         below = check_not_misplaced(self._catalog.store)
-        check_nothing_like_a_step(self._catalog.store)
+        weights = check_nothing_like_a_step(self._catalog.store)
         if request.is_load:
             raise self._nothing_to_load()
         return [
             f"Starting afresh in {where}, but {root} holds a run. To go on with it, give the "
             "Manager that directory."
             for root in below[:3]
+        ] + [
+            f"Starting afresh in {where}, which holds {name}. To start from that, `px.load` it in "
+            "`init`, and keep it outside the run."
+            for name in weights[:1]
         ]
 
     def _nothing_to_load(self) -> InputError:
         runs = check_not_misplaced(self._catalog.store)[:3]
         advice = f"Pass a run in it: {', '.join(runs)}" if runs else "Check the path"
         return InputError(f"Nothing was saved in {self._catalog.where()}. {advice}.")
-
-
-def _check_names(store: Store, plain: Plain) -> list[str]:
-    """Folders such as "actor_5", "critic_5" and "4" may all look like steps of one run."""
-    if plain.is_numbered or not plain.folder:
-        return []
-    prefix = lambda step: step.folder.rstrip("/0123456789")  # noqa: E731
-    others = [each for each in list_plain(store, "") if prefix(each) != prefix(plain)]
-    return [
-        f"Loaded {plain.where(store)}, but {other.where(store)} is named another way, and may be "
-        "of something else. Pass the checkpoint's own folder to `load` to choose."
-        for other in sorted(others)[-1:]
-    ]
 
 
 def list_options(

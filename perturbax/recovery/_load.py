@@ -4,22 +4,22 @@ import dataclasses
 import functools
 import os
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
 from perturbax.catalog import Save, check_not_misplaced, find_origin, list_saves
-from perturbax.cluster import JaxCoordinator, Peers
+from perturbax.cluster import ALONE, JaxCoordinator, Peers
 from perturbax.counts import whole_number
-from perturbax.errors import DamageWarning, InputError, PeerError
-from perturbax.formats import StoredLeaf, keys_of, nest
+from perturbax.errors import DamageWarning, InputError
+from perturbax.formats import Rename, StoredLeaf, keys_of, nest
 from perturbax.health import wait_for_dropped
 from perturbax.layout.boxes import Box, assemble, box_of, whole
 from perturbax.layout.leaves import Leaf, PyTree
 from perturbax.recovery._decision import Decision, Report, RestoreRequest
-from perturbax.recovery._recovery import Consumer, Recovery, Saved, reading
+from perturbax.recovery._recovery import Consumer, Recovery, Saved, WithoutTemplate, reading
 from perturbax.recovery._template import TemplateReader, on_devices
 from perturbax.state import (
     check_flags,
@@ -39,6 +39,7 @@ def load(
     template: PyTree = None,
     *,
     step: int | None = None,
+    rename: Rename = None,
     exact: bool = True,
     allow_cast: bool = False,
     allow_missing: bool = False,
@@ -50,11 +51,15 @@ def load(
     call this together, and all get the same step. Otherwise each process loads for itself.
 
     Args:
-        directory: A run or one of its checkpoints, of perturbax or of plain Orbax.
+        directory: A run or one of its checkpoints, of perturbax or of plain Orbax; a safetensors
+            file, or a Hugging Face folder of them; or a msgpack file of Flax's.
         template: Arrays or `ShapeDtypeStruct`s at the paths that they had in the saved state. The
             result has their containers and shardings. Without it, the result is all that was
             saved, as nested dictionaries of NumPy arrays.
         step: The step to load; by default the newest.
+        rename: A dictionary or a function, from the name of a template's leaf to the saved name, or
+            to None to keep the template's value. A name is the keys joined by dots. In a
+            dictionary it may also be that of a part, such as "params.encoder".
         exact: Pass over patches that are approximate.
         allow_cast: Convert leaves that were saved with another type than the template's.
         allow_missing: Keep the template's value for leaves that were not saved.
@@ -67,7 +72,9 @@ def load(
     flags = check_flags(
         exact=exact, allow_cast=allow_cast, allow_missing=allow_missing, allow_unused=allow_unused
     )
-    request = request_to_load(step, *flags)
+    request = dataclasses.replace(request_to_load(step, *flags), rename=rename)
+    if template is None and rename is not None:
+        raise InputError("`rename` starts from the names of a template's leaves. Pass a template.")
     wait_for_dropped()
     rank, size = jax.process_index(), jax.process_count()
     if template is None:
@@ -198,10 +205,9 @@ def _own_boxes(leaf: Leaf) -> list[Box]:
     return sorted({box_of(index or (), shape) for index in indices})
 
 
-class _Everything:
+class _Everything(WithoutTemplate):
     """Implements `Consumer`, for no template."""
 
-    leaves = ()
     state: Any = None
 
     def consume(self, saved: Saved) -> None:
@@ -213,44 +219,13 @@ class _Everything:
             values.append(np.require(x, requirements="W"))
             pieces.clear()
         self.state = nest([keys_of(leaf.path) for leaf in leaves], values)
+        saved.warn_of_strings()
 
 
-class _Outline:
+class _Outline(WithoutTemplate):
     """Implements `Consumer`, and reads no values."""
 
-    leaves = ()
     stored: Sequence[StoredLeaf] = ()
 
     def consume(self, saved: Saved) -> None:
         self.stored = saved.schema.leaves
-
-
-class _Alone:
-    """Implements `Coordinator`."""
-
-    rank, size = 0, 1
-
-    def decide(
-        self,
-        channel: str,
-        purpose: str,
-        report: bytes,
-        judge: Callable[[list[bytes]], bytes],
-        timeout: float,
-    ) -> bytes:
-        return judge([report])
-
-    def put(self, key: str, value: bytes) -> None:
-        """Nobody would read it."""
-
-    def get(self, key: str) -> bytes | None:
-        return None
-
-    def wait(self, key: str) -> None:
-        raise PeerError("No other rank could leave a note.")
-
-    def delete(self, key: str) -> None:
-        """There is none."""
-
-
-ALONE = Peers(_Alone(), "alone", 0.0)

@@ -8,12 +8,11 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 from perturbax.catalog import Listing, Origin
 from perturbax.cluster import Link, Peers
 from perturbax.errors import DamageError, InputError, StorageError
-from perturbax.formats import Schema, Wanted, pair_paths
+from perturbax.formats import Schema, Wanted, pair_paths, path_of
 from perturbax.layout.boxes import Pieces, assemble
-from perturbax.layout.leaves import Leaf
 from perturbax.recovery._decision import Decision, RestoreRequest
 from perturbax.recovery._judge import Judge
-from perturbax.saves import BadFileError, ChainReader, Fault, Node, PlainReader
+from perturbax.saves import BadFileError, ChainReader, Fault, Node, open_plain
 from perturbax.snapshots import Placement, Salvage, Stocktaker
 from perturbax.state import cast_values
 
@@ -31,6 +30,21 @@ class Saved(NamedTuple):
     read: Callable[[Wanted], list[Pieces]]
     nodes: Callable[[], list[Node]] = list  # Its tree as Orbax knows it, if Orbax does.
     tied: Sequence[Sequence[int]] = ()  # Leaves of which none can be read without the others.
+    other_items: Sequence[str] = ()  # The paths of the arrays that were saved beside `schema`'s.
+
+    @property
+    def strings(self) -> tuple[str, ...]:
+        """The paths of the strings that another program saved as leaves. None is ever read."""
+        nodes = self.nodes() if self.decision.plain else []
+        return tuple(path_of(node.keys) for node in nodes if node.kind == "string")
+
+    def warn_of_strings(self) -> None:
+        if strings := self.strings:
+            paths = ", ".join(f"state{path}" for path in strings[:8])
+            self.decision.cautions.append(
+                f"Only numbers are read, so {len(strings)} of the leaves of {self.where} were left "
+                f"out: {paths}. Load those with the program that wrote them."
+            )
 
 
 class _SpoiltError(Exception):
@@ -40,14 +54,20 @@ class _SpoiltError(Exception):
 class Consumer(Protocol):
     """What the values are read for."""
 
-    @property
-    def leaves(self) -> Sequence[Leaf]:
-        """Those of its template, if it has one."""
+    def pair(self, saved: Sequence[str]) -> Sequence[int | None]:
+        """For each leaf of its template, if it has one, which of `saved` it would read."""
         ...
 
     def consume(self, saved: Saved) -> None:
         """Read what it needs. After damage it is called again, with another state."""
         ...
+
+
+class WithoutTemplate:
+    """The base of a `Consumer` that takes a state as it was saved."""
+
+    def pair(self, saved: Sequence[str]) -> Sequence[int | None]:
+        return ()
 
 
 @dataclasses.dataclass
@@ -143,9 +163,9 @@ class Recovery:
         assert plain is not None
 
         def work() -> None:
-            reader = PlainReader(self.origin.catalog.store, plain, self.consumer.leaves)
+            reader = open_plain(self.origin.catalog.store, plain, self.consumer.pair)
             saved = Saved(decision, reader.where, reader.schema, reader.read, reader.nodes.copy)
-            self.consumer.consume(saved)
+            self.consumer.consume(saved._replace(other_items=reader.other_items))
 
         try:
             self.peers.together("read its shards", self._guarded(work))

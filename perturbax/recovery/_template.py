@@ -1,4 +1,4 @@
-"""TemplateReader a template: which stored values it needs, and the state that they make."""
+"""Reading for a template: which stored values it needs, and the state that they make."""
 
 import dataclasses
 from collections.abc import Callable, Sequence
@@ -11,9 +11,20 @@ from jax.sharding import AbstractMesh, NamedSharding
 
 from perturbax.cluster import Peers
 from perturbax.errors import InputError
-from perturbax.formats import Allow, Match, StoredLeaf, Wanted, find_hidden_keys, match_template
-from perturbax.layout.boxes import Pieces, assemble
+from perturbax.formats import (
+    Allow,
+    Match,
+    Schema,
+    StoredLeaf,
+    Wanted,
+    find_hidden_keys,
+    find_renamed,
+    match_template,
+    pair_leaves,
+)
+from perturbax.layout.boxes import Box, Pieces, assemble
 from perturbax.layout.leaves import Leaf, PyTree, describe, is_abstract
+from perturbax.layout.words import is_key
 from perturbax.recovery._decision import Report
 from perturbax.recovery._recovery import Saved
 from perturbax.state import build, cast_values, lay_out
@@ -60,13 +71,23 @@ class TemplateReader:
     match: Match = dataclasses.field(default=Match((), (), ()), init=False)
     pieces: list[Pieces] = dataclasses.field(default_factory=list, init=False)
     _stored: dict[int, StoredLeaf] = dataclasses.field(default_factory=dict, init=False)
+    _strings: tuple[str, ...] = dataclasses.field(default=(), init=False)
+
+    def __post_init__(self) -> None:
+        # A mistake in `rename` is raised even if there turns out to be nothing to read.
+        find_renamed([leaf.path for leaf in self.leaves], self.allow.rename)
+
+    def pair(self, saved: Sequence[str]) -> Sequence[int | None]:
+        return pair_leaves([leaf.path for leaf in self.leaves], saved, self.allow)
 
     def consume(self, saved: Saved) -> None:
         self.pieces, allow, plain = [], self.allow, saved.decision.plain
         if plain and saved.decision.has_fallback and not plain.is_numbered:
             allow = allow._replace(missing=False)  # Weights that were put beside a run, say.
         hidden = find_hidden_keys(jax.tree.structure(self.template), self.leaves)
-        self.match = match = match_template(self.leaves, hidden, saved.schema, allow, saved.where)
+        schema = self._with_types(saved.schema) if plain else saved.schema
+        match = match_template(self.leaves, hidden, schema, allow, saved.where, saved.other_items)
+        self.match, self._strings = match, saved.strings
         if (lacking := self._lacking()) and self.init is None:
             names = ", ".join(f"state{self.leaves[i].path}" for i in lacking[:8])
             raise InputError(
@@ -75,15 +96,20 @@ class TemplateReader:
                 "pass `restore` a function `init=` that makes a first state."
             )
         sources = {i: j for i, j in enumerate(match.sources) if j is not None}
-        self._stored = {i: saved.schema.leaves[j] for i, j in sources.items()}
-        wanted: list[Sequence[Any]] = [() for _ in saved.schema.leaves]
+        self._stored = {i: schema.leaves[j] for i, j in sources.items()}
+        readers: dict[int, list[int]] = {}  # After a renaming, several leaves may read one.
         for i, j in sources.items():
-            wanted[j] = self.boxes[i]
+            if self.boxes[i]:
+                readers.setdefault(j, []).append(i)
+        wanted: list[Sequence[Box]] = [() for _ in saved.schema.leaves]
+        for j, some in readers.items():
+            wanted[j] = list(dict.fromkeys(box for i in some for box in self.boxes[i]))
         found = saved.read(wanted)
         self.pieces = [{} for _ in self.leaves]
-        for i, j in sources.items():
-            numbers = self._stored[i].numbers
-            self.pieces[i] = {box: assemble(box, found[j], numbers) for box in self.boxes[i]}
+        for j, some in readers.items():
+            for i in some:
+                own = {x: assemble(x, found[j], schema.leaves[j].numbers) for x in self.boxes[i]}
+                self.pieces[i] = own if i == some[0] else {x: own[x].copy() for x in own}
             found[j].clear()
 
     def build(self, peers: Peers, *, keep_pieces: bool = False) -> PyTree:
@@ -105,9 +131,19 @@ class TemplateReader:
         return dataclasses.replace(
             report,
             missing=tuple(self.leaves[i].path for i in self.match.missing),
-            unused=self.match.unused,
+            unused=self.match.unused + self._strings,
             cast=tuple(self.leaves[i].path for i in self.match.cast),
         )
+
+    def _with_types(self, schema: Schema) -> Schema:
+        """Another program's leaves, with what the template says and that program did not save."""
+        leaves = list(schema.leaves)
+        for leaf, j in zip(self.leaves, self.pair([x.path for x in leaves]), strict=True):
+            if j is not None:
+                leaves[j] = _as_in_template(schema.leaves[j], leaf)
+            elif 0 in leaf.shape:  # Orbax has no empty arrays, and nothing of them is lost.
+                leaves.append(StoredLeaf.of(leaf))
+        return Schema.whole(leaves)
 
     def _cast(self) -> None:
         for i in self.match.cast:
@@ -116,6 +152,8 @@ class TemplateReader:
             dtype = np.dtype(dtype)
             for box, values in pieces.items():
                 pieces[box] = cast_values(values, dtype, leaf.path)
+                if leaf.kind == "python" and values.dtype.kind in "iu":
+                    _check_not_rounded(leaf, values, pieces[box])
             types = {"dtype": dtype.name, "data_dtype": dtype.name}
             self._stored[i] = msgspec.structs.replace(StoredLeaf.of(leaf), **types)
 
@@ -142,3 +180,24 @@ class TemplateReader:
             x = x if leaf.is_per_host else jax.device_put(x, leaf.sharding)
             values[i] = lay_out(x, like[i])
         return values
+
+
+def _as_in_template(old: StoredLeaf, leaf: Leaf) -> StoredLeaf:
+    """`old` as a typed key, a Python number or a weakly typed array, if `leaf` is one."""
+    ours = StoredLeaf.of(leaf)
+    if is_key(leaf.dtype) and (old.shape, old.dtype) == (ours.data_shape, ours.data_dtype):
+        old = msgspec.structs.replace(old, shape=ours.shape, dtype=ours.dtype)
+    is_python = (leaf.kind if old.dtype == ours.dtype else old.kind) == "python"
+    kind = "python" if is_python else "numpy" if leaf.kind == "numpy" else "jax"
+    # Only the types that Python's numbers take can be weak. A uint32 would be wrapped into one.
+    can_be_weak = old.numbers in map(jax.dtypes.canonicalize_dtype, (int, float, complex))
+    weak = kind == "jax" and can_be_weak and (leaf.weak or leaf.kind == "python")
+    return msgspec.structs.replace(old, kind=kind, weak=weak)
+
+
+def _check_not_rounded(leaf: Leaf, saved: np.ndarray, converted: np.ndarray) -> None:
+    if saved.tolist() != converted.tolist():
+        raise InputError(
+            f"state{leaf.path} holds {saved.item()}, which a float cannot. Put an integer in the "
+            "template."
+        )

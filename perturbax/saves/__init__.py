@@ -1,5 +1,6 @@
 """The bytes of full checkpoints and patches, and Orbax's layout."""
 
+from perturbax.saves._copying import Rewriter, copy_plain
 from perturbax.saves._exporters import (
     Destination,
     ExportContents,
@@ -15,14 +16,17 @@ from perturbax.saves._plain import (
     STEP_FOLDER,
     Node,
     Plain,
+    has_tree,
     is_finished,
+    list_like_steps,
     list_plain,
     read_notes,
     read_object,
     trees,
 )
 from perturbax.saves._read import ChainReader, Route
-from perturbax.saves._read_plain import PlainReader, read_extras
+from perturbax.saves._read_plain import PlainReader, open_plain, read_extras
+from perturbax.saves._safetensors import find_safetensors, is_safetensors, read_exported_step
 from perturbax.saves._stored import BadFileError, Entry, Fault, Stored
 from perturbax.saves._view import Items, Outline
 
@@ -43,14 +47,22 @@ __all__ = [
     "Patcher",
     "Plain",
     "PlainReader",
+    "Rewriter",
     "Route",
     "Stored",
     "Written",
+    "copy_plain",
+    "find_safetensors",
+    "has_tree",
     "is_finished",
+    "is_safetensors",
     "item_names",
+    "list_like_steps",
     "list_plain",
     "make_patcher",
+    "open_plain",
     "open_save",
+    "read_exported_step",
     "read_extras",
     "read_notes",
     "read_object",

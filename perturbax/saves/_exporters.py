@@ -10,29 +10,21 @@ import os
 import secrets
 import shutil
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, cast
 
 import jax
 import numpy as np
 
 from perturbax.errors import InputError
-from perturbax.formats import DEFAULT_ITEM, Schema, StoredLeaf, keys_of, names_of
+from perturbax.formats import DEFAULT_ITEM, Schema, StoredLeaf, dotted_name, keys_of, names_of
 from perturbax.layout.boxes import Box, as_bytes
 from perturbax.layout.leaves import Leaf
 from perturbax.saves import _chunks, _ocdbt, filenames
 from perturbax.saves._plain import EXPORT, STEP_FOLDER, Node, make_tree
+from perturbax.saves._safetensors import TYPE_CODES
 from perturbax.saves._view import Outline, step_files
-from perturbax.storage import Store, open_store
+from perturbax.storage import Buffer, Store, open_store
 
-_SAFETENSORS_TYPES = {
-    **{f"{kind}{n}": f"{kind[0].upper()}{n}" for kind in ("int", "uint") for n in (8, 16, 32, 64)},
-    **{f"float{n}": f"F{n}" for n in (16, 32, 64)},
-    "bool": "BOOL",
-    "bfloat16": "BF16",
-    "float8_e4m3fn": "F8_E4M3",
-    "float8_e5m2": "F8_E5M2",
-    "complex64": "C64",
-}
 _KEY_IMPLS = "threefry2x32", "rbg", "unsafe_rbg"
 _PACKS = "ocdbt.process_0/"
 
@@ -52,6 +44,20 @@ class ExportContents:
     leaves: Sequence[StoredLeaf]
     fetch: Callable[[list[Part]], Iterator[tuple[int, np.ndarray]]]
     notes: dict[str, Any]
+
+
+class _Recording:
+    """A store that notes the keys that are written to it."""
+
+    def __init__(self, store: Store) -> None:
+        self._store, self.written = store, []
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._store, name)
+
+    def write(self, key: str, *parts: Buffer, replace: bool = True) -> None:
+        self.written.append(key)
+        self._store.write(key, *parts, replace=replace)
 
 
 class Destination:
@@ -79,33 +85,31 @@ class Destination:
         if inside != ours and (is_step or f"{inside}/".startswith(filenames.PARTS)):
             raise InputError(
                 f"{self.root} would be taken for a part of the {'checkpoint' if is_one else 'run'} "
-                f"in {stores[1].root}. Export to a place outside it."
+                f"in {stores[1].root}. Pass a place outside it."
             )
 
     @contextlib.contextmanager
-    def folder(self) -> Iterator[Callable[[str, bytes], None]]:
-        """A function that writes files. A bucket cannot rename: write last what makes it count."""
+    def folder(self) -> Iterator[Store]:
+        """Where to write. A failure leaves nothing.
+
+        A bucket cannot rename, so write last what makes it count.
+        """
         self._check_free()
         if self._store.can_move:
             draft = self._draft()
             try:
-                yield open_store(draft).write
+                yield open_store(draft)
                 self._check_free()
                 os.rename(draft, self.root)  # It fails unless what has the name is an empty folder.
             finally:
                 shutil.rmtree(draft, ignore_errors=True)
             return
-        written = []
-
-        def write(key: str, data: bytes) -> None:
-            written.append(key)
-            self._store.write(key, data)
-
+        store = _Recording(self._store)
         try:
-            yield write
+            yield cast(Store, store)
         except BaseException:
             with contextlib.suppress(OSError):
-                for key in reversed(written):
+                for key in reversed(store.written):
                     self._store.delete(key)
             raise
 
@@ -138,7 +142,7 @@ class Destination:
         else:
             is_taken = os.path.lexists(root)
         if is_taken:
-            raise InputError(f"{root} exists, and an export replaces nothing. Pass a new name.")
+            raise InputError(f"{root} exists, and perturbax replaces nothing. Pass a new name.")
 
 
 def write_safetensors(destination: Destination, contents: ExportContents) -> None:
@@ -152,8 +156,8 @@ def write_safetensors(destination: Destination, contents: ExportContents) -> Non
     # With the widest types first, every tensor is aligned.
     order = sorted(range(len(leaves)), key=lambda i: -leaves[i].numbers.itemsize)
     for leaf in (leaves[i] for i in order):
-        name = ".".join(names_of(leaf.path)) or "state"
-        kind = _SAFETENSORS_TYPES.get(leaf.data_dtype)
+        name = dotted_name(leaf.path)
+        kind = TYPE_CODES.get(leaf.data_dtype)
         if name in header or kind is None:
             problem = f"has no type {leaf.dtype}" if kind is None else f"has one name {name!r}"
             raise InputError(
@@ -183,7 +187,7 @@ def write_orbax(destination: Destination, contents: ExportContents, nodes: Seque
     """
     treedef, order = _structure(contents.leaves, nodes)
     schema = Schema.whole([contents.leaves[i] for i in order])
-    outline = Outline(treedef, list(map(_as_leaf, schema.leaves)))
+    outline = Outline(treedef, list(map(as_leaf, schema.leaves)))
     chunks = _chunks.chunk_shapes(schema)
     parts, keys = [], []
     for i, leaf, name, chunk in zip(order, schema.leaves, outline.names, chunks, strict=True):
@@ -196,19 +200,19 @@ def write_orbax(destination: Destination, contents: ExportContents, nodes: Seque
         label | {"custom_metadata": {EXPORT: contents.notes}}
     ).encode()
 
-    with destination.folder() as write:
+    with destination.folder() as store:
         database = _ocdbt.RankDatabase()
         found = ((keys[n], as_bytes(values)) for n, values in contents.fetch(parts))
         for batch in _chunks.in_packs(found, schema):
             for path, data in database.pack((key, x.tobytes()) for key, x in batch).items():
-                write(_PACKS + path, data)
+                store.write(_PACKS + path, data)
         headers = outline.array_headers(schema, chunks)
         files = _ocdbt.join({_PACKS: database.keys()} if parts else {}, headers, "d/")
         files |= outline.files(schema, chunks, {})
         del files[filenames.SHARDINGS]
         files |= {file: view[file] for file in (filenames.STEP_METADATA, filenames.MARKER)}
         for path, data in files.items():  # In order: Orbax opens it only once the last are there.
-            write(path, data)
+            store.write(path, data)
 
 
 def _structure(leaves: Sequence[StoredLeaf], nodes: Sequence[Node]) -> tuple[Any, list[int]]:
@@ -223,7 +227,8 @@ def _structure(leaves: Sequence[StoredLeaf], nodes: Sequence[Node]) -> tuple[Any
     return treedef, order
 
 
-def _as_leaf(leaf: StoredLeaf) -> Leaf:
+def as_leaf(leaf: StoredLeaf) -> Leaf:
+    """A stored leaf, on no device."""
     if dtype := _key_types().get(leaf.dtype):
         return Leaf(leaf.path, leaf.shape, dtype, leaf.kind)
     return Leaf(leaf.path, leaf.data_shape, leaf.numbers, leaf.kind)

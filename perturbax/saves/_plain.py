@@ -7,12 +7,19 @@ from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 from perturbax.errors import DamageError
-from perturbax.formats import Keys, nest
+from perturbax.formats import Keys, is_item_name, nest
 from perturbax.saves import filenames
 from perturbax.storage import Store, in_parallel
 
 STEP_FOLDER = re.compile(r"(?:.+_)?([0-9]{1,18})")  # With Orbax's optional `step_prefix`.
-_DATED = re.compile(r"(?!step_|checkpoint_|ckpt_).+_20\d\d(0\d|1[0-2])[0-3]\d(\d{4}|\d{6})?")
+# A date or the seconds since 1970, after a prefix that trainers do not give their steps.
+_DATED = re.compile(
+    r"(?!(step|checkpoint|ckpt)_[0-9]+$)"
+    r".*(?<![0-9])(20[0-9]{2}[-_.]?(0[1-9]|1[0-2])[-_.]?[0-3][0-9].*|1[5-9][0-9]{8}([0-9]{3})?)"
+)
+AGGREGATE = "checkpoint"  # The msgpack file in which Orbax 0.4 kept a tree, and some leaves.
+_TREE_FILES = filenames.TREE, AGGREGATE, filenames.MANIFEST, filenames.SHARDINGS
+_TREE_HANDLER = re.compile(r"orbax\..*\.(Standard|PyTree)(Checkpoint)?Handler")
 EXPORT = "perturbax_export"  # In the metadata of an exported checkpoint: where it came from.
 METRICS = "metrics"  # The item in which Orbax's managers keep them.
 _SEQUENCE = 1  # Orbax's kind of key for a position.
@@ -21,7 +28,11 @@ _EMPTY = {"List": list, "Tuple": tuple, "Dict": dict}
 
 class Plain(NamedTuple):
     step: int
-    folder: str
+    folder: str  # Or a file's name, for safetensors and for Flax's msgpack.
+
+    @property
+    def is_file(self) -> bool:
+        return bool(self.folder) and not self.folder.endswith("/")
 
     @property
     def is_numbered(self) -> bool:
@@ -33,18 +44,23 @@ class Plain(NamedTuple):
 
 
 def list_plain(store: Store, parent: str, skip: Collection[str] = ()) -> list[Plain]:
-    """The finished steps that lie directly in `parent`, and that have no label of ours."""
+    """The steps of Orbax's in `parent`. Beside numbered ones, "ema_100" is the user's own."""
+    steps = list_like_steps(store, parent, skip)
+    return [each for each in steps if each.is_numbered] or steps
+
+
+def list_like_steps(store: Store, parent: str, skip: Collection[str] = ()) -> list[Plain]:
+    """The finished checkpoints in `parent` that are named like steps, and have no label of ours."""
     matches = filter(None, map(STEP_FOLDER.fullmatch, store.folders(parent, skip)))
-    steps = [Plain(int(x[1]), f"{parent}{x[0]}/") for x in matches if not _DATED.fullmatch(x[0])]
+    names = [x for x in matches if x[0] == x[1] or not _DATED.fullmatch(x[0])]
+    steps = [Plain(int(x[1]), f"{parent}{x[0]}/") for x in names]
 
     def is_step(step: Plain) -> bool:
         if store.read(step.folder + filenames.LABEL, 0, 1) is not None:
             return False
         return is_finished(store, step.folder) and bool(trees(store, step.folder))
 
-    steps = list(itertools.compress(steps, in_parallel(is_step, steps)))
-    numbered = {each.step for each in steps if each.is_numbered}  # "ema_100" beside "100" is none.
-    return [each for each in steps if each.is_numbered or each.step not in numbered]
+    return list(itertools.compress(steps, in_parallel(is_step, steps)))
 
 
 def is_finished(store: Store, folder: str) -> bool:
@@ -63,11 +79,28 @@ def is_finished(store: Store, folder: str) -> bool:
 
 
 def trees(store: Store, folder: str) -> list[str]:
-    """The folders of a step that hold a pytree."""
+    """The folders of a step that hold a pytree, or that did before they lost files."""
     if store.read(folder + filenames.TREE, 0, 1) is not None:
         return [folder]
-    places = [f"{folder}{name}/" for name in store.folders(folder)]
-    return [place for place in places if store.read(place + filenames.TREE, 0, 1) is not None]
+    handlers = read_handlers(store, folder) or {}
+    listed = {name for name, handler in handlers.items() if _TREE_HANDLER.fullmatch(str(handler))}
+    if not listed and has_tree(store, folder):
+        return [folder]
+    found = {name for name in store.folders(folder) if has_tree(store, f"{folder}{name}/")}
+    return [f"{folder}{name}/" for name in sorted(listed | found)]
+
+
+def has_tree(store: Store, folder: str) -> bool:
+    """Whether any file of a pytree lies directly in `folder`."""
+    return any(store.read(folder + file, 0, 1) is not None for file in _TREE_FILES)
+
+
+def read_handlers(store: Store, folder: str) -> dict[str, Any] | None:
+    """What wrote each item of a step. Early releases of Orbax do not say."""
+    handlers = read_object(store, folder + filenames.STEP_METADATA).get("item_handlers")
+    if not isinstance(handlers, dict):
+        return None
+    return {name: handler for name, handler in handlers.items() if is_item_name(name)}
 
 
 def read_object(store: Store, key: str) -> dict[str, Any]:
@@ -87,15 +120,15 @@ def read_notes(store: Store, plain: Plain) -> tuple[float | None, Any]:
 
 def _read_any(store: Store, key: str) -> Any:
     try:
-        return json.loads(store.read(key) or b"")
+        return json.loads((store.read(key) or b"").decode(errors="surrogateescape"))
     except ValueError:
         return None
 
 
 def unreadable(where: str, error: object) -> DamageError:
     return DamageError(
-        f"Orbax's checkpoint {where} cannot be read: {str(error)[:300]}. Put its files back, or "
-        "ask for an earlier `step`."
+        f"The checkpoint {where} cannot be read: {str(error)[:300]}. Put its files back, or ask "
+        "for an earlier `step`."
     )
 
 
@@ -104,7 +137,7 @@ class Node(NamedTuple):
 
     keys: Keys  # Positions are integers, and all other keys strings.
     kind: str  # Orbax's name for its type.
-    is_array: bool
+    is_array: bool  # Whether it holds numbers.
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -121,9 +154,8 @@ def parse_nodes(metadata: dict[str, Any]) -> list[Node]:
     for entry in metadata["tree_metadata"].values():
         keys = ((x["key"], x["key_type"] == _SEQUENCE) for x in entry["key_metadata"])
         path = tuple(int(key) if is_index and key.isdigit() else key for key, is_index in keys)
-        value = entry["value_metadata"]
-        is_array = not value["skip_deserialize"] and value["value_type"] != "string"
-        nodes.append(Node(path, value["value_type"], is_array))
+        kind = entry["value_metadata"]["value_type"]
+        nodes.append(Node(path, kind, kind not in (*_EMPTY, "None", "NamedTuple", "string")))
     return nodes
 
 

@@ -6,6 +6,7 @@ import numpy as np
 import optax
 import orbax.checkpoint as ocp
 import pytest
+import runs
 import safetensors
 from disks import read_tree
 from orbax.checkpoint import v1
@@ -29,7 +30,7 @@ def trained(step, mesh=None):
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):
     folder = tmp_path_factory.mktemp("export") / "run"
-    with px.Manager(folder, full_every=100, policy=POLICY, patch_every=1) as manager:
+    with runs.Killed(folder, full_every=100, policy=POLICY, patch_every=1) as manager:
         for step in 1, 2, 3:
             manager.save(step, trained(step, make_mesh()))
     return folder
@@ -147,7 +148,7 @@ def test_a_failure_half_way_leaves_nothing(tmp_path, name):
     run = saved(tmp_path / "run", {"a": normal(0, 1024, 1024), "z": np.float32([1, 1e6])})
     with pytest.raises(px.InputError, match=r"state\['z'\] holds 1000000.0, which float16 cannot"):
         export(run, tmp_path / name, "--dtype", "float16")
-    for pack in run.glob("full/1/default/ocdbt.process_0/*/d/*"):
+    for pack in run.glob("1/default/ocdbt.process_0/*/d/*"):
         pack.write_bytes(pack.read_bytes()[:-1] + b"?")
     with pytest.raises(px.DamageError, match="does not match its digest"):
         export(run, tmp_path / name)
@@ -161,7 +162,8 @@ def test_a_failure_half_way_leaves_nothing(tmp_path, name):
         ("../out", ["--dtype", "int8"], "no floating-point type"),
         ("../out", ["--dtype", "half a float"], "no floating-point type"),
         ("../out", ["--step", 9], "Steps that can: 1, 2, 3"),
-        ("full/9", [], "part of the run"),
+        ("9", [], "part of the run"),
+        ("patches/out", [], "part of the run"),
         ("weights_9", [], "part of the run"),
         ("weights_9/params", [], "part of the run"),
         ("../out", ["--only", "params/w"], "nothing under params/w. .* params/layers, and"),

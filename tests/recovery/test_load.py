@@ -9,6 +9,7 @@ import load_worker
 import numpy as np
 import orbax.checkpoint as ocp
 import pytest
+import runs
 from disks import read_tree
 from fixtures import make
 from jax.sharding import Mesh
@@ -36,9 +37,10 @@ def params(step, mesh=None):
 def shared_run(tmp_path_factory):
     """Full checkpoints at 1 and 4, and approximate patches between and after them."""
     folder = tmp_path_factory.mktemp("load") / "run"
-    with px.Manager(folder, full_every=4, policy=px.checkpoint.delta(2), patch_every=1) as manager:
+    with runs.Killed(folder, full_every=4, policy=px.checkpoint.delta(2), patch_every=1) as manager:
         for step in range(1, 7):
             manager.save(step, trained(step, make_mesh()), extra={"row": step})
+            manager.wait()
     return folder
 
 
@@ -114,17 +116,17 @@ def test_parameters_alone_read_only_their_own_bytes(tmp_path, monkeypatch):
 
 
 def test_damage_counts_only_in_what_is_read(run):
-    flip(run / "full/4")  # The first leaf is the optimizer's.
+    flip(run / "4")  # The first leaf is the optimizer's.
     assert px.load(run, params(0))[1].step == 4
-    flip(run / "full/4", at=-1)
+    flip(run / "4", at=-1)
     with pytest.warns(px.DamageWarning, match="Loaded step 1 .* does not match its digest"):
         assert_same_bits(px.load(run, params(0))[0], params(1))
-    for arguments in {"directory": run, "step": 4}, {"directory": run / "full/4"}:
+    for arguments in {"directory": run, "step": 4}, {"directory": run / "4"}:
         with pytest.raises(px.DamageError, match="does not match its digest"):
             px.load(**arguments)
 
 
-@pytest.mark.parametrize(("inside", "step"), [("full", 4), ("full/1", 1), ("full/1/default/", 1)])
+@pytest.mark.parametrize(("inside", "step"), [("", 4), ("1", 1), ("1/default/", 1)])
 def test_a_folder_inside_a_run(run, inside, step):
     state, report = px.load(f"{run}/{inside}", params(0))
     assert_same_bits(state, params(step))
@@ -132,7 +134,7 @@ def test_a_folder_inside_a_run(run, inside, step):
 
 
 def test_a_checkpoint_that_was_copied_out_of_its_run_is_still_checked(run, tmp_path):
-    best = shutil.copytree(run / "full/1", tmp_path / "best")
+    best = shutil.copytree(run / "1", tmp_path / "best")
     state, report = px.load(best, params(0))
     assert_same_bits(state, params(1))
     assert [report.step] == [save.step for save in px.history(best)] == [1]
@@ -244,7 +246,10 @@ def test_folders_beside_orbaxs_steps_do_not_pass_for_them_in_silence(tmp_path):
     assert_same_bits(px.load(tmp_path)[0], small(0))
     assert [save.step for save in px.history(tmp_path)] == [100]
     (tmp_path / "ema_100").rename(tmp_path / "ema_900")
-    with pytest.warns(UserWarning, match="Loaded .*/ema_900, but .*/100 is named another way"):
+    with pytest.warns(UserWarning, match="Loaded .*/100, but .*/ema_900 is named another way"):
+        assert_same_bits(px.load(tmp_path)[0], small(0))
+    (tmp_path / "100").rename(tmp_path / "actor_100")
+    with pytest.warns(UserWarning, match="Loaded .*/ema_900, but .*/actor_100 is named another"):
         px.load(tmp_path)
 
 
@@ -252,13 +257,13 @@ def test_one_checkpoint_by_a_link_or_by_a_wrong_name(tmp_path):
     with px.Manager(run := tmp_path / "run", full_every=10) as manager:
         for step in 10, 20:
             manager.save(step, small(step), extra=step)
-    (tmp_path / "best").symlink_to(run / "full/10")
+    (tmp_path / "best").symlink_to(run / "10")
     assert px.load(tmp_path / "best")[1].extra == 10
-    for wrong in "full/15", "10":
-        with pytest.raises(px.InputError, match="no checkpoint in .* has the steps 10, 20,"):
+    for wrong in "15", "5":
+        with pytest.raises(px.InputError, match="no checkpoint in .* has the steps 10, 20. Pass"):
             px.load(run / wrong)
     with pytest.raises(px.InputError, match="one checkpoint, of step 10. For step 20"):
-        px.load(run / "full/10", step=20)
+        px.load(run / "10", step=20)
     with pytest.raises(px.InputError, match="`allow_missing` is .*True or False"):
         px.load(run, small(0), allow_missing=["w"])
     for template in {"w": None}, "w", small:
@@ -279,7 +284,8 @@ def test_history(run):
     ]
     times = [save.time for save in saves]
     assert times == sorted(times) and time.time() - 3600 < times[0] <= time.time()
-    assert saves[3].bytes == sum(map(len, read_tree(run / "full/4").values()))
+    record = (run / "4/_PERTURBAX").stat().st_size
+    assert saves[3].bytes == sum(map(len, read_tree(run / "4").values())) - record
     assert saves[5].bytes == next(run.glob("patches/rank0/*-6")).stat().st_size
 
     with px.Manager(run, full_every=4) as manager, pytest.warns(UserWarning, match="rolls"):
@@ -320,7 +326,7 @@ def test_the_runs_of_earlier_releases(version):
 
 def test_patches_that_keep_every_bit_count_as_exact(tmp_path):
     options = {"full_every": 10, "policy": px.checkpoint.lossless(), "patch_every": 1}
-    with px.Manager(tmp_path, **options) as manager:
+    with runs.Killed(tmp_path, **options) as manager:
         for step in 1, 2, 3:
             manager.save(step, trained(step), metrics={"loss": 1 / step})
     state, report = px.load(tmp_path, params(0))

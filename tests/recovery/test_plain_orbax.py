@@ -41,10 +41,10 @@ def test_adopting_leaving_and_coming_back(tmp_path):
     assert_same_bits(state, small(20))
     assert theirs.items() <= read_tree(tmp_path).items()
 
-    with ocp.CheckpointManager(tmp_path / "full") as plain:
+    with ocp.CheckpointManager(tmp_path) as plain:
         assert plain.latest_step() == 45
         assert_same_bits(plain.restore(45, args=ocp.args.StandardRestore(state)), small(45))
-    orbax_saves(tmp_path / "full", [50, 60], max_to_keep=2)
+    orbax_saves(tmp_path, [50, 60], max_to_keep=2)
 
     assert_same_bits(go_on(tmp_path, range(61, 72))[0], small(60))
     assert_same_bits(go_on(tmp_path, [])[0], small(71))
@@ -54,7 +54,7 @@ def test_a_rollback_past_orbaxs_steps_abandons_them(tmp_path):
     orbax_saves(tmp_path, [10, 90], step_prefix="checkpoint")
     assert_same_bits(go_on(tmp_path, range(11, 36), start=10, offset=100)[0], small(10))
     assert_same_bits(go_on(tmp_path, [])[0], small(135))
-    orbax_saves(tmp_path / "full", [40])
+    orbax_saves(tmp_path, [40])
     assert_same_bits(go_on(tmp_path, [])[0], small(40))
 
 
@@ -129,14 +129,17 @@ def test_a_damaged_step_is_not_a_fresh_start(tmp_path):
         go_on(tmp_path, [])
 
 
-def test_orbaxs_steps_are_neither_abandoned_by_accident_nor_overwritten(tmp_path):
-    orbax_saves(tmp_path / "full", [5])
+def test_orbaxs_steps_are_neither_abandoned_by_accident_nor_overwritten(tmp_path, caplog):
+    orbax_saves(tmp_path, [5])
     manager = px.Manager(tmp_path, full_every=5)
     with pytest.raises(px.InputError, match="reached step 5.*Call `restore` first"):
         manager.save(1, small(1))
+    theirs = read_tree(tmp_path / "5")
     manager.save(5, small(6))
-    with pytest.raises(px.StorageError, match="Move it away"):
-        manager.close()
+    manager.close()
+    assert "plain Orbax cannot see it" in caplog.text
+    assert read_tree(tmp_path / "5") == theirs
+    assert_same_bits(px.load(tmp_path)[0], small(6))
 
 
 @pytest.mark.parametrize("api", ["older", "newer"])
@@ -176,7 +179,8 @@ def test_files_in_a_step_that_are_no_json_items_are_left_alone(tmp_path):
         plain.save_checkpointables(7, {"state": small(7), "raw": Raw()})
     (tmp_path / "7/logs").mkdir()
     (tmp_path / "7/logs/eval.json").write_text("{}\n{}\n")
-    state, report = go_on(tmp_path, [])
+    with pytest.warns(UserWarning, match=r"the items \['raw'\] were not read"):
+        state, report = go_on(tmp_path, [])
     assert_same_bits(state, small(7))
     assert report.extra is None
 

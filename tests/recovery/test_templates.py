@@ -12,6 +12,7 @@ import numpy as np
 import optax
 import orbax.checkpoint as ocp
 import pytest
+import runs
 from hypothesis import strategies as st
 from jax.experimental.layout import Format, Layout
 from jax.sharding import NamedSharding
@@ -154,7 +155,7 @@ def test_a_state_that_has_changed_from_every_source(tmp_path, source):
     if source == "plain":
         ocp.PyTreeCheckpointer().save(tmp_path / "run/3", before(3))
     else:
-        with px.Manager(tmp_path / "run", **options) as manager:
+        with runs.Killed(tmp_path / "run", **options) as manager:
             for step in (3,) if source == "full" else (1, 2, 3):
                 manager.save(step, before(step))
     template = after(0, make_mesh())
