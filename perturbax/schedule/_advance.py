@@ -87,6 +87,8 @@ def _take_in(run: Run, event: Event, now: float, jobs: list[Job]) -> Run:
             return _finish_work(run, event)
         case Failed():
             return _fail_work(run, event)
+        case Released() | Restored() if any(call.kind == "end" for call in run.calls):
+            return run  # Another rank has left, and this one has begun to follow.
         case Released():
             return replace(run, captured=None, chain=None)
         case Restored():
@@ -287,8 +289,6 @@ def _restart(run: Run, event: Restored, now: float) -> Run:
         follows=event.step,
         lacks_room=event.lacks_room,
         calls=run.calls,
-        phase=run.phase,
-        verdict=run.verdict,
         queue=(event.retake,) if event.retake else (),
         summons=run.summons,
         is_noticed=run.is_noticed,

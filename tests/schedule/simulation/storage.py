@@ -45,7 +45,8 @@ class Storage:
     def commit_full(self, name, plan, stamp, states):
         history = self.history
         aside = {x: stamp.time for x in history.records if x.step > plan.follows and x < name}
-        old = [x for x in history.fulls if x.name.step == name.step]  # It takes their place.
+        # It takes the place of these.
+        old = [x for n, x in history.records.items() if n.step == name.step and not n.is_patch]
         self._commit(
             name,
             states,
@@ -69,11 +70,11 @@ class Storage:
         record = replace(record, stamp=stamp, is_final=record.is_final or news.is_final)
         self._set(self.history.records | {news.name: record})
 
-    def clean_up(self, last, spared, verdicts):
+    def clean_up(self, spared, verdicts):
         history = self.history
         kept = {name for name, verdict in verdicts.items() if verdict.stays}
         kept |= {name for name, chain in history.chains.items() if chain[0].name in spared}
-        self._set({name: x for name, x in history.records.items() if name in kept or name >= last})
+        self._set({name: x for name, x in history.records.items() if name in kept})
 
     def options(self):
         return list(list_options(self.history, self.snapshots, ()))

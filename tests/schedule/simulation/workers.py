@@ -171,7 +171,7 @@ class Workers:
     def _clean(self, works):
         job, now = self._job, self._job.kernel.now
         verdicts = job.core.judge_saves(job.storage.history, self._scenario.keep, now)
-        job.storage.clean_up(works[0].name, works[0].spared, verdicts)
+        job.storage.clean_up(works[0].spared, verdicts)
         job.promised.check(now)
 
     def _snapshot(self, works):
