@@ -12,8 +12,8 @@ from runs import assert_loads, manager
 from states import small
 
 import perturbax as px
-from perturbax.durable import inspect_directory, open_store
-from perturbax.storage import _bucket, _client
+from perturbax.catalog import inspect_directory
+from perturbax.storage import _bucket, _client, open_store
 
 TRANSIENT = 429, 503, BEFORE, AFTER, MIDWAY
 
@@ -135,7 +135,7 @@ def test_a_run_on_a_bad_day(root, store, proxy):
     save(root, [10, 11, 12], **PATCHES)
     assert_loads(root, 12, **PATCHES)
     proxy.reset()
-    assert store.read("full/10/commit_success.txt")
+    assert store.read("10/commit_success.txt")
 
 
 def test_a_run_far_from_its_bucket(root, proxy, gcs):
@@ -189,7 +189,7 @@ def test_a_failed_write_is_reported_and_the_run_goes_on(root, store, proxy, gcs,
         proxy.reset()
         writer.save(20, small(20))
     assert_loads(root, 20)
-    assert not [key for key in store.files("") if "full-10" in key or "full/10/" in key]
+    assert not [key for key in store.files("") if "full-10" in key or key.startswith("10/")]
 
 
 def test_a_missing_bucket(proxy):
@@ -215,10 +215,10 @@ def test_the_number_of_requests(root, proxy):
             run.wait()
         counts[what] = len(requests)
 
-    with manager(root, **PATCHES) as run:
+    with manager(root, keep=2, **PATCHES) as run:
         for step in 10, 11, 12, 20, 21, 22:
             run.save(step, small(step))
-        run.wait()
+            run.wait()
         count("full", lambda: run.save(30, small(30)))
         count("restore", lambda: assert_loads(root, 30, **PATCHES))
         count("patch", lambda: run.save(31, small(31)))
