@@ -18,6 +18,7 @@ from perturbax.errors import DamageError, SupersededError
 from perturbax.formats import (
     DEFAULT_ITEM,
     EPOCH,
+    FORMAT,
     LARGEST_SEALED,
     Name,
     Record,
@@ -51,10 +52,12 @@ class Traces(NamedTuple):
     name: Name
     num_ranks: int
     items: tuple[str, ...] = (DEFAULT_ITEM,)
+    may_have_more: bool = True  # A file of extras, or files where an older format kept them.
 
     @classmethod
     def of(cls, record: Record) -> Self:
-        return cls(record.name, record.num_ranks, record.items)
+        has_more = record.extras is None or record.version < FORMAT
+        return cls(record.name, record.num_ranks, record.items, has_more)
 
 
 @dataclasses.dataclass(frozen=True)

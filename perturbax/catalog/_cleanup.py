@@ -117,7 +117,7 @@ class Cleaner:
 
         def delete_own() -> None:
             keys = []
-            for name, num_ranks, items in removals:
+            for name, num_ranks, items, _ in removals:
                 for writer in range(rank, max(num_ranks, size), size):  # The job may have shrunk.
                     if name.is_patch:
                         keys.append(filenames.patch(name, writer))
@@ -201,11 +201,12 @@ class Cleaner:
 
     def _erase(self, traces: Traces) -> None:
         store = self.catalog.store
-        store.delete(filenames.extras(traces.name))
-        if traces.name.is_patch:
-            in_parallel(store.delete, store.files(filenames.patch_folder(traces.name)))
-        else:
+        if traces.may_have_more:
+            store.delete(filenames.extras(traces.name))
+        if not traces.name.is_patch:
             _places.erase(store, traces)
+        elif traces.may_have_more:
+            in_parallel(store.delete, store.files(filenames.patch_folder(traces.name)))
 
 
 def delete_plain(store: Store, folder: str) -> None:

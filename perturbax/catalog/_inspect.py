@@ -19,10 +19,10 @@ from perturbax.saves import (
     BadFileError,
     Fault,
     Plain,
-    PlainReader,
     Route,
     Stored,
     filenames,
+    open_plain,
     open_save,
     read_notes,
 )
@@ -44,7 +44,7 @@ class Save:
         bytes: The size of its own files. For plain Orbax in a bucket, that of its arrays.
         ever_approximate: Whether the run had been through an approximate recovery by then.
         aside: Whether a rollback has set it aside.
-        plain: Whether plain Orbax wrote it.
+        plain: Whether another program wrote it.
         reason: Why it is still there, or is about to go.
     """
 
@@ -217,8 +217,8 @@ def _explain(history: History) -> dict[Name, str]:
 
 def _folder_size(store: Store, plain: Plain) -> int:
     try:
-        if not store.can_move:  # A store's listing has no sizes.
-            return PlainReader(store, plain).schema.nbytes
+        if plain.is_file or not store.can_move:  # A store's listing has no sizes.
+            return open_plain(store, plain).schema.nbytes
         return sum(os.path.getsize(f"{store.root}/{key}") for key in store.files(plain.folder))
     except (DamageError, FileNotFoundError):  # Its writer is removing it.
         return 0

@@ -19,7 +19,8 @@ from perturbax.saves import filenames, read_object, trees
 from perturbax.storage import Store, in_parallel, is_link
 
 _LONGEST_NAME = 128
-_STEP_FILES = filenames.MARKER, filenames.STEP_METADATA, filenames.LABEL
+_LABELS = filenames.STEP_METADATA, filenames.LABEL
+_STEP_FILES = filenames.MARKER, *_LABELS
 
 
 def read_label(store: Store, folder: str) -> Name | None:
@@ -79,7 +80,7 @@ def locate(store: Store, record: Record) -> str | None:
 def first_folder(store: Store, name: Name) -> str:
     """Where the ranks are to write a full checkpoint."""
     folder = f"{name.step}/"
-    if store.can_move or (_is_taken(store, folder) and not _has_record(store, folder)):
+    if store.can_move or (_is_taken(store, folder) and not _is_this_runs(store, folder)):
         return filenames.spare_folder(name)
     return folder
 
@@ -110,7 +111,9 @@ def hide(store: Store, traces: Traces) -> None:
         return
     if not store.can_move:
         store.delete(folder + filenames.MARKER)
-        _delete_view(store, folder, traces, store.files(folder))
+        copies = folder + filenames.view_copies(traces.name, traces.items[0])
+        view = [folder + key.removeprefix(copies) for key in store.files(copies)]
+        _delete_view(store, folder, traces, view)
         return
     store.move(folder[:-1], spare[:-1])
     if _holds(store, spare, traces):
@@ -130,7 +133,7 @@ def erase(store: Store, traces: Traces) -> None:
     """Delete whatever is left of a hidden checkpoint."""
     name, spare = traces.name, filenames.spare_folder(traces.name)
     old = f"{filenames.OLD_STEPS}{name.step}/"
-    for folder in *own_folders(store, name), old:
+    for folder in own_folders(store, name) + ([old] if traces.may_have_more else []):
         if not (found := store.files(folder)):
             continue
         owners = {key: filenames.owner(key.removeprefix(folder)) for key in found}
@@ -188,15 +191,18 @@ def _is_ours(entry: str, traces: Traces) -> bool:
 
 def _is_taken(store: Store, folder: str) -> bool:
     """Whether a step's folder holds anything like a checkpoint."""
-    labels = folder + filenames.LABEL, folder + filenames.STEP_METADATA
-    if is_link(store, folder) or any(store.read(key, 0, 1) is not None for key in labels):
+    if is_link(store, folder) or any(store.read(folder + x, 0, 1) is not None for x in _LABELS):
         return True
     return bool(store.folders(folder) and trees(store, folder))
 
 
-def _has_record(store: Store, folder: str) -> bool:
-    label = read_label(store, folder)
-    return label is not None and store.read(filenames.record(label), 0, 1) is not None
+def _is_this_runs(store: Store, folder: str) -> bool:
+    """Whether a folder that is taken has only this run's checkpoints, or a late writer's view."""
+    if label := read_label(store, folder):
+        return store.read(filenames.record(label), 0, 1) is not None
+    if store.read(folder + filenames.STEP_METADATA, 0, 1) is not None:
+        return False
+    return any(map(filenames.owner, store.files(folder)))
 
 
 def _write_view(store: Store, record: Record, label: bytes) -> bool:
@@ -235,11 +241,11 @@ def _write_view(store: Store, record: Record, label: bytes) -> bool:
 
 
 def _delete_view(store: Store, folder: str, traces: Traces, found: list[str]) -> None:
-    """Of the keys `found` in `folder`. The labels go last, since they say whose the rest is."""
+    """Of the keys `found`, once the marker is gone. The labels say whose it is, so they go last."""
     paths = (key.removeprefix(folder) for key in found)
     view = {x for x in paths if _is_ours(x.partition("/")[0], traces) and not filenames.owner(x)}
     in_parallel(store.delete, [folder + path for path in view.difference(_STEP_FILES)])
-    for file in _STEP_FILES:
+    for file in _LABELS:
         store.delete(folder + file)
 
 

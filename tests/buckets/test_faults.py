@@ -226,5 +226,5 @@ def test_the_number_of_requests(root, proxy):
             run.save(step, small(step))
         run.wait()
         count("restore with 4 patches", lambda: assert_loads(root, 34, **PATCHES))
-    expected = {"patch": 8, "full": 103, "restore": 24, "restore with 4 patches": 32}
+    expected = {"patch": 9, "full": 109, "restore": 26, "restore with 4 patches": 34}
     assert counts == pytest.approx(expected, rel=0.05)

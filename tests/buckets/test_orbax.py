@@ -74,7 +74,7 @@ def test_a_late_file_of_an_abandoned_step_does_not_get_into_the_next_view(root, 
         save(root, [15], start=10)
     for key, data in late.items():
         store.write(key, data)
-    save(root, [20], offset=100)
+    save(root, [20], offset=100, keep=2)
     assert_orbax_sees(root, [10, 20], {20: 120})
 
 

@@ -257,7 +257,7 @@ def test_orbax_may_delete_our_steps_in_its_turn(run):
     save(run, [10, 20, 30])
     with rolling_back():
         save(run, [15], start=10)
-    older_api(run, 16, max_to_keep=1, keep_period=10)
+    older_api(run, 16, max_to_keep=1)
     assert_loads(run, 16)  # And not step 30, which is still set aside.
     save(run, [17])
-    assert steps(run) == full_steps(run) == [10, 16, 17]
+    assert steps(run) == full_steps(run) == [16, 17]
