@@ -3,8 +3,10 @@
 `ThreadPoolExecutor` refuses work from the moment that the main thread ends.
 """
 
+import math
 import queue
 import threading
+import time
 from collections.abc import Callable, Iterable
 from concurrent.futures import Executor, Future
 from typing import Any, TypeVar
@@ -27,8 +29,12 @@ class Threads(Executor):
         self._calls.put((future, lambda: fn(*args, **kwargs)))
         if len(self._threads) < self._width:
             thread = threading.Thread(target=self._work, name=self._name, daemon=True)
-            thread.start()
-            self._threads.append(thread)
+            try:
+                thread.start()
+                self._threads.append(thread)
+            except RuntimeError:  # Early releases of Python 3.12 start no thread at exit.
+                if not self._threads:
+                    self._run_next()
         return future
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
@@ -56,6 +62,26 @@ class Threads(Executor):
             except BaseException as error:
                 future.set_exception(error)
         return True
+
+
+class Latch:
+    """Opens once. Unlike `Event` and `Thread.join`, it is safe under interrupts and handlers."""
+
+    def __init__(self) -> None:
+        self.is_open = False
+        self._lock = threading.Lock()
+        self._lock.acquire()
+
+    def open(self) -> None:
+        self.is_open = True
+        self._lock.release()
+
+    def wait(self, seconds: float = math.inf) -> bool:
+        """Whether it is open, after at most so long. One waiter hears at once, and others soon."""
+        deadline = time.monotonic() + seconds
+        while not self.is_open and (left := deadline - time.monotonic()) > 0:
+            self._lock.acquire(timeout=min(left, 0.05))
+        return self.is_open
 
 
 def in_parallel(call: Callable[[_T], _R], items: Iterable[_T], width: int = 64) -> list[_R]:

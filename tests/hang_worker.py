@@ -151,7 +151,7 @@ def collected_by_the_watchdog(folder, _):
     gc.disable()
     _watchdog._LATENESS = 1.0
     manager = start(folder, 3)
-    manager.circle, stop = manager, manager._joined.lookout.watchdog._stop
+    manager.circle, stop = manager, manager._engine.watchdog._stop
     wait = stop._cond.wait
     del manager
     stop._cond.wait = lambda seconds: (gc.collect(), wait(seconds))[1]

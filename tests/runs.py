@@ -1,5 +1,6 @@
 """Short runs in one process, for tests of what a directory keeps."""
 
+import contextlib
 import itertools
 import os
 import threading
@@ -23,7 +24,7 @@ class Killed(px.Manager):
             options.setdefault("snapshot_every", 1)
         super().__init__(directory, **options)
 
-    def _close(self, error):
+    def _close(self, error, **_):
         engine, was_closed = self._engine, self._is_closed
         self._is_closed = True
         if engine is None or was_closed or engine.is_inherited:
@@ -36,7 +37,8 @@ class Killed(px.Manager):
                 raise
         finally:
             engine._arguments = None
-            engine.forget_captures()
+            with contextlib.suppress(px.PeerError):  # Another rank may have ended first.
+                engine.forget_captures()
             engine.close(is_clean=False)
 
 

@@ -86,7 +86,8 @@ class Peers:
         encoded = self.coordinator.decide(self.channel, purpose, report, decide, self.timeout)
         answer = msgpack.decode(encoded, type=_Message)
         if answer.failure:
-            raise raised[0] if raised else _as_error(answer.failure, purpose)
+            del raised[1:]  # Or the error and this frame would keep each other alive.
+            raise raised.pop() if raised else _as_error(answer.failure, purpose)
         return msgpack.decode(answer.body, type=types[1])
 
     def together(self, purpose: str, work: Callable[[], object] = lambda: None) -> None:

@@ -9,6 +9,7 @@ ends the process if the loop does not.
 import atexit
 import contextlib
 import ctypes
+import dataclasses
 import logging
 import math
 import os
@@ -53,15 +54,24 @@ class Watched(Protocol):
     def wait_for_end(self, *, only_if_dropped: bool = False) -> None: ...
 
 
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Handler:
+    """Ours. Each knows what it replaced, since a script may take it out and put it back."""
+
+    previous: Any
+
+    def __call__(self, number: int, frame: FrameType | None) -> None:
+        process.handle(self.previous, number, frame)
+
+
 class _Process:
     def __init__(self) -> None:
-        self._previous: Any = signal.SIG_DFL  # The handler that ours has replaced.
         self._is_hooked = False
         self._forget()
 
     def _forget(self) -> None:
         self.engines: list[Watched] = []
-        self.is_noticed = self._is_handling = False
+        self.is_noticed = False
         self._num_handled = self._num_sent = 0  # Signals, to the handler and to the descriptor.
         self._jax_handler: Callable[[int], None] | None = None
         self._seen: Any = None  # The handler that was in place at the last look.
@@ -72,11 +82,7 @@ class _Process:
     @property
     def script_decides(self) -> bool:
         """Whether the script handles SIGTERM, and so chooses when to exit."""
-        current = signal.getsignal(signal.SIGTERM)
-        return (self._previous if current == self._handle else current) not in (
-            signal.SIG_DFL,
-            None,
-        )
+        return _script_handler() != signal.SIG_DFL
 
     def add(self, engine: Watched) -> None:
         with self._lock:
@@ -105,8 +111,8 @@ class _Process:
         if not self.engines and _on_main_thread() and self._pipe:
             if (other := signal.set_wakeup_fd(-1)) != self._pipe[1]:
                 signal.set_wakeup_fd(other)
-            if signal.getsignal(signal.SIGTERM) == self._handle and not self._jax_handler:
-                signal.signal(signal.SIGTERM, self._previous)
+            if not self._jax_handler:
+                signal.signal(signal.SIGTERM, _script_handler())
 
     def listen(self) -> None:
         """Put our handler in front of whichever is there now. Each call of an engine does so."""
@@ -114,12 +120,12 @@ class _Process:
             return
         if _on_main_thread():
             self._hook()
-            if current != self._handle:
+            if not isinstance(current, _Handler):
                 self._find_jax_handler(current)
-                self._previous = signal.signal(signal.SIGTERM, self._handle) or signal.SIG_DFL
+                signal.signal(signal.SIGTERM, _Handler(_script_handler()))
             if self._pipe and (other := signal.set_wakeup_fd(self._pipe[1])) != -1:
                 signal.set_wakeup_fd(other)  # An event loop needs it.
-        elif current != self._handle:
+        elif not isinstance(current, _Handler):
             warnings.warn(
                 "SIGTERM will not make this Manager save and stop: Python lets only the main thread "
                 "listen for it. Make its first call there.",
@@ -142,22 +148,17 @@ class _Process:
         for engine in engines:
             engine.wait_for_end()
 
-    def _handle(self, number: int, frame: FrameType | None) -> None:
-        if self._is_handling:  # The handler that we replaced calls the one that it replaced.
-            return
-        self._is_handling, self._num_handled = True, self._num_handled + 1
-        try:
-            if self._jax_handler:
-                self._jax_handler(number)
-            if self.engines or (self._jax_handler and not callable(self._previous)):
-                self.hear()
-            elif not callable(self._previous):  # The last engine was closed on another thread.
-                signal.signal(number, self._previous)
-                signal.raise_signal(number)
-            if callable(self._previous):
-                self._previous(number, frame)
-        finally:
-            self._is_handling = False
+    def handle(self, previous: Any, number: int, frame: FrameType | None) -> None:
+        self._num_handled += 1
+        if self._jax_handler:
+            self._jax_handler(number)
+        if self.engines or (self._jax_handler and not callable(previous)):
+            self.hear()
+        elif not callable(previous):  # The last engine was closed on another thread.
+            signal.signal(number, previous)
+            signal.raise_signal(number)
+        if callable(previous):
+            previous(number, frame)
 
     def _find_jax_handler(self, current: Any) -> None:
         """Python's `signal` does not know of a handler that C++ has set, but its C API does."""
@@ -228,8 +229,7 @@ class _Process:
 
         def in_child() -> None:
             """Let SIGTERM end a child, such as a data worker, even one that has just begun."""
-            if signal.getsignal(signal.SIGTERM) == self._handle:
-                signal.signal(signal.SIGTERM, self._previous)
+            signal.signal(signal.SIGTERM, _script_handler())
             if self._pipe:
                 if (other := signal.set_wakeup_fd(-1)) != self._pipe[1]:
                     signal.set_wakeup_fd(other)
@@ -250,6 +250,12 @@ def wait_for_dropped() -> None:
     """Return once the Managers that were dropped without `close` have saved their last steps."""
     for engine in process.engines:
         engine.wait_for_end(only_if_dropped=True)
+
+
+def _script_handler() -> Any:
+    """The handler that would be in place without ours."""
+    current = signal.getsignal(signal.SIGTERM)
+    return (current.previous if isinstance(current, _Handler) else current) or signal.SIG_DFL
 
 
 def _on_main_thread() -> bool:

@@ -30,7 +30,7 @@ from perturbax.layout.boxes import Pieces
 from perturbax.layout.leaves import PyTree, key_data
 from perturbax.manager._job import JobContext
 from perturbax.saves import Items, Outline, Patcher, make_patcher, shards_to_write
-from perturbax.schedule import Call, Captured, Decided, Meet, Plan, Status, Take, decide
+from perturbax.schedule import Call, Captured, Decided, Meet, Plan, Position, Status, Take, decide
 from perturbax.snapshots import Placement
 from perturbax.state import (
     Arrays,
@@ -59,6 +59,8 @@ class Request:
     arguments: SaveArguments | None = None
     state: PyTree = None
     items: Items | None = None
+    position: Position = (0, 0)
+    metrics: str | None = None
     has_x64: bool = dataclasses.field(default_factory=lambda: jax.config.jax_enable_x64)  # type: ignore
     is_abandoned: bool = False  # Whether the script has stopped waiting, and may change the state.
     arrays: Arrays | None = None
@@ -213,6 +215,8 @@ class Capturing:
                 _wait_until_ready(
                     arrays.values, self._peers.timeout if call.is_clean else PATIENCE / 2
                 )
+                with contextlib.suppress(Exception):  # The state matters more than its metrics.
+                    request.metrics = call.payload.arguments.fetch_metrics(is_ending=True)
             if self._prepared is None or self._prepared.layout.leaves != arrays.leaves:
                 self._prepared = _Prepared(self._job, self._members, arrays, self._compiler)
         except Exception as error:
@@ -268,7 +272,7 @@ class Capturing:
             self._note_room(outcome.lack_of_room, request)
 
         paths = tuple(layout.leaves[i].path for i in sorted(not_finite))
-        fields = job.ever_approximate, call.metrics or "null", plan.tally, paths
+        fields = job.ever_approximate, request.metrics or "null", plan.tally, paths
         capture = Capture(
             layout.schema, pieces, Stamp(plan.step, time.time(), *fields), request.arguments.extra()
         )
@@ -352,7 +356,7 @@ class Capturing:
         mending, warning = replicas.mend(
             step, vote, arrays.values, sums, pieces, for_devices=for_devices
         )
-        suspects = mending.leaves.intersection(outcome.not_finite)
+        suspects = mending.leaves.intersection(prepared.search.floats)
 
         def search() -> NotFinite:
             return search_on_host({i: mending.good_copies(i) for i in suspects})

@@ -38,7 +38,7 @@ from perturbax.manager._job import JobContext
 from perturbax.manager._metrics import Metrics
 from perturbax.manager._owner import Owner, Ticket
 from perturbax.manager._settings import ManagerSettings
-from perturbax.manager._summons import Standing, Summons
+from perturbax.manager._summons import Departure, Standing, Summons
 from perturbax.saves import Items
 from perturbax.schedule import (
     Call,
@@ -56,6 +56,7 @@ from perturbax.schedule import (
 )
 from perturbax.state import SaveArguments, check_not_traced, wait_for_values
 from perturbax.storage import Store
+from perturbax.threads import Latch
 
 _log = logging.getLogger("perturbax")
 _LOOK = 0.1  # Seconds between looks at whether the engine still runs.
@@ -111,10 +112,10 @@ class Engine:
         self._progress: Mark | None = None
         self._idle_since, self._depth = time.monotonic(), 0
         self._is_noticed = self._is_dropped = self._is_released = self.is_exclusive = False
-        self._has_x64 = self._has_ended = False
+        self._has_x64, self._has_ended = False, Latch()
         self._waits_at: Position | None = None
-        self._left: tuple[Position, int, bool] | None = None  # As in a `Standing`, of any rank,
-        self._leaving: tuple[Position, int, bool] | None = None  # and of this one.
+        self._departure: Departure | None = None  # The first of any rank.
+        self._own_departure: Departure | None = None
         self._objection: Ticket | None = None
         self.is_superseded = False  # Whether the script has heard that it is.
         self._last_ticket = Ticket()
@@ -124,7 +125,7 @@ class Engine:
         self.watchdog = Watchdog(
             settings.hang_timeout, settings.timeout, job.members, self.is_writing
         )
-        self._owner.thread.start()
+        self._owner.start()
         self._summons.start()
         self._finalizer = weakref.finalize(front, self._drop)
         self._finalizer.atexit = False  # `process` ends it, before JAX shuts down.
@@ -177,7 +178,7 @@ class Engine:
             is_unusual = force or adds_metrics or arguments.is_reshaped or step < previous
             ticket = None
             if is_unusual or gate.must_meet(is_save=True):
-                request = Request(arguments, state, items)
+                request = Request(arguments, state, items, gate.position)
                 call = Call(
                     kind="save", step=step, previous=previous, force=bool(force), payload=request
                 )
@@ -196,17 +197,21 @@ class Engine:
 
     def wait(self) -> None:
         """Return once all is written, or raise the error that prevented it."""
-        if self._unused_tickets and not self.is_inherited:
-            self._raise(self._call(Call(kind="wait")))
-        elif not self.is_inherited:
-            self._owner.thread.join()
+        if self.is_inherited:
+            return
+        ticket = Ticket()
+        with self._busy():
+            self._owner.post(Call(kind="wait"), ticket)
+            while not (ticket.answered.wait(_LOOK) or self._has_ended.is_open):
+                pass
+        self._raise(ticket)
 
     @contextlib.contextmanager
     def exclusively(self) -> Iterator[None]:
         """Surrounds a front's own work with the directory or `job.peers`. Nothing is in flight."""
         self._check_usable()
-        if not self._unused_tickets:
-            raise PeerError(describe_leaving(self._left[1] if self._left else self.job.peers.rank))
+        if self._own_departure:
+            raise self._ended_error()
         with contextlib.suppress(SupersededError):  # A recovery is how such a job goes on.
             self.wait()
         try:
@@ -230,26 +235,32 @@ class Engine:
         self._owner.capturing.release()
         self.job.resumed = None
 
-    def close(self, *, is_clean: bool) -> None:
-        """Save the last step, and release everything.
+    def close(self, *, is_clean: bool, may_raise: bool = False) -> None:
+        """Save the last step, and release everything. A first interrupt is raised after that.
 
         Args:
-            is_clean: Whether the script has come here without an error. If not, none is raised.
+            is_clean: Whether the script has come here without an error.
+            may_raise: Whether to raise a failure even if it has not. Otherwise that is logged.
         """
         if self.is_inherited or self._is_released:
             return
-        self.follow(is_clean=is_clean)
-        with self._busy():
-            self._owner.thread.join()
+        try:
+            self.begin_end(is_clean=is_clean)
+            with self._busy():
+                self._has_ended.wait()
+        except BaseException:
+            self.end_for_exit(is_clean=is_clean)
+            self._has_ended.wait()
+            raise
         self._release()
         problem, error = self._outcome()
         if problem and is_clean and not error:
             warnings.warn(problem, stacklevel=4)
         elif problem:
             _log.warning("%s", problem)
-        if error and is_clean:
+        if error and (is_clean or may_raise):
             raise error
-        has_failed = not is_clean or (self._left is not None and not self._left[2])
+        has_failed = not is_clean or (self._departure and not self._departure.is_clean)
         if process.is_noticed and not (has_failed or process.engines):
             sys.exit(STOPPED_STATUS)  # The script has not heard of the notice.
 
@@ -268,25 +279,25 @@ class Engine:
 
     def end_for_exit(self, *, is_clean: bool) -> None:
         self._is_dropped = True
-        self.follow(is_clean=is_clean)
-        if self._has_ended and not self._is_released:  # It had followed another rank.
+        self.begin_end(is_clean=is_clean)
+        if self._has_ended.is_open and not self._is_released:  # It had followed another rank.
             self._release_unattended()
 
     def wait_for_end(self, *, only_if_dropped: bool = False) -> None:
         if self._is_dropped or not only_if_dropped:
-            self._owner.thread.join()
+            self._has_ended.wait()
 
     # For `Summons`.
 
     def standing(self) -> Standing:
-        return Standing(self.gate.position, self._is_noticed, self._waits_at, self._leaving)
+        return Standing(self.gate.position, self._is_noticed, self._waits_at, self._own_departure)
 
     def summoned(self, standing: Standing) -> None:
         gate, waits_at = self.gate, standing.waits_at
         if standing.is_noticed and not self._is_noticed:
             process.hear()
         self._owner.post(Summoned())
-        self._left = standing.leaving
+        self._departure = standing.leaving
         gate.summon(standing.position if self.job.peers.size > 1 else gate.position)
         if (
             waits_at
@@ -298,20 +309,15 @@ class Engine:
                 Call(kind="object", step=gate.step, payload=Request()), self._objection
             )
 
-    def follow(self, *, is_clean: bool) -> None:
-        """Begin to end, unless that has begun. Any thread may call it, and it does not wait."""
+    def begin_end(self, *, is_clean: bool) -> None:
+        """Unless that has begun. Any thread may call it, and it waits for nothing."""
         arguments = self._arguments if self._ends_with_state else None
         request = Request(arguments, arguments and arguments.state(), has_x64=self._has_x64)
-        call = Call(
-            kind="end", has_state=request.state is not None, is_clean=is_clean, payload=request
-        )
-        if arguments:
-            call = replace(call, step=arguments.step)
-            with contextlib.suppress(InputError):  # The state matters more than its metrics.
-                call = replace(call, metrics=arguments.fetch_metrics(may_gather=False))
+        step, has_state = arguments.step if arguments else -1, request.state is not None
+        call = Call(kind="end", step=step, has_state=has_state, is_clean=is_clean, payload=request)
         with contextlib.suppress(IndexError):
             ticket = self._unused_tickets.pop()
-            self._leaving = self.gate.position, self.job.peers.rank, is_clean
+            self._own_departure = Departure(self.gate.position, self.job.peers.rank, is_clean)
             self._owner.post(call, ticket)
 
     # A call.
@@ -327,17 +333,20 @@ class Engine:
             if self._progress:
                 self.step_seconds = max(now - self._progress.time, 0.9 * self.step_seconds)
             self._progress = Mark(step, now)
-        self._idle_since = now
+        if is_save or step != gate.step:  # Asking again saves nothing, so it holds off no exit.
+            self._idle_since = now
         gate.count(step, is_save=is_save)
         self.watchdog.reached(step)
         if hold := self._summons.hold:
             hold.wait()
         if self._summons.error:
             raise self._summons.error
-        if self._left and (gate.position[0] > self._left[0][0] or not self._unused_tickets):
-            raise PeerError(describe_leaving(self._left[1]))
+        if departure := self._departure:
+            is_later = gate.position[0] > departure.position[0]
+            if is_later or (is_save and self._own_departure):
+                raise self._ended_error()
         if objection := self._objection:
-            self._wait_for(objection.wait)
+            self._wait_for(objection)
             self._objection = None
             self._raise(objection)
 
@@ -360,16 +369,17 @@ class Engine:
         with self._busy(self.watchdog.catching_up):
             wait_for_values(values)  # They may never come, and then this rank must count as stuck.
         ready = time.perf_counter()  # Until now the devices were training.
-        call = replace(call, metrics=request.arguments.fetch_metrics())
+        request.metrics = request.arguments.fetch_metrics()
+        call = replace(call, metrics=request.metrics)
         self._arguments = request.arguments
         self.gate.meet()
         ticket = self._call(call)
         request.state = request.arrays = None
-        reply = ticket.reply
-        assert reply is not None
-        if reply.error and reply.verdict is None:  # This very state was refused.
+        if ticket.reply and ticket.reply.verdict is None:  # This very state was refused.
             self._arguments = before
         self._raise(ticket)
+        reply = ticket.reply
+        assert reply is not None
         if reply.should_stop:
             self.stopped_at = call.step
         if isinstance(plan := reply.verdict, Plan):
@@ -392,24 +402,23 @@ class Engine:
             with self._busy():
                 self._owner.post(call, ticket)
                 is_posted = True
-                self._wait_for(ticket.wait, may_stray=call.kind == "save")
+                self._wait_for(ticket, may_stray=call.kind == "save")
         except BaseException:
             try:
                 if is_posted:
-                    self._wait_for(ticket.wait)
+                    self._wait_for(ticket)
             finally:
                 if call.payload:
                     call.payload.is_abandoned = True
             raise
         return ticket
 
-    def _wait_for(self, wait: Callable[[float], bool], *, may_stray: bool = False) -> None:
+    def _wait_for(self, ticket: Ticket, *, may_stray: bool = False) -> None:
         """If the ranks' calls differ, this one `may_stray` into a meeting that the others pass."""
         patience, since = _STRAY, time.monotonic()
-        while not wait(_LOOK):
-            if not self._owner.thread.is_alive() and not wait(0):
-                rank = self._left[1] if self._left else self.job.peers.rank
-                raise PeerError(describe_leaving(rank))
+        while not ticket.answered.wait(_LOOK):
+            if self._has_ended.is_open and not ticket.answered.is_open:
+                raise self._ended_error()
             is_overdue = may_stray and time.monotonic() - since > patience
             if is_overdue and self.run.phase == "meeting" and self.job.peers.size > 1:
                 patience, since = min(2 * patience, _MOST_STRAY), time.monotonic()
@@ -417,14 +426,18 @@ class Engine:
                 self._summons.send()
         self._waits_at = None
 
+    def _ended_error(self) -> PeerError:
+        return PeerError(describe_leaving((self._departure or self.job.peers).rank))
+
     def _raise(self, ticket: Ticket) -> None:
-        error = ticket.reply and ticket.reply.error
-        if isinstance(error, SupersededError):
+        """It leaves no way from the traceback to the error: that would keep the state alive."""
+        if ticket.reply is None or ticket.reply.error is None:
+            return
+        errors, ticket.reply = [ticket.reply.error], replace(ticket.reply, error=None)
+        if isinstance(errors[0], SupersededError):  # The run keeps this one.
             self.is_superseded = True
-            # The run keeps this one, and a traceback through the front would keep that alive.
-            raise SupersededError(*error.args) from error.__cause__
-        if error:
-            raise error
+            raise SupersededError(*errors.pop().args)
+        raise errors.pop()
 
     @contextlib.contextmanager
     def _busy(self, watch: Callable[[], Any] | None = None) -> Iterator[None]:
@@ -449,7 +462,7 @@ class Engine:
             return
         self.end_for_exit(is_clean=sys.exc_info()[1] is None)
         if not threading.current_thread().name.startswith("perturbax"):
-            self._owner.thread.join(_LONGEST_DROP)
+            self._has_ended.wait(_LONGEST_DROP)
 
     def _ended(self) -> None:
         """On the owner's thread, once the workers have stopped."""
@@ -457,9 +470,10 @@ class Engine:
         self._summons.join(0.0 if reply is None or isinstance(reply.error, PeerError) else PATIENCE)
         if self.job.snapshots:
             self.job.snapshots.link.close()
-        self.job.resumed, self._has_ended = None, True
+        self.job.resumed = None
         if self._is_dropped:
             self._release_unattended()
+        self._has_ended.open()
 
     def _release_unattended(self) -> None:
         for problem in filter(None, self._outcome()):
@@ -495,8 +509,8 @@ class Engine:
         found += " as a patch" if saved and saved.is_patch else ""
         why = " ".join(request.warnings) or (
             "By then its arrays were donated, dropped or open to change, or the ranks were at "
-            "different steps. Keep the last state alive until the Manager is closed, or pass "
-            "force=True with it."
+            "different steps. Call `save` right after each step, before anything that waits for the "
+            "devices, and keep the last state until the Manager is closed; or pass force=True."
         )
         problem = f"The job ended at step {step}, but durable storage has {found}. {why}"
         return problem, None if isinstance(error, InputError | ReplicaError) else error
@@ -504,9 +518,10 @@ class Engine:
 
 def _describe_rollback(plan: Plan) -> str:
     cause = f", since step {plan.follows} was restored" if plan.step > plan.follows + 1 else ""
+    last = plan.follows if cause else plan.step
     return (
         f"Saving step {plan.step} rolls the run back from step {plan.rolled_back_from}{cause}. What "
-        f"came after step {plan.follows} is set aside: `restore(..., step=)` still loads its "
+        f"came after step {last} is set aside: `restore(..., step=)` still loads its "
         "checkpoints and patches, for an hour at least."
     )
 

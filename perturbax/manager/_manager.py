@@ -249,7 +249,7 @@ class Manager:
 
     def close(self) -> None:
         """Save the last step in full, and release threads and memory. Closing twice is harmless."""
-        self._close(sys.exc_info()[1])
+        self._close(sys.exc_info()[1], may_raise=True)
 
     def __enter__(self) -> Self:
         return self
@@ -264,7 +264,7 @@ class Manager:
             self._engine = Engine(self, self._settings, self._store, self._metrics)
         return self._engine
 
-    def _close(self, error: BaseException | None) -> None:
+    def _close(self, error: BaseException | None, *, may_raise: bool = False) -> None:
         self._is_closed = True
         if self._engine:
-            self._engine.close(is_clean=is_clean_exit(error))
+            self._engine.close(is_clean=is_clean_exit(error), may_raise=may_raise)

@@ -35,30 +35,19 @@ from perturbax.schedule import (
     next_tick,
     note_progress,
 )
-from perturbax.threads import Threads
+from perturbax.threads import Latch, Threads
 
 _log = logging.getLogger("perturbax")
 _WORKERS = "calls", "summons", "encode", "patch", "full", "snapshot"
 
 
 class Ticket:
-    """What the sender of a `Call` waits on. It takes no lock that a signal handler could need."""
+    """What the sender of a `Call` waits on."""
 
     def __init__(self) -> None:
         self.reply: Reply | None = None
+        self.answered = Latch()
         self.written: Future[None] = Future()  # Done once all work for its save is.
-        self._answered = threading.Lock()
-        self._answered.acquire()
-
-    def answer(self, reply: Reply) -> None:
-        self.reply = reply
-        self._answered.release()
-
-    def wait(self, seconds: float) -> bool:
-        """Whether the reply is there, after at most so long."""
-        if self.reply is None:
-            self._answered.acquire(timeout=seconds)
-        return self.reply is not None
 
 
 class Owner:
@@ -87,7 +76,12 @@ class Owner:
         self._tickets: collections.deque[Ticket] = collections.deque()  # Of `run.calls`.
         self._unwritten: list[tuple[int, Future[None]]] = []  # By the serial of their save.
         self._is_ending = False
-        self.thread = threading.Thread(target=self._serve, name="perturbax-engine", daemon=True)
+
+    def start(self) -> None:
+        """All threads start now, since Python may refuse new ones by the time that the job ends."""
+        for threads in self._threads.values():
+            threads.submit(int)
+        threading.Thread(target=self._serve, name="perturbax-engine", daemon=True).start()
 
     def post(self, event: Event, ticket: Ticket | None = None) -> None:
         """A `Call` needs a `ticket`."""
@@ -151,17 +145,21 @@ class Owner:
         except Exception as error:
             if job.call.kind == "end":
                 job.call.payload.warnings.append(str(error))
-            return Refused(error)
+            # A traceback would keep the state and the capture alive, through the recovery too.
+            return Refused(type(error)(*error.args) if isinstance(error, PerturbaxError) else error)
 
     def _reply(self, reply: Reply) -> None:
         ticket, metrics = self._tickets.popleft(), self._job.metrics
         self._gate.bounds = self.run.bounds
+        if reply.call.kind == "save":
+            self._gate.forget_summons(reply.call.payload.position)
         metrics.lost(self.run.tally)
         if isinstance(plan := reply.verdict, Plan) and plan.figures:
             metrics.planned(plan, aloud=self._job.peers.rank == 0)
         self._unwritten.append((self.run.serial, ticket.written))
         self._is_ending |= reply.call.kind == "end"
-        ticket.answer(reply)
+        ticket.reply = reply
+        ticket.answered.open()
 
     def _note_written(self, error: Exception | None) -> None:
         """An `error` is also that of the saves behind the failed one, which may have needed it."""

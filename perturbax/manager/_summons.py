@@ -7,7 +7,7 @@ whose loop is stuck in a collective can still answer.
 
 import threading
 import time
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from msgspec import Struct
 
@@ -19,13 +19,21 @@ _GRACE = 5.0  # Seconds for which a rank that is behind may stand still, once an
 _LOOK = 0.005
 
 
+class Departure(NamedTuple):
+    """A rank that is ending."""
+
+    position: Position
+    rank: int
+    is_clean: bool
+
+
 class Standing(Struct, frozen=True, array_like=True):
     """Of one rank; or of all together, where `position` is the furthest."""
 
     position: Position
     is_noticed: bool = False
     waits_at: Position | None = None  # In a meeting that the others may not know of.
-    leaving: tuple[Position, int, bool] | None = None  # Where, the rank, and whether cleanly.
+    leaving: Departure | None = None
 
 
 class Summoner(Protocol):
@@ -40,9 +48,7 @@ class Summoner(Protocol):
         """Take in where all ranks are. Its loop is held meanwhile."""
         ...
 
-    def follow(self, *, is_clean: bool) -> None:
-        """End, as another rank has."""
-        ...
+    def begin_end(self, *, is_clean: bool) -> None: ...
 
 
 class Summons:
@@ -89,7 +95,7 @@ class Summons:
             if time.monotonic() - since > (self._peers.timeout if is_clean else _GRACE):
                 break
             time.sleep(_LOOK)
-        self._engine.follow(is_clean=is_clean)
+        self._engine.begin_end(is_clean=is_clean)
 
     def _answer(self) -> Standing:
         peers, number = self._peers, self._number

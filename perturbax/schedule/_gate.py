@@ -11,7 +11,7 @@ Position = tuple[int, int]  # How often the step has changed, and the calls of `
 
 
 class Gate:
-    """The loop's thread counts calls here. Other threads only set `bounds`, and `summon`."""
+    """The loop's thread counts calls here. Other threads set `bounds`, and the summonses."""
 
     def __init__(self) -> None:
         self.step = -1  # Of the last call,
@@ -39,7 +39,10 @@ class Gate:
     def meet(self) -> None:
         """Note that the call meets."""
         self.met = self.position
-        for position in [x for x in self._summoned if x <= self.met]:
+
+    def forget_summons(self, met: Position) -> None:
+        """Once a meeting is over. Until then, an interrupt may yet keep the call from it."""
+        for position in [x for x in self._summoned if x <= met]:
             self._summoned.remove(position)
 
     def summon_at_once(self) -> None:

@@ -58,9 +58,9 @@ class SaveArguments:
             raise self._extra
         return self._extra
 
-    def fetch_metrics(self, *, may_gather: bool = True) -> str | None:
-        """As JSON, if there are any. Only the loop's thread `may_gather` from other hosts."""
-        return None if self._metrics is None else encode_metrics(self._metrics, may_gather)
+    def fetch_metrics(self, *, is_ending: bool = False) -> str | None:
+        """As JSON, if there are any. A job that `is_ending` waits for no device or rank."""
+        return None if self._metrics is None else encode_metrics(self._metrics, is_ending)
 
     def state(self) -> PyTree | None:
         """The state, if it is still alive and cannot have been changed in place."""

@@ -98,9 +98,9 @@ def freeze(metrics: Any, path: str = "metrics") -> Any:
     )
 
 
-def encode_metrics(frozen: Any, may_gather: bool) -> str:
+def encode_metrics(frozen: Any, is_ending: bool) -> str:
     """Fetch the values. For an array that is split over hosts, all ranks must do so."""
-    text = json.dumps(frozen, default=lambda x: _fetch(x, may_gather))
+    text = json.dumps(frozen, default=lambda x: _fetch(x, is_ending))
     if len(text) > _LARGEST_METRICS:
         raise InputError(
             f"`metrics` are {len(text):,} bytes of JSON, over the limit of 64 KiB. Pass summaries."
@@ -108,11 +108,12 @@ def encode_metrics(frozen: Any, may_gather: bool) -> str:
     return text
 
 
-def _fetch(x: jax.Array, may_gather: bool) -> Any:
+def _fetch(x: jax.Array, is_ending: bool) -> Any:
     if x.is_deleted():
         raise InputError("An array in `metrics` was donated. Pass one that the step returned.")
-    if not (x.is_fully_addressable or x.is_fully_replicated):
-        if not may_gather:
-            return None
+    is_split = not (x.is_fully_addressable or x.is_fully_replicated)
+    if is_ending and (is_split or not x.is_ready()):
+        return None
+    if is_split:
         x = multihost_utils.process_allgather(x, tiled=True)
     return np.asarray(x).tolist()

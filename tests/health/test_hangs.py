@@ -58,7 +58,7 @@ def test_ranks_in_a_collective_or_a_save_report_and_name_the_one_behind(ended):
         assert f"Rank {rank} on host-{rank} hangs after step {step}," in log
     assert log.count("behind first:\n  rank 2 on host-2: after step 4, in load_batch (") == 3, log
     assert "after step 6, in perturbax's `save`, from a_collective (hang_worker.py:" in log
-    assert "in sync_global_devices" in log and "Thread perturbax-lookout" in log
+    assert "in sync_global_devices" in log and "Thread perturbax-summons" in log
     assert re.search(r"Rank 1 on host-1 hangs .*\(rank [02] has given up\)", log)
 
 

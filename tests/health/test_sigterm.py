@@ -213,6 +213,8 @@ def run(name):
             if step == (9 if name == "finishes" else 5):
                 signal.raise_signal(signal.SIGTERM)
                 time.sleep(60 * (name == "stalls"))
+                while name == "asks":
+                    manager.should_save(step)
 
 for name in sys.argv[2:]:
     if os.fork() == 0:
@@ -227,7 +229,22 @@ for name in sys.argv[2:]:
 
 def test_the_process_ends_whatever_the_loop_does_about_the_notice(tmp_path):
     ends = {"breaks": (0, 6), "ignores": (75, 6), "stalls": (75, 5), "finishes": (75, 9)}
+    ends["asks"] = 75, 5
     statuses = subprocess.check_output([sys.executable, "-uc", SCRIPT, tmp_path, *ends]).split()
     for status, (name, expected) in zip(statuses, ends.items(), strict=True):
         state, report = px.load(tmp_path / name)
         assert (int(status), report.step, state[0]) == (*expected, expected[1]), name
+
+
+def test_a_handler_that_is_put_in_for_a_while_is_gone_afterwards(tmp_path):
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    with pytest.raises(SystemExit, match="75"), manager(tmp_path) as writer:
+        writer.save(1, small(1))
+        before = signal.signal(signal.SIGTERM, lambda *_: None)
+        writer.save(2, small(2))
+        signal.signal(signal.SIGTERM, before)
+        notice()
+        for step in 3, 4:
+            writer.save(step, small(step))
+    assert signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
+    assert_loads(tmp_path, 3)

@@ -8,6 +8,8 @@ import signal
 import subprocess
 import sys
 import threading
+import time
+import weakref
 
 import jax
 import jax.numpy as jnp
@@ -219,3 +221,33 @@ def test_modules_that_share_a_variable_are_refused_as_a_template(tmp_path, nnx):
     nnx.update(model, px.load(tmp_path, nnx.state(model))[0])
     assert model.first.kernel is model.second.kernel
     assert_same_bits(model.second.kernel[...], saved.first.kernel[...])
+
+
+def test_ctrl_c_while_it_closes_is_raised_once_the_last_step_is_saved(tmp_path, monkeypatch):
+    def interrupt():
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+        time.sleep(0.3)
+
+    before, once = signal.signal(signal.SIGINT, signal.default_int_handler), [interrupt]
+    with pytest.raises(KeyboardInterrupt), px.Manager(tmp_path, full_every=10) as manager:
+        manager.save(1, small(1))
+        manager.wait()
+        before_writes(LAST_OF_A_FULL, lambda: once and once.pop()(), monkeypatch.setattr)
+        manager.save(2, state := small(2))
+    signal.signal(signal.SIGINT, before)
+    assert full_steps(tmp_path) == [1, 2]
+    assert_same_bits(px.load(tmp_path, state)[0], state)
+
+
+def test_a_state_that_was_refused_is_not_kept_alive(tmp_path):
+    with px.Manager(tmp_path, full_every=1) as manager:
+        manager.save(1, jnp.ones(9))
+        alive = weakref.ref(state := jnp.full(9, np.nan))
+        gc.disable()
+        with contextlib.suppress(px.InputError):
+            manager.save(2, state)
+        del state
+        manager.wait()
+        is_alive = alive() is not None
+        gc.enable()
+    assert not is_alive

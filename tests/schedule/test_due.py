@@ -81,6 +81,7 @@ class Loop:
         gate.count(self.step, is_save=True)
         if force or gate.must_meet(is_save=True):
             gate.meet()
+            gate.forget_summons(gate.met)
             self._run = note_progress(self._run, self._progress)
             self._post(Call(kind="save", step=self.step, previous=previous, force=force))
             while self._run.calls:

@@ -132,6 +132,7 @@ class Rank:
             self._state = save.state
             if is_unusual or gate.must_meet(is_save=True):
                 gate.meet()
+                gate.forget_summons(gate.met)
                 request = Request(save.state, self._job.calls.is_asked_for(save))
                 fields = {"force": save.force, "is_reshaped": save.is_reshaped, "payload": request}
                 call = Call(
