@@ -182,7 +182,8 @@ def _reply(run: Run, jobs: list[Job], error: Any = None, should_stop: bool = Fal
         # After an error, ranks differ in what they know has failed. So they meet at the next call.
         bounds = Bounds() if error or run.is_stopping else bounds_of(run, call.step)
         run = replace(run, bounds=bounds)
-    return replace(run, calls=run.calls[1:], phase="idle", verdict=None)
+    calls = () if call.kind == "end" else run.calls[1:]  # No rank would come to a later meeting.
+    return replace(run, calls=calls, phase="idle", verdict=None)
 
 
 def _without_error(run: Run) -> Run:
