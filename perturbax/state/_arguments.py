@@ -39,10 +39,13 @@ class SaveArguments:
         self._shapes = [getattr(x, "shape", ()) for x in values]
         self.is_reshaped = before is not None and before._shapes != self._shapes
         if before is None or self.is_reshaped:
-            self._sizes = list(map(_size, self._shapes))
+            self._small = [i for i, shape in enumerate(self._shapes) if not _is_large(shape)]
         else:
-            self._sizes = before._sizes
-        self._values = list(map(_hold, values, self._sizes))
+            self._small = before._small
+        try:
+            self._values = _hold_all(values, self._small)
+        except TypeError:  # An array with unreduced axes, which cannot be saved either.
+            self._values = list(map(_hold, values))
         self._metrics = freeze(metrics)
         try:
             self._extra: str | InputError = encode_extra(extra)
@@ -73,20 +76,30 @@ class SaveArguments:
         return self._treedef.unflatten(values)
 
 
-def _size(shape: Any) -> int:
-    return math.prod(shape) if isinstance(shape, tuple) else 0
+def _is_large(shape: Any) -> bool:
+    return isinstance(shape, tuple) and math.prod(shape) > _MOST_COPIED
 
 
-def _hold(x: Any, size: int) -> Any:
+def _hold_all(values: list[Any], small: list[int]) -> list[Any]:
+    """As `_hold` for each. Every `save` pays for it, so only the `small` ones cost a call."""
+    large = values.copy()
+    for i in small:
+        large[i] = _hold_all  # Anything that takes a weak reference.
+    held: list[Any] = list(map(weakref.ref, large))
+    for i in small:
+        held[i] = _hold(values[i])
+    return held
+
+
+def _hold(x: Any) -> Any:
     kind = _kind_of(type(x))
-    if kind == "other" or (kind == "jax" and size <= _MOST_HELD):
+    if kind is None or (kind is jax.Array and math.prod(x.shape) <= _MOST_HELD):
         return x
-    return x.copy() if kind == "numpy" and size <= _MOST_COPIED else weakref.ref(x)
+    return x.copy() if kind is np.ndarray and x.size <= _MOST_COPIED else weakref.ref(x)
 
 
 @functools.lru_cache(maxsize=256)
-def _kind_of(kind: type) -> str:
-    """An array with unreduced axes takes no weak reference. It cannot be saved either."""
-    kinds = {jax.Ref: "ref", np.ndarray: "numpy", jax.Array: "jax"}
-    found = (name for base, name in kinds.items() if issubclass(kind, base))
-    return next(found, "other") if kind.__weakrefoffset__ else "other"
+def _kind_of(kind: type) -> type | None:
+    """None for what is no array, or takes no weak reference."""
+    bases = (base for base in (jax.Ref, np.ndarray, jax.Array) if issubclass(kind, base))
+    return next(bases, None) if kind.__weakrefoffset__ else None
