@@ -68,9 +68,9 @@ class Rank:
                 elif (yield from self._step(number, action)):
                     break
         except _LeavingError:
-            self._follow(is_clean=False)
+            self._begin_end(is_clean=False)
         else:
-            self._follow(is_clean=True)
+            self._begin_end(is_clean=True)
 
     def _step(self, number, save):
         """Returns whether the script should stop."""
@@ -132,7 +132,6 @@ class Rank:
             self._state = save.state
             if is_unusual or gate.must_meet(is_save=True):
                 gate.meet()
-                gate.forget_summons(gate.met)
                 request = Request(save.state, self._job.calls.is_asked_for(save))
                 fields = {"force": save.force, "is_reshaped": save.is_reshaped, "payload": request}
                 call = Call(
@@ -173,7 +172,7 @@ class Rank:
             raise _LeavingError
         return (yield ticket)
 
-    def _follow(self, *, is_clean):
+    def _begin_end(self, *, is_clean):
         if self.end is None:
             state = self._state
             has_state = state is not None and not self._job.has_donated(self.number)
@@ -218,6 +217,8 @@ class Rank:
     def _start(self, job):
         if isinstance(job, Reply):
             self._gate.bounds = self._run.bounds
+            if job.call.kind == "save":
+                self._gate.forget_summons(self._gate.met)
             self._kernel.set(self._tickets.popleft(), job)
             if job.call.kind == "end":
                 require(not self._working, "A job ends after its writes", self._working)
@@ -279,7 +280,7 @@ class Rank:
             if self._kernel.now > deadline:
                 break
             yield _LOOK
-        self._follow(is_clean=is_clean)
+        self._begin_end(is_clean=is_clean)
 
 
 def _combine(standings):
