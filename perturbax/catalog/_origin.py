@@ -116,14 +116,17 @@ def find_origin(directory: str | os.PathLike) -> Origin:
     store = open_store(directory)
     if (parent := _above(store)) and _is_file(store, parent):
         return _file_origin(parent, posixpath.basename(store.root))
+    if _has(store, filenames.BEACON):
+        return Origin(Catalog(store))
     has_label, is_tree = _has(store, filenames.STEP_METADATA), has_tree(store, "")
-    if not (has_label or is_tree or _own_name(store)) or _has(store, filenames.BEACON):
+    if not (has_label or is_tree or _own_name(store)):
         _check_not_gone(store)
         if run := run_above(store):
             return Origin(Catalog(open_store(run)))
-        is_run = _has(store, filenames.BEACON) or _holds_run(store, plain=True)
-        file = None if is_run else find_safetensors(store)
-        return _file_origin(store, file) if file else Origin(Catalog(store))
+        has_weights = any(map(_WEIGHTS_FILE.fullmatch, store.files("", deep=False)))
+        if has_weights and not _holds_run(store, plain=True) and (file := find_safetensors(store)):
+            return _file_origin(store, file)
+        return Origin(Catalog(store))
     if store.can_move and os.path.islink(store.root) and not _is_number(store):  # Such as "best".
         store = open_store(os.path.realpath(store.root))
     step = store

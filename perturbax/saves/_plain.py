@@ -17,8 +17,15 @@ _DATED = re.compile(
     r"(?!(step|checkpoint|ckpt)_[0-9]+$)"
     r".*(?<![0-9])(20[0-9]{2}[-_.]?(0[1-9]|1[0-2])[-_.]?[0-3][0-9].*|1[5-9][0-9]{8}([0-9]{3})?)"
 )
-AGGREGATE = "checkpoint"  # The msgpack file in which Orbax 0.4 kept a tree, and some leaves.
-_TREE_FILES = filenames.TREE, AGGREGATE, filenames.MANIFEST, filenames.SHARDINGS
+# The msgpack file in which Orbax 0.4 kept a tree and some leaves; or the name of a lone array.
+AGGREGATE = "checkpoint"
+_TREE_FILES = (
+    filenames.TREE,
+    AGGREGATE,
+    filenames.MANIFEST,
+    filenames.SHARDINGS,
+    f"{AGGREGATE}/.zarray",
+)
 _TREE_HANDLER = re.compile(r"orbax\..*\.(Standard|PyTree)(Checkpoint)?Handler")
 EXPORT = "perturbax_export"  # In the metadata of an exported checkpoint: where it came from.
 METRICS = "metrics"  # The item in which Orbax's managers keep them.

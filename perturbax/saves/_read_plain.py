@@ -3,6 +3,7 @@
 Orbax's own restore needs all processes at once and cannot open S3, so TensorStore reads the arrays.
 """
 
+import contextlib
 import functools
 import json
 import operator
@@ -146,9 +147,12 @@ def _choose_item(store: Store, folder: str, pair: Pairing) -> tuple[list[_Entry]
 
 
 def _list_entries(store: Store, item: str) -> list[_Entry]:
-    has_metadata = store.read(item + filenames.TREE, 0, 1) is not None
-    if not has_metadata and store.read(item + AGGREGATE, 0, 1) is not None:
-        return _list_packed(store, item, item + AGGREGATE)
+    if store.read(item + filenames.TREE, 0, 1) is None:
+        if store.read(item + AGGREGATE, 0, 1) is not None:
+            return _list_packed(store, item, item + AGGREGATE)
+        with contextlib.suppress(ValueError):  # Orbax's handler of one array writes no tree.
+            _open(store, entries := [_Entry(Node((), "np.ndarray", True), item, AGGREGATE)])
+            return entries
     metadata = _read_json(store, item + filenames.TREE)
     nodes = parse_nodes(metadata)
     how = [bool(metadata.get(x)) for x in ("use_zarr3", "store_array_data_equal_to_fill_value")]

@@ -137,6 +137,16 @@ def test_an_item_that_the_template_lacks(tmp_path):
         resume(tmp_path)
 
 
+def test_an_item_that_is_one_array(tmp_path):
+    items = {"model": ocp.args.StandardSave(small(1)), "rng": ocp.args.ArraySave(np.arange(2))}
+    with ocp.CheckpointManager(tmp_path) as plain:
+        plain.save(1, args=ocp.args.Composite(**items))
+    (tmp_path / "1/rng/_METADATA").unlink()  # Orbax 0.4 and 0.6 wrote none for it.
+    assert px.load(tmp_path, small(0))[1].unused == (".rng",)
+    state, _ = resume(tmp_path, {"model": small(0), "rng": np.zeros(2, int)})
+    assert_same_bits(state, {"model": small(1), "rng": np.arange(2)})
+
+
 @pytest.mark.parametrize("prefix", ["", "checkpoint_"])
 def test_a_backup_with_a_date_is_never_a_step(run, prefix):
     for name in "backup_20260101", "old_2026_01_31", "run_20260101_120000", "copy_1767225600":
