@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import runs
 from pair_worker import meet, own, put
+from safetensors.numpy import save_file
 from states import assert_same_bits, normal
 
 import perturbax as px
@@ -19,6 +20,7 @@ def main(folder):
     jax.config.update("jax_disable_most_optimizations", True)
     px.initialize()
     loading(folder / "run", jax.process_index())
+    safetensors_by_rows_and_by_columns(folder, jax.process_index())
     a_changed_state_from_snapshots(folder, jax.process_index())
     a_mixture_never_comes_back_as_exact(folder, jax.process_index())
 
@@ -50,6 +52,15 @@ def loading(run, rank):
     with pytest.warns(px.DamageWarning, match="Loaded step 1"):
         state, _ = px.load(run, {"w": at(0, "x")["w"]})
     assert_same_bits(own(state["w"]), own(at(1, "x")["w"]))
+
+
+def safetensors_by_rows_and_by_columns(folder, rank):
+    if rank == 0:
+        save_file({"w": normal(1, 8, 256)}, folder / "model.safetensors")
+    meet()
+    for spec in ("x",), ("y", "x"):
+        state, _ = px.load(folder / "model.safetensors", {"w": put(normal(0, 8, 256), *spec)})
+        assert_same_bits(own(state["w"]), own(put(normal(1, 8, 256), *spec)))
 
 
 def a_changed_state_from_snapshots(folder, rank):

@@ -39,11 +39,13 @@ class Pruning:
 
     @property
     def has_ended(self) -> bool:
-        """Whether the last job to write here ended cleanly. If not, it is dead or still running."""
+        """Whether the last job to write here is known to have ended cleanly."""
         history = self.history
         last = history.records[max(history.records)]
-        # A job that saves the last step again takes over its `is_final`, but not its cause.
         is_end = last.is_final and (last.stamp.tally is None or last.stamp.tally.cause == "forced")
+        # A job that begins by saving the last step again takes over its `is_final`.
+        if last.name.serial == 1 and history.listing.last_claim > 1:
+            is_end = False
         is_last = all(name <= last.name for name in history.listing.names("pending"))
         return is_end and is_last and last.name.epoch == max(history.listing.epochs)
 
@@ -62,8 +64,8 @@ class Pruning:
         self._check_sound()
         if not (self.has_ended or take_over):
             raise InputError(
-                f"The last job in {where} did not end cleanly, so it may still be running, and "
-                "could save no more after this. If it is over, add --take-over."
+                f"The last job in {where} is not known to have ended, so it may still be running, "
+                "and could save no more after this. If it is over, add --take-over."
             )
         epoch = catalog.claim(history.listing)
         cleaner = Cleaner(catalog, ALONE, epoch, self.keep)

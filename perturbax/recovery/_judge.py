@@ -262,17 +262,20 @@ class Judge:
                 check_not_misplaced(self._catalog.store)
             needs = "exact=False" if request.is_load else "a policy and exact=False"
             is_damaged = request.is_load and any(x.step == request.step for x in self._skip)
-            raise (DamageError if is_damaged else InputError)(
-                f"Step {request.step} cannot be restored from {where}. Steps that can: "
-                f"{steps or 'none'}."
-                + (f" Patches count only with {needs}." * (is_patch and not request.approximate))
-                + (f" Damage found: {found}." if damage else "")
-            )
+            message = f"Step {request.step} cannot be restored from {where}. Steps that can: "
+            message += f"{steps or 'none'}."
+            if is_patch and not request.approximate:
+                message += f" Patches count only with {needs}."
+            if damage:
+                message += f" Damage found: {found}."
+            raise (DamageError if is_damaged else InputError)(message)
         if damage or self.history.chains:
+            aside = (
+                f" With `step`, these that were set aside still load: {steps}." if options else ""
+            )
             raise DamageError(
                 f"Nothing in {where} can be restored: {found or 'no full checkpoint is left'}. Put "
-                "the files back from a backup, or use a new directory to start again."
-                + (f" With `step`, these that were set aside still load: {steps}." * bool(options))
+                f"the files back from a backup, or use a new directory to start again.{aside}"
             )
         below = check_not_misplaced(self._catalog.store)
         weights = check_nothing_like_a_step(self._catalog.store)

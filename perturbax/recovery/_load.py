@@ -69,10 +69,16 @@ def load(
         InputError: Nothing was saved, or the template differs in a way that is not allowed.
         DamageError: No state that was asked for is intact.
     """
-    flags = check_flags(
+    exact, cast, missing, unused = check_flags(
         exact=exact, allow_cast=allow_cast, allow_missing=allow_missing, allow_unused=allow_unused
     )
-    request = dataclasses.replace(request_to_load(step, *flags), rename=rename)
+    request = dataclasses.replace(
+        request_to_load(step, exact),
+        allow_cast=cast,
+        allow_missing=missing,
+        allow_unused=unused,
+        rename=rename,
+    )
     if template is None and rename is not None:
         raise InputError("`rename` starts from the names of a template's leaves. Pass a template.")
     wait_for_dropped()
@@ -128,10 +134,10 @@ def list_leaves(
     return decision.stamp.step, found.stored
 
 
-def request_to_load(step: int | None, exact: bool, *allow: bool) -> RestoreRequest:
+def request_to_load(step: int | None, exact: bool) -> RestoreRequest:
     """Stored patches say how to replay them, so a reader needs no policy."""
     step = None if step is None else whole_number("step", step, 0)
-    return dataclasses.replace(RestoreRequest(step, exact, True, 0, *allow), is_load=True)
+    return RestoreRequest(step, exact, has_policy=True, patch_every=0, is_load=True)
 
 
 def read_alone(

@@ -90,8 +90,9 @@ class TemplateReader:
         self.match, self._strings = match, saved.strings
         if (lacking := self._lacking()) and self.init is None:
             names = ", ".join(f"state{self.leaves[i].path}" for i in lacking[:8])
+            more = " and more" if len(lacking) > 8 else ""
             raise InputError(
-                f"{saved.where} lacks {names}{' and more' * (len(lacking) > 8)}, for which the "
+                f"{saved.where} lacks {names}{more}, for which the "
                 "template has no values: it is abstract, or was donated. Put arrays there, or "
                 "pass `restore` a function `init=` that makes a first state."
             )

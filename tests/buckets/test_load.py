@@ -1,8 +1,11 @@
 """Loading, exporting, forking and pruning in every kind of directory."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 from buckets.runs import PATCHES, copy, save
+from fixtures import make_orbax
 from safetensors.numpy import save as to_safetensors
 from states import assert_same_bits, make_mesh, small
 
@@ -41,6 +44,11 @@ def test_forking_to_a_disk_and_back_and_pruning(root, tmp_path):
     assert not open_store(new).files("2/")
     info = inspect_directory(new)
     assert ([x.step for x in info.saves], info.damage) == ([10], [])
+
+
+def test_forking_a_run_of_older_orbax(root):
+    px.fork(Path(make_orbax.__file__).with_name("orbax-0.4.4") / "mixed", root)
+    assert_same_bits(px.load(root, make_orbax.state(0))[0], make_orbax.state(7))
 
 
 def test_safetensors(root):

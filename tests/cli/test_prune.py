@@ -66,11 +66,11 @@ def test_a_step_behind_a_link_stays(run, tmp_path):
     assert read_tree(moved) == before and runs.full_steps(run) == [10, 40]
 
 
-@pytest.mark.parametrize("step", [40, 41])
-def test_a_live_job_is_ousted_only_on_request(run, step):
+@pytest.mark.parametrize(("step", "force"), [(40, False), (40, True), (41, True)])
+def test_a_live_job_is_ousted_only_on_request(run, step, force):
     with runs.manager(run) as manager:
         manager.restore(small(0))
-        manager.save(step, small(step))
+        manager.save(step, small(step), force=force)
         manager.wait()
         before = read_tree(run)
         assert "may still be running" in prune(run, "--keep", 1)
