@@ -11,7 +11,8 @@ from perturbax.formats import Keys, is_item_name, nest
 from perturbax.saves import filenames
 from perturbax.storage import Store, in_parallel
 
-STEP_FOLDER = re.compile(r"(?:.+_)?([0-9]{1,18})")  # With Orbax's optional `step_prefix`.
+# With Orbax's optional `step_prefix`. A process's part of an item only looks like one.
+STEP_FOLDER = re.compile(r"(?!ocdbt\.process_)(?:.+_)?([0-9]{1,18})")
 # A date or the seconds since 1970, after a prefix that trainers do not give their steps.
 _DATED = re.compile(
     r"(?!(step|checkpoint|ckpt)_[0-9]+$)"
