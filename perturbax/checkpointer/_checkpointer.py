@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import logging
 import operator
 import os
 import sys
@@ -32,6 +33,7 @@ from perturbax.saves import filenames
 from perturbax.storage import open_store
 
 AnyStep = Any  # A number, or Orbax's `CheckpointMetadata`. None stands for the latest.
+_log = logging.getLogger("perturbax")
 _ROOT_METADATA = "metadata/_ROOT_METADATA"
 
 
@@ -77,7 +79,7 @@ class Checkpointer:
 
     Args:
         directory: A path, or a `gs://` or `s3://` URL.
-        context: Orbax's `Context`, for `partial_load` and for the handlers that it registers.
+        context: Orbax's `Context`, for `partial_load`, `timeout_secs` and its handlers.
         save_decision_policy: Orbax's. It says when a full checkpoint is due.
         preservation_policy: Orbax's. Whatever it says, the newest checkpoint stays.
         step_name_format: Only Orbax's default is supported.
@@ -110,6 +112,11 @@ class Checkpointer:
                 "out: the run still goes on from the last step that Orbax saved with it."
             )
         root_metadata, self._logger = _as_dictionary(custom_metadata), logger
+        if not self._context.array.saving.use_ocdbt:
+            _log.warning("px.Checkpointer stores arrays in OCDBT, though `use_ocdbt` is False.")
+        seconds = self._context.asynchronous.timeout_secs
+        if seconds not in (None, v1.options.AsyncOptions().timeout_secs):
+            settings.setdefault("timeout", seconds)
         self._policies = Policies.of(save_decision_policy, preservation_policy, settings)
         self._store = store = open_store(directory)
         self._root = epath.Path(store.root)

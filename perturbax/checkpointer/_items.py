@@ -201,7 +201,7 @@ class Contents:
                 path.write_bytes(data)
 
     @contextlib.contextmanager
-    def _unpacked(self, context: Any) -> Iterator[pathlib.Path]:
+    def _unpacked(self, context: Any) -> Iterator[str]:
         """Enter `context`, with a step of Orbax's that holds what is no pytree."""
         entries = context.checkpointables.registry.get_all_entries()
         known = {kind.__qualname__: _full_name(kind) for kind, _ in entries}
@@ -210,7 +210,7 @@ class Contents:
             self.unpack(folder := pathlib.Path(root, "step"))
             (folder / filenames.STEP_METADATA).write_text(json.dumps({"item_handlers": handlers}))
             (folder / filenames.MARKER).touch()
-            yield folder
+            yield str(folder)
 
 
 def _as_state(some: dict[str, PyTree], saved: dict[str, Any]) -> PyTree:

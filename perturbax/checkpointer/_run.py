@@ -82,7 +82,7 @@ class OpenRun:
     def steps(self) -> Steps:
         return self._keep.steps
 
-    def reload(self, *, has_deleted: bool = False) -> None:
+    def reload(self, *, must_restart: bool = False) -> None:
         """List the directory, and go on from its newest step as after a `restore` of that."""
         job, is_first = self._job, self.engine.run.step is None
         with contextlib.suppress(SupersededError):  # This is how such a job goes on.
@@ -90,7 +90,7 @@ class OpenRun:
         with self._exclusively():
             found = self._survey(probe=self._policies.has_levels)
             newest = found.newest
-            if has_deleted or not self._is_own_last(found):
+            if must_restart or not self._is_own_last(found):
                 if job.snapshots:
                     job.snapshots.taker.begin_after(newest.ticket and newest.ticket.generation)
                 job.seen, job.ever_approximate = found.seen, newest.stamp.ever_approximate
@@ -189,8 +189,10 @@ class OpenRun:
         if found.ticket and template is not None:
             state, report = self._read_with_snapshots(step, template, allow_unused)
         else:
-            options = {"exact": found.exact, "allow_cast": True, "allow_unused": allow_unused}
-            state, report = load(self._store.root, template, step=step, **options)
+            root, exact = self._store.root, found.exact
+            state, report = load(
+                root, template, step=step, exact=exact, allow_cast=True, allow_unused=allow_unused
+            )
         self._job.ever_approximate |= report.ever_approximate
         if cast := report.cast:
             more = f" and {len(cast) - 3} more" if len(cast) > 3 else ""
@@ -204,11 +206,9 @@ class OpenRun:
         is_last = not steps.has_checkpoint_after(step)
         with self._exclusively():
             self._remove(steps.by_number[step], has_snapshots=is_last)
-        self._keep.steps = steps = steps.without(step)
-        if is_last:
-            self.reload(has_deleted=True)
-            left = tuple(x for x in steps.checkpoints if x.step in self.steps.by_number)
-            self._keep.steps = replace(steps, checkpoints=left, tip=self.steps.tip)
+        self._keep.steps = steps.without(step)
+        if is_last or self.steps.tip:
+            self._find_tip(must_restart=is_last)
 
     def wait(self) -> None:
         if self.engine.is_inherited:
@@ -242,6 +242,13 @@ class OpenRun:
     def _survey(self, *, probe: bool) -> Survey:
         with reading(self._store.root):
             return survey(self._job, probe=probe, keeps_all=self._policies.preservation is None)
+
+    def _find_tip(self, *, must_restart: bool) -> None:
+        """After a removal, since the tip may have built on that. The policies' order is kept."""
+        steps = self.steps
+        self.reload(must_restart=must_restart)
+        left = tuple(x for x in steps.checkpoints if x.step in self.steps.by_number)
+        self._keep.steps = replace(steps, checkpoints=left, tip=self.steps.tip)
 
     def _is_own_last(self, found: Survey) -> bool:
         """Whether the newest step is the last that this job saved, and it is still the writer."""
@@ -304,6 +311,8 @@ class OpenRun:
             self._keep.steps = after
             for old in _find_gone(before, after):
                 self._remove(old)
+        if after.tip:
+            self._find_tip(must_restart=False)
 
     def _remove(self, saved: Step, *, has_snapshots: bool = False) -> None:
         """Within `_exclusively`. Only the directory's writer may delete, so this job becomes it."""

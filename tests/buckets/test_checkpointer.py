@@ -1,8 +1,11 @@
 """`px.Checkpointer` in a bucket."""
 
+import json
+
 import numpy as np
 
 import perturbax as px
+from perturbax.storage import open_store
 
 
 def test_it_saves_keeps_deletes_and_reopens(root, bucket):
@@ -16,3 +19,7 @@ def test_it_saves_keeps_deletes_and_reopens(root, bucket):
         assert str(checkpointer.latest.path) == f"{root}/2"
         assert checkpointer.root_metadata().custom_metadata == {"run": "a"}
         assert checkpointer.load()["w"].tolist() == [2, 2, 2]
+    store = open_store(root)
+    assert [name for name in store.folders("") if name.isdigit()] == ["2"]
+    assert json.loads(store.read("2/metrics/metrics")) == {"n": 2}
+    assert json.loads(store.read("2/state/_strings.json")) == {"name": "a"}

@@ -3,6 +3,7 @@
 import asyncio
 import collections
 import dataclasses
+import datetime
 import inspect
 import os
 import threading
@@ -262,6 +263,21 @@ def test_an_older_writer_is_refused(tmp_path):
             late.save(1, small(1))
         late.reload()
         assert steps(late) == [5] and not late.should_save(5)
+
+
+def test_the_contexts_timeout_counts_and_another_way_to_store_arrays_is_named(tmp_path, caplog):
+    context = ocp.Context()
+    context.asynchronous.timeout_secs, context.array.saving.use_ocdbt = 77, False
+    with px.Checkpointer(tmp_path, context=context) as checkpointer:
+        assert checkpointer._run.engine.job.peers.timeout == 77
+    assert "`use_ocdbt` is False" in caplog.text
+
+
+def test_a_time_can_stand_for_the_policy(tmp_path):
+    with px.Checkpointer(tmp_path, full_every=datetime.timedelta(hours=1)) as checkpointer:
+        assert [n for n in range(3, 6) if checkpointer.save(n, small(n))] == [3]
+    with px.Checkpointer(tmp_path, full_every=datetime.timedelta(microseconds=1)) as checkpointer:
+        assert [n for n in range(3, 6) if checkpointer.should_save(n)] == [4, 5]
 
 
 def test_the_logger_hears_of_saves_and_loads(tmp_path):

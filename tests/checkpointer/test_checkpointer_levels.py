@@ -5,12 +5,14 @@ import itertools
 import random
 import shutil
 import signal
+import threading
 import time
 
 import checkpointer_worker
 import numpy as np
 import pytest
 from checkpointer_worker import Position, crashing
+from disks import PACK, before_writes
 from jobs import deadline
 from orbax.checkpoint import v1 as ocp
 from states import assert_same_bits, small
@@ -143,6 +145,20 @@ def test_deleting_goes_back_to_an_earlier_step(opened):
         assert train(checkpointer, [11, 12]) == [11, 12]
     with opened() as checkpointer:
         assert_latest(checkpointer, [10, 12])
+
+
+def test_a_patch_that_overtook_a_checkpoint_goes_with_the_older_one(tmp_path, monkeypatch):
+    options = {"policy": px.checkpoint.lossless(), "patch_every": 1}
+    go = threading.Event()
+    with px.Checkpointer(tmp_path, save_decision_policy=EVERY_TEN, **options) as checkpointer:
+        train(checkpointer, [10])
+        before_writes(PACK, lambda: go.wait(120), monkeypatch.setattr)
+        for step in 20, 21:
+            checkpointer.save_checkpointables_async(step, items(step))
+        go.set()
+        checkpointer.delete(10)
+        assert [each.step for each in checkpointer.checkpoints] == [20]
+        assert_same_bits(checkpointer.load_checkpointables(), items(20))
 
 
 def test_a_load_does_not_hide_that_another_job_has_gone_on(opened):
