@@ -17,7 +17,7 @@ EVERYDAY := perturbax $(addprefix tests/,bounds cluster formats layout snapshots
 	$(addprefix tests/,checkpoint/test_delta.py codes/test_schemes.py faults/test_fault_values.py \
 		cli/test_export.py cli/test_inspect.py schedulers/test_seats.py)
 
-.PHONY: demo test slow check cluster lint bench accelerators api packages install
+.PHONY: demo test slow check cluster trainers lint bench accelerators api packages install
 
 demo: $(READY)
 	$(BIN)/perturbax demo
@@ -41,6 +41,26 @@ cluster: $(READY) $(addprefix .venv-cluster/,openmpi4 openmpi5 mpich kubernetes)
 .venv-cluster/kubernetes: PACKAGES = kubernetes-server=1.34 kubernetes-client=1.34 etcd openssl
 .venv-cluster/%:
 	-micromamba create --quiet --yes --prefix "$(CURDIR)/$@" --override-channels -c conda-forge $(PACKAGES)
+
+# Other projects' trainers on px.Checkpointer, in the same network. MaxText needs PYTHON=python3.13.
+trainers: $(READY) .venv-trainers/keras/.ready .venv-trainers/maxtext/.ready
+	rm -rf build/trainers
+	$(ISOLATED) $(BIN)/python tests/checkpointer/orbax_suite.py
+	$(ISOLATED) .venv-trainers/keras/bin/python examples/keras_fit.py build/trainers/keras
+	$(ISOLATED) .venv-trainers/keras/bin/python examples/tunix_peft.py build/trainers/tunix
+	$(ISOLATED) .venv-trainers/maxtext/bin/python examples/maxtext_pretrain.py build/trainers/maxtext
+
+ISOLATED = $(BIN)/python tests/schedulers/isolated.py
+# MaxText lists its needs only together with an accelerator's. Flax 0.12.12 fails on JAX 0.12.2.
+.venv-trainers/maxtext/.ready: PACKAGES = maxtext==0.2.7 jax==0.12.0.1 flax==0.12.12 aqtp chex \
+	datasets drjax einshape google-cloud-storage grain jaxtyping jinja2 jsonlines ml-collections \
+	omegaconf pathwaysutils pillow pydantic qwix sentencepiece sympy tensorboardx tiktoken tokamax \
+	transformers
+.venv-trainers/keras/.ready: PACKAGES = keras==3.16.0 google-tunix==0.1.7 jax==0.10.2
+.venv-trainers/%/.ready: pyproject.toml
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet --editable . $(PACKAGES)
+	touch $@
 
 lint: $(READY)
 	$(BIN)/ruff format --check .

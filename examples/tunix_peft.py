@@ -34,7 +34,9 @@ def train(directory, kind):
 
     Checkpointer = ocp.training.Checkpointer
     if kind == "perturbax":  # The one change.
-        Checkpointer = functools.partial(px.Checkpointer, policy=px.checkpoint.delta(2))
+        Checkpointer = functools.partial(
+            px.Checkpointer, policy=px.checkpoint.delta(2), patch_every=3
+        )
 
     class CheckpointManager:
         """Tunix 0.1.7 wraps Orbax's older API in such a class. This one wraps the newer."""

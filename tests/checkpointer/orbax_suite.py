@@ -1,0 +1,54 @@
+"""Orbax's own tests of its class, run on ours: `python tests/checkpointer/orbax_suite.py`.
+
+They come from the installed package. It exits with an error if any but the listed ones fail.
+"""
+
+import sys
+import unittest
+
+import jax
+from absl import flags
+from orbax.checkpoint.experimental.v1._src.training import checkpointer_test_base as theirs
+
+import perturbax as px
+
+PRIVATE = [
+    "cleanup_tmp_directories_false",
+    "cleanup_tmp_directories_true",
+    "constrained_continuous_checkpointing_cancels_ongoing_continuous_save",
+    "constrained_continuous_checkpointing_ignores_ongoing_save",
+    "default_save_decision_policy",
+    "gcs_deletion_options",
+    "lightweight_initialize_false",
+    "lightweight_initialize_true",
+    "save_async",
+    "save_async_raises_on_background_failure",
+]
+NEWEST = ["preservation3", "preservation4", "preservation_metrics1", "preservation_metrics3"]
+KNOWN = {
+    **dict.fromkeys(PRIVATE, "it reads or patches private parts of Orbax"),
+    **dict.fromkeys(NEWEST, "the newest checkpoint stays, whatever the policy says"),
+    "context_constructor_override": "arrays are always stored in OCDBT",
+    "step_name_format": "a folder is named by its step alone",
+}
+
+
+def main():
+    jax.config.update("jax_num_cpu_devices", 8)
+    flags.FLAGS.mark_as_parsed()
+    theirs.Checkpointer = px.Checkpointer
+    cases = theirs.CheckpointerTestBase.Test, theirs.CheckpointerTestBase.DeprecationsTest
+    result = unittest.TestResult()
+    unittest.TestSuite(map(unittest.defaultTestLoader.loadTestsFromTestCase, cases)).run(result)
+    failed = {}
+    for test, trace in result.errors + result.failures:
+        failed[getattr(test, "test_case", test).id().split(".test_")[1].split()[0]] = trace
+    for name, trace in sorted(failed.items()):
+        print(f"{name}: {KNOWN.get(name, trace)}")
+    total = result.testsRun - len(result.skipped)
+    print(f"{total - len(failed)} of {total} pass.")
+    return bool(failed.keys() - KNOWN.keys())
+
+
+if __name__ == "__main__":
+    sys.exit(main())
