@@ -402,7 +402,7 @@ class Checkpointer:
 
     def close(self) -> None:
         """Wait for the writes. If the last was a patch or a snapshot, save its step in full too."""
-        self._close(sys.exc_info()[1])
+        self._close(sys.exc_info()[1], may_raise=True)
 
     def __enter__(self) -> Self:
         return self
@@ -426,10 +426,10 @@ class Checkpointer:
             self._run, self._is_closed = run, False
         return self._run
 
-    def _close(self, error: BaseException | None) -> None:
+    def _close(self, error: BaseException | None, *, may_raise: bool = False) -> None:
         if not self._is_closed:
             self._is_closed = True
-            self._run.close(is_clean=is_clean_exit(error))
+            self._run.close(is_clean=is_clean_exit(error), may_raise=may_raise)
 
     def _save(
         self,

@@ -226,7 +226,7 @@ class OpenRun:
             except OSError as error:
                 _log.warning("Could not clean up %s: %s", self._store.root, error)
 
-    def close(self, *, is_clean: bool) -> None:
+    def close(self, *, is_clean: bool, may_raise: bool = False) -> None:
         if self.engine.is_inherited:
             return
         try:
@@ -234,7 +234,7 @@ class OpenRun:
                 self.wait()
         finally:
             with self._forgetting_failures():
-                self.engine.close(is_clean=is_clean)
+                self.engine.close(is_clean=is_clean, may_raise=may_raise)
         tip, last = self.steps.tip, self._job.writer and self._job.writer.last
         if tip and last and last.step == tip.step and not last.is_patch:
             self._keep.steps = replace(self.steps, tip=tip.in_full())

@@ -178,6 +178,18 @@ def test_a_save_that_fails_removes_nothing(tmp_path, monkeypatch):
         assert steps(checkpointer) == [each.step for each in px.history(tmp_path)] == [2, 3]
 
 
+def test_close_raises_a_failed_write_while_another_error_is_handled(tmp_path, monkeypatch):
+    before_writes(PACK, no_space, monkeypatch.setattr)
+    checkpointer = px.Checkpointer(tmp_path)
+    checkpointer.save_async(1, small(1))
+    try:
+        raise StopIteration
+    except StopIteration:
+        with pytest.raises(px.StorageError, match="No space"):
+            checkpointer.close()
+    assert checkpointer.latest is None
+
+
 def test_it_takes_over_from_orbax_and_both_apis_read_what_it_wrote(tmp_path):
     data, prefixed = batches(), ocp.path.step.standard_name_format(step_prefix="step")
     with ocp.training.Checkpointer(tmp_path, step_name_format=prefixed) as theirs:
