@@ -153,7 +153,7 @@ class OpenRun:
         elif not is_asked_for:
             self._keep.steps = replace(before, tip=new.in_full() if plan.reason else new)
         self._obsolete += [x.folder for x in _find_gone(before, self.steps) if not x.has_record]
-        self._writes = [x for x in self._writes if not x.written.done() or self._has_failed(x)]
+        self._writes = [x for x in self._writes if not x.written.done() or x.written.exception()]
         checkpoint = None if self.steps.tip else new.step
         self._writes.append(_Write(ticket.written, plan.serial, checkpoint, before))
         return ticket.written
@@ -352,7 +352,11 @@ class OpenRun:
         self._writes = []
 
     def _has_failed(self, write: _Write) -> bool:
-        if write.checkpoint is None and write.written.exception():  # Of a snapshot, say.
+        """A checkpoint stands if only its snapshot failed, or if the job's end wrote it again."""
+        if write.checkpoint is None:
+            return write.written.exception() is not None
+        last = self._job.writer and self._job.writer.last
+        if last is None or last.serial < write.serial:
             return True
         return any(name.serial == write.serial for name in self.engine.run.failed)
 
