@@ -1,15 +1,17 @@
 """Each kernel's speed as a fraction of the device's measured copy bandwidth.
 
-    python benchmarks/kernels.py [--megabytes 256]
+    python benchmarks/kernels.py [--megabytes 256] [--only TEXT]
 
 It runs on one device. A kernel's traffic is the least that it must read and write, and a copy's is
 twice its size. Times are medians of 7 calls, taking turns, and include dispatching every leaf.
 The copy writes into memory that it is given, and so does every kernel "in place".
+For one core, run it under `taskset -c 0`.
 """
 
 import argparse
 import functools
 import itertools
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import codes as code_cases
@@ -24,6 +26,9 @@ from perturbax.checkpoint import apply, delta, priority
 from perturbax.checkpoint.block_map import map_blocks
 from perturbax.checkpoint.host import HostPolicy
 from perturbax.checkpoint.policy import settings_of
+from perturbax.checkpoint.replay import Piece, replay_jobs
+from perturbax.durable._cores import on_all_cores
+from perturbax.layout.boxes import allocate
 from perturbax.layout.leaves import describe
 from perturbax.runtime._capture import Capturer, StateLayout
 from perturbax.runtime._finite import NanSearch
@@ -46,13 +51,34 @@ def updating(policy, state, other):
 def on_the_host(policy, state, other):
     """The same, as a Manager does it by default, up to the compressed bytes."""
     settings = settings_of(policy)
-    host = HostPolicy(settings, map_blocks(settings, state), [[0]])
+    host = HostPolicy(settings, map_blocks(settings, state), [[0]], on_all_cores)
     captures = itertools.cycle([list(map(np.asarray, jax.tree.leaves(x))) for x in (state, other)])
     reader = lambda values: lambda i, _: values[i]  # noqa: E731
     host.start(reader(next(captures)))
-    return lambda: [
-        len(list(site.rows.pack(changes))) for site, changes in host.update(reader(next(captures)))
-    ]
+
+    def call():
+        patch = []
+
+        def keep(site, piece, changes):
+            patch.append((site, piece, site.rows.pack(piece, changes)))
+
+        host.update(reader(next(captures)), keep)
+        return iter(patch)  # `block_until_ready` would walk through a list.
+
+    return call
+
+
+def replaying(policy, state, other):
+    """A case that replays one patch from its compressed bytes, as a restore does."""
+    leaves, pieces = jax.tree.leaves(state), []
+    arrays = [allocate(x.shape, x.dtype) for x in leaves]
+    for array, leaf in zip(arrays, leaves, strict=True):
+        array[:] = leaf
+    for site, piece, runs in on_the_host(policy, state, other)():
+        data = [np.frombuffer(run, np.uint8) for run in runs]
+        unpack = functools.partial(site.rows.unpack, piece, data)
+        pieces.append(Piece(site.rows, site.cut(arrays[site.leaf])[piece], [unpack]))
+    return lambda: on_all_cores(replay_jobs(pieces))
 
 
 def cases(megabytes):
@@ -88,26 +114,36 @@ def cases(megabytes):
     order = layout.order(layout.held())
     yield "A capture", 2, lambda: len(capturer.copy(layout, order, values))
     yield "delta(2) on the host: a patch", 3 + DELTA, on_the_host(delta(2), state, other)
-    yield (
-        "priority(1/8) on the host: a patch",
-        1 + 2 / 8,
-        on_the_host(priority(1 / 8), state, other),
-    )
+    yield "delta(2) on the host: its replay", 2 + DELTA, replaying(delta(2), state, other)
+    eighth = priority(1 / 8), state, other
+    yield "priority(1/8) on the host: a patch", 1 + 2 / 8, on_the_host(*eighth)
+    yield "priority(1/8) on the host: its replay", 2 / 8, replaying(*eighth)
+
+
+def wall_and_processor(call):
+    begin = time.process_time()
+    return common.seconds(call), time.process_time() - begin
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--megabytes", type=int, default=256)
-    megabytes = parser.parse_args().megabytes
+    parser.add_argument("--only", default="", help="time only the cases that contain this text")
+    args = parser.parse_args()
     common.start()
-    names, traffic, calls = zip(*cases(megabytes), strict=True)
-    times = np.median([[common.seconds(call) for call in calls] for _ in range(8)][1:], axis=0)
-    speeds = np.array(traffic) * megabytes * 2**20 / times
-    rows = (
-        [name, f"{1e3 * time:.0f}", f"{speed / 1e9:.1f}", f"{speed / speeds[0]:.0%}"]
-        for name, time, speed in zip(names, times, speeds, strict=True)
-    )
-    common.table([f"{megabytes} MB in 64 leaves", "ms", "GB/s", "Of the copy's"], rows)
+    chosen = (x for x in cases(args.megabytes) if x[0] == "Copy" or args.only in x[0])
+    names, traffic, calls = zip(*chosen, strict=True)
+    rounds = [[wall_and_processor(call) for call in calls] for _ in range(8)]
+    walls, processors = np.median(rounds[1:], axis=0).T
+    speeds = np.array(traffic) * args.megabytes * 2**20 / walls
+    columns = {
+        f"{args.megabytes} MB in 64 leaves": names,
+        "ms": [f"{1e3 * x:.0f}" for x in walls],
+        "In copies": [f"{x:.1f}" for x in walls / walls[0]],
+        "Processor, ms": [f"{1e3 * x:.0f}" for x in processors],
+        "Of the copy's speed": [f"{x:.0%}" for x in speeds / speeds[0]],
+    }
+    common.table(list(columns), zip(*columns.values(), strict=True))
 
 
 if __name__ == "__main__":

@@ -1,38 +1,31 @@
-"""Run one program on the host's CPU over the rows of many NumPy arrays, a batch at a time."""
+"""Work on the host's CPU, as jobs that each finish one batch of rows while it is in the cache."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import numpy as np
 
+from perturbax.checkpoint.runs import piece_length
 from perturbax.layout.boxes import allocate
 
-# Values in a batch: few enough to stay in the cache and take little memory, and enough to repay a
-# dispatch and to give several cores work.
-_LEAST_BATCH, _MOST_BATCH, _NUM_BATCHES = 2**19, 2**22, 128
+Job = Callable[[], None]
+RunJobs = Callable[[Iterable[Job]], None]  # Does them all, in any order and on any threads.
+_T = TypeVar("_T")
 
-
-class Values(NamedTuple):
-    """The rows of `array` that `ids` lists; None is all."""
-
-    array: np.ndarray
-    ids: np.ndarray | None = None
-
-    @property
-    def count(self) -> int:  # type: ignore
-        return len(self.array if self.ids is None else self.ids)
-
-    def rows(self, span: slice) -> slice | np.ndarray:
-        return span if self.ids is None else self.ids[span]
+_COMPILER_OPTIONS = {
+    "xla_cpu_prefer_vector_width": 512,  # Where there are such registers, XLA would use half.
+    "xla_disable_hlo_passes": "cpu-parallel-task-assigner",  # The other cores have other jobs.
+}
 
 
 class Task(NamedTuple):
-    """Each row of the `outputs` is a function of that row of the `inputs`."""
+    """Some rows of a program's inputs, and what to do with those rows of its outputs."""
 
-    inputs: Sequence[Values]
-    outputs: Sequence[Values]
+    inputs: Sequence[np.ndarray]
+    finish: Callable[..., None]
 
 
 def host_device() -> Any:
@@ -51,54 +44,70 @@ def on_host(dtypes: Iterable[np.dtype] = ()) -> Iterator[None]:
         yield
 
 
-def run_in_batches(
-    program: Callable[..., Sequence[Any]], tasks: Iterable[Task], count: int, width: int
-) -> Iterator[Task]:
-    """Do `tasks`, which have at most `count` rows in all, each of `width` values.
-
-    Yields each, in order, once it is done. The program only ever sees one size of batch, which many
-    states share.
-    """
-    values = min(max(count * width // _NUM_BATCHES, _LEAST_BATCH), _MOST_BATCH)
-    size = min(1 << max(values // width, 1).bit_length() - 1, 1 << (count - 1).bit_length())
-    buffers: list[np.ndarray] = []
-    spans: list[tuple[Task, slice, slice]] = []  # A task's rows, and their place in the batch.
-
-    def flush(inputs: Sequence[np.ndarray]) -> Iterator[Task]:
-        with on_host(x.dtype for x in inputs):
-            results = [np.asarray(x) for x in program(*inputs)]
-        for task, span, place in spans:
-            for out, result in zip(task.outputs, results, strict=True):
-                out.array[out.rows(span)] = result[place]
-        done = [task for task, span, _ in spans if span.stop == task.inputs[0].count]
-        spans.clear()
-        yield from done
-
-    for task in tasks:
-        start, total = 0, task.inputs[0].count
-        if not total and not spans:
-            yield task
-        elif not total:
-            spans.append((task, slice(0, 0), slice(spans[-1][2].stop, spans[-1][2].stop)))
-        while start < total:
-            used = spans[-1][2].stop if spans else 0
-            length = min(total - start, size - used)
-            span, place = slice(start, start + length), slice(used, used + length)
-            inputs = [x.array[x.rows(span)] for x in task.inputs]
-            if length < size:
-                buffers = buffers or [_blank((size, *x.shape[1:]), x.dtype) for x in inputs]
-                for buffer, x in zip(buffers, inputs, strict=True):
-                    buffer[place] = x
-                inputs = buffers
-            spans.append((task, span, place))
-            start += length
-            if place.stop == size:
-                yield from flush(inputs)
-    if spans:
-        yield from flush(buffers)
+def jit_for_host(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`jax.jit` for the program of a job. Call the result `on_host`."""
+    return jax.jit(function, compiler_options=_compiler_options())
 
 
-def _blank(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
-    buffer = allocate(shape, dtype)
-    buffer.view(np.uint8).fill(0)
-    return buffer
+def batch_length(count: int, width: int) -> int:
+    """The rows in a batch, for `count` rows in all. Many states share it, and so a program."""
+    return min(1 << (count - 1).bit_length(), piece_length(width))
+
+
+def in_batches(
+    items: Iterable[_T], length_of: Callable[[_T], int], length: int
+) -> Iterator[list[tuple[_T, slice]]]:
+    """Put items of at most `length` rows into batches of that many, each with its place there."""
+    batch, used = [], 0
+    for item in items:
+        count = length_of(item)
+        if count == length:
+            yield [(item, slice(0, length))]
+            continue
+        if used + count > length:
+            yield batch
+            batch, used = [], 0
+        batch.append((item, slice(used, used + count)))
+        used += count
+    if batch:
+        yield batch
+
+
+def join_rows(arrays: Sequence[np.ndarray], length: int) -> np.ndarray:
+    """`arrays` end to end, and zeros up to `length` rows: the first itself, if it has all."""
+    first, used = arrays[0], sum(map(len, arrays))
+    if len(first) == length:
+        return first
+    joined = allocate((length, *first.shape[1:]), first.dtype)
+    np.concatenate(arrays, out=joined[:used])
+    joined[used:].view(np.uint8).fill(0)
+    return joined
+
+
+def batch_jobs(
+    program: Callable[..., Sequence[Any]], tasks: Iterable[Task], length: int
+) -> Iterator[Job]:
+    """Jobs that do `tasks` of at most `length` rows. The program only ever sees that many."""
+    for batch in in_batches(tasks, lambda task: len(task.inputs[0]), length):
+        yield functools.partial(_run_batch, program, batch, length)
+
+
+def _run_batch(
+    program: Callable[..., Sequence[Any]], batch: Sequence[tuple[Task, slice]], length: int
+) -> None:
+    inputs = [join_rows(xs, length) for xs in zip(*(x.inputs for x, _ in batch), strict=True)]
+    with on_host(x.dtype for x in inputs):
+        outputs = [np.asarray(x) for x in program(*inputs)]
+    for task, place in batch:
+        task.finish(*(x[place] for x in outputs))
+
+
+@functools.cache
+def _compiler_options() -> dict[str, Any]:
+    """They only affect speed, so there are none if this version of XLA refuses them."""
+    try:
+        with on_host():
+            jax.jit(lambda: None, compiler_options=_COMPILER_OPTIONS).lower().compile()
+    except jax.errors.JaxRuntimeError:
+        return {}
+    return _COMPILER_OPTIONS

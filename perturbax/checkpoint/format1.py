@@ -22,9 +22,10 @@ import numpy as np
 from jax import lax
 
 from perturbax.checkpoint._numbers import Numbers
-from perturbax.checkpoint.batches import Task, Values, run_in_batches
+from perturbax.checkpoint.batches import Task, batch_jobs, batch_length
 from perturbax.checkpoint.quantise import can_quantise
 from perturbax.checkpoint.rows import split_rows
+from perturbax.checkpoint.runs import spans
 from perturbax.layout.blocks import Member
 from perturbax.layout.words import num_words
 
@@ -46,19 +47,25 @@ class RowCodec:
         """The bytes of each member in a row."""
         return [self._size(member) for member in self.members]
 
-    def replay(
-        self, blocks: Sequence[np.ndarray], ids: np.ndarray | None, rows: np.ndarray
-    ) -> None:
-        """Update each member's `blocks` with `rows` of bytes, for the blocks `ids` or for all."""
+    def replay(self, blocks: Sequence[np.ndarray], ids: np.ndarray, rows: np.ndarray) -> None:
+        """Update each member's `blocks` with `rows` of bytes, for the blocks `ids`."""
         parts = np.split(rows, np.cumsum(self.sizes)[:-1], axis=1)
         for i in sorted(range(len(blocks)), key=lambda i: self.squares[i] is not None):
-            member, j, old = self.members[i], self.squares[i], Values(blocks[i], ids)
-            if self.bits and can_quantise(member.dtype):
-                inputs = [Values(parts[i]), old, *([] if j is None else [Values(blocks[j], ids)])]
-                run = _decoder(self.bits), [Task(inputs, [old])], len(rows), member.width
-                list(run_in_batches(*run))
-            else:
-                blocks[i][slice(None) if ids is None else ids] = split_rows(parts[i], [member])[0]
+            member, j = self.members[i], self.squares[i]
+            if not (self.bits and can_quantise(member.dtype)):
+                blocks[i][ids] = split_rows(parts[i], [member])[0]
+                continue
+            sources = [blocks[i]] if j is None else [blocks[i], blocks[j]]
+            length = batch_length(len(rows), member.width)
+            tasks = (
+                Task(
+                    [parts[i][span], *(x[ids[span]] for x in sources)],
+                    functools.partial(blocks[i].__setitem__, ids[span]),
+                )
+                for span in spans(len(rows), length)
+            )
+            for job in batch_jobs(_decoder(self.bits), tasks, length):
+                job()
 
     def _size(self, member: Member) -> int:
         if not (self.bits and can_quantise(member.dtype)):

@@ -6,7 +6,6 @@ end, so it needs one program on the host's CPU for each block width and type, wh
 
 import collections
 import functools
-import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -15,17 +14,28 @@ import numpy as np
 
 from perturbax.checkpoint import _choose, quantise
 from perturbax.checkpoint._distance import project, signs, squared_distance
-from perturbax.checkpoint._numbers import Numbers
-from perturbax.checkpoint.batches import Task, Values, on_host, run_in_batches
+from perturbax.checkpoint.batches import (
+    Job,
+    RunJobs,
+    Task,
+    batch_jobs,
+    batch_length,
+    jit_for_host,
+    on_host,
+)
 from perturbax.checkpoint.block_map import BlockMap, Distance, Settings
-from perturbax.checkpoint.runs import RowChanges
+from perturbax.checkpoint.runs import RowChanges, piece_length, spans
 from perturbax.checkpoint.sites import Site, sites_of
 from perturbax.layout.blocks import Cells
 from perturbax.layout.boxes import Box, allocate
 
 Read = Callable[[int, Box], np.ndarray]  # The values of a box of the leaf with this index.
+# Takes the changes to one of a site's `rows.pieces`, numbered from its start, on any thread.
+Keep = Callable[[Site, slice, RowChanges], None]
 _Place = tuple[int, int]  # A pool and one of its cells, or of its outers.
+_BySite = dict[tuple[int, int], np.ndarray]  # By the site's key.
 _ONE_CELL = Cells(None, (), (), ())
+_SAMPLE = 16  # Rows of a site, which show whether most of them have moved.
 
 
 class HostPolicy:
@@ -35,14 +45,14 @@ class HostPolicy:
     """
 
     def __init__(
-        self, settings: Settings, block_map: BlockMap, cells: Sequence[Sequence[int]]
+        self, settings: Settings, block_map: BlockMap, cells: Sequence[Sequence[int]], run: RunJobs
     ) -> None:
-        self._settings, self._map = settings, block_map
+        self._settings, self._map, self._run = settings, block_map, run
         self._places = [(p, cell) for p, some in enumerate(cells) for cell in some]
         pools = [[(x.leaves, x.blocks) for x in pool.groups] for pool in block_map.pools]
         groups = [x for p, c in self._places for x in sites_of(pools[p], p, c, settings.bits)]
         self._sites, self._leaders = [x for xs in groups for x in xs], [xs[0] for xs in groups]
-        self._references: dict[tuple[int, int], np.ndarray] = {}  # By the site's key.
+        self._references: _BySite = {}
         self._cursors: dict[_Place, Any] = {}
 
     def start(self, read: Read) -> None:
@@ -51,89 +61,121 @@ class HostPolicy:
         if settings.order == "projection":
             self._references = self._project(read)
         elif settings.bits or settings.is_ranked:
-            for site in self._sites if settings.bits else self._leaders:
-                rows = site.cut(read(site.leaf, site.box))
-                if site.key not in self._references:
-                    self._references[site.key] = allocate(rows.shape, rows.dtype)
-                self._references[site.key][:] = rows
+            self._run(self._remember(read, self._sites if settings.bits else self._leaders))
 
-    def update(self, read: Read) -> Iterator[tuple[Site, RowChanges]]:
-        """The patch towards this state, site by site, in any order."""
+    def update(self, read: Read, keep: Keep) -> None:
+        """Make the patch towards this state. `keep` may not hear of an unchanged piece."""
         projections = self._project(read) if self._settings.order == "projection" else {}
-        chosen, coded = self._select(read, projections), []
-        for site in self._sites:
-            if site.rows.is_coded:
-                coded.append(site)
-                continue
-            ids = _row_ids(site, chosen[site.pool, site.cell])
-            rows = site.cut(read(site.leaf, site.box))[ids]
+        chosen = self._select(read, projections)
+        coded = [site for site in self._sites if site.rows.is_coded]
+        masks = {x.key: _chosen_rows(x, chosen[x.pool, x.cell]) for x in self._sites if chosen}
+        if not chosen:
+            self._run(self._find_moved(read, coded, masks))
+        self._run(self._copy(read, masks, projections, keep))
+        self._run(self._quantise(read, coded, masks, keep))
+
+    def _remember(self, read: Read, sites: Iterable[Site]) -> Iterator[Job]:
+        for site in sites:
+            rows = site.cut(read(site.leaf, site.box))
+            if site.key not in self._references:
+                self._references[site.key] = allocate(rows.shape, rows.dtype)
+            for piece in site.rows.pieces:
+                yield functools.partial(np.copyto, self._references[site.key][piece], rows[piece])
+
+    def _find_moved(self, read: Read, sites: list[Site], masks: _BySite) -> Iterator[Job]:
+        """Jobs that set `masks` to the rows that differ; to all, if most of a sample do."""
+
+        def compare(new: np.ndarray, old: np.ndarray, mask: np.ndarray) -> None:
+            np.any(new != old, axis=1, out=mask)
+
+        for site in sites:
+            both = site.cut(read(site.leaf, site.box)), self._references[site.key]
+            new, old = (x.view(f"u{x.itemsize}") for x in both)
+            masks[site.key] = mask = np.ones(len(new), bool)
+            sample = slice(0, None, len(new) // _SAMPLE + 1)
+            if 2 * np.count_nonzero((new[sample] != old[sample]).any(axis=1)) <= len(new[sample]):
+                for piece in site.rows.pieces:
+                    yield functools.partial(compare, new[piece], old[piece], mask[piece])
+
+    def _copy(self, read: Read, masks: _BySite, projections: _BySite, keep: Keep) -> Iterator[Job]:
+        """Jobs for the sites that are not coded, whose chosen rows go into the patch exactly."""
+
+        def copy(site: Site, piece: slice, new: np.ndarray) -> None:
+            ids = masks[site.key][piece].nonzero()[0]
+            if not len(ids):
+                return
+            rows = new[piece][ids]
             if site.key in self._references:
-                self._references[site.key][ids] = (
-                    projections[site.key][ids] if projections else rows
-                )
-            yield site, RowChanges(ids, rows)
-        yield from self._quantise(read, coded, chosen)
+                saved = projections[site.key][piece][ids] if projections else rows
+                self._references[site.key][piece][ids] = saved
+            keep(site, piece, RowChanges(ids, rows))
 
-    def _quantise(
-        self, read: Read, sites: list[Site], chosen: dict[_Place, np.ndarray]
-    ) -> Iterator[tuple[Site, RowChanges]]:
-        def task(site: Site) -> Task:
-            new, old = site.cut(read(site.leaf, site.box)), self._references[site.key]
-            ids = _row_ids(site, chosen[site.pool, site.cell]) if chosen else _moved(site, new, old)
-            count, ends = len(new if ids is None else ids), Numbers.of(new.dtype).int
-            outputs = [np.empty((count, new.shape[1]), np.uint8)]
-            outputs += [np.empty(count, dtype) for dtype in (np.uint16, ends, ends, bool)]
-            saved = Values(old, ids)
-            return Task([Values(new, ids), saved], [*map(Values, outputs), saved])
+        for site in self._sites:
+            if not site.rows.is_coded:
+                new = site.cut(read(site.leaf, site.box))
+                yield from (functools.partial(copy, site, x, new) for x in site.rows.pieces)
 
-        for site, done in _run(sites, lambda _: _coder(self._settings.bits), task):
-            (new, ids), (*coded, missed, old) = done.inputs[0], (x.array for x in done.outputs)
-            ids = np.arange(len(new)) if ids is None else ids
-            old[ids[missed]] = rows = new[ids[missed]]
-            yield site, RowChanges(ids[missed], rows, ids, quantise.Coded(*coded))
+    def _quantise(self, read: Read, sites: list[Site], masks: _BySite, keep: Keep) -> Iterator[Job]:
+        def finish(
+            site: Site, piece: slice, ids: np.ndarray, new: np.ndarray, *outputs: np.ndarray
+        ) -> None:
+            *coded, missed, decoded = outputs
+            old, exact = self._references[site.key][piece], missed.nonzero()[0]
+            old[slice(None) if len(ids) == len(old) else ids] = decoded
+            old[ids[exact]] = rows = new[exact]
+            keep(site, piece, RowChanges(ids[exact], rows, ids, quantise.Coded(*coded)))
 
-    def _project(self, read: Read) -> dict[tuple[int, int], np.ndarray]:
-        seed = self._settings.seed
+        def tasks(site: Site) -> Iterator[Task]:
+            both = site.cut(read(site.leaf, site.box)), self._references[site.key]
+            for piece in site.rows.pieces:
+                mask = masks[site.key][piece]
+                if len(ids := mask.nonzero()[0]):
+                    new, old = (x[piece] if len(ids) == len(mask) else x[piece][ids] for x in both)
+                    yield Task([new, old], functools.partial(finish, site, piece, ids, new))
 
-        def task(site: Site) -> Task:
+        program = lambda _: _coder(self._settings.bits)  # noqa: E731
+        return _jobs(sites, program, lambda site: (site.rows.count, site.rows.width), tasks)
+
+    def _project(self, read: Read) -> _BySite:
+        seed, found = self._settings.seed, {}
+
+        def tasks(site: Site) -> Iterator[Task]:
             blocks = site.blocks(read(site.leaf, site.box))
             row = _projected(blocks.shape[1], blocks.dtype, seed)
-            return Task(
-                [Values(blocks)], [Values(np.empty((len(blocks), row.shape[1]), row.dtype))]
-            )
+            found[site.key] = np.empty((len(blocks), row.shape[1]), row.dtype)
+            return _filling([blocks], [found[site.key]])
 
-        found = _run(self._leaders, lambda _: _projector(seed), task)
-        return {site.key: done.outputs[0].array for site, done in found}
+        self._run(_jobs(self._leaders, lambda _: _projector(seed), _blocks_shape, tasks))
+        return found
 
-    def _survey(
-        self, read: Read, projections: dict[tuple[int, int], np.ndarray]
-    ) -> dict[_Place, np.ndarray]:
+    def _survey(self, read: Read, projections: _BySite) -> dict[_Place, np.ndarray]:
         """The fields of a `Survey` as rows, by pool and cell."""
         pools, distance = self._map.pools, self._settings.distance
         found = {x: np.zeros((3, pools[x[0]].ranking.count), np.float32) for x in self._places}
 
-        def score(site: Site) -> Task:
+        def score(site: Site) -> Iterator[Task]:
             old = self._references[site.key]
             old = quantise.unfold(old, site.member.width) if site.is_folded else old
             new = projections[site.key] if projections else site.blocks(read(site.leaf, site.box))
-            out = found[site.pool, site.cell][0, site.span]
-            return Task([Values(new), Values(old)], [Values(out)])
+            return _filling([new, old], [found[site.pool, site.cell][0, site.span]])
 
-        def look(site: Site) -> Task:
-            outputs = map(Values, found[site.pool, site.cell][1:, site.span])
-            return Task([Values(site.blocks(read(site.leaf, site.box)))], list(outputs))
+        def scored_shape(site: Site) -> tuple[int, ...]:
+            return projections[site.key].shape if projections else _blocks_shape(site)
+
+        def look(site: Site) -> Iterator[Task]:
+            blocks = site.blocks(read(site.leaf, site.box))
+            return _filling([blocks], list(found[site.pool, site.cell][1:, site.span]))
 
         def scorer(site: Site) -> Callable[..., Any]:
             return _scorer(distance, self._map.leaves[site.leaf].path if distance else "")
 
         signed = [x for x in self._leaders if pools[x.pool].ranking.needs_signs(x.span.start)]
-        collections.deque(_run(self._leaders * self._settings.is_ranked, scorer, score), maxlen=0)
-        collections.deque(_run(signed, lambda _: _signs, look), maxlen=0)
+        if self._settings.is_ranked:
+            self._run(_jobs(self._leaders, scorer, scored_shape, score))
+        self._run(_jobs(signed, lambda _: _signs, _blocks_shape, look))
         return found
 
-    def _select(
-        self, read: Read, projections: dict[tuple[int, int], np.ndarray]
-    ) -> dict[_Place, np.ndarray]:
+    def _select(self, read: Read, projections: _BySite) -> dict[_Place, np.ndarray]:
         """The blocks of each pool and cell that go into the patch; nothing, if all do."""
         settings, pools = self._settings, self._map.pools
         if settings.order == "all" or not self._places:
@@ -162,35 +204,44 @@ class HostPolicy:
         return {place: by_outer[outer] for place, outer in outers.items()}
 
 
-def _run(
+def _jobs(
     sites: Iterable[Site],
     program: Callable[[Site], Callable[..., Any]],
-    task: Callable[[Site], Task],
-) -> Iterator[tuple[Site, Task]]:
-    """Do each site's task. Sites whose program, width and type agree share batches."""
+    shape: Callable[[Site], tuple[int, ...]],
+    tasks: Callable[[Site], Iterable[Task]],
+) -> Iterator[Job]:
+    """Jobs for each site's tasks, whose inputs are pieces of arrays of this `shape`.
+
+    Sites whose program, width and type agree share batches.
+    """
     alike = collections.defaultdict(list)
     for site in sites:
-        alike[program(site), site.member.width, site.member.dtype].append(site)
-    for (run, *_), some in alike.items():
-        first = task(some[0])
-        tasks, shape = itertools.chain([first], map(task, some[1:])), first.inputs[0].array.shape
-        per_block = shape[0] // (some[0].span.stop - some[0].span.start)
-        count = per_block * sum(site.span.stop - site.span.start for site in some)
-        yield from zip(some, run_in_batches(run, tasks, count, shape[1]), strict=True)
+        alike[program(site), shape(site)[1], site.member.dtype].append(site)
+    for (run, width, _), some in alike.items():
+        length = batch_length(sum(shape(site)[0] for site in some), width)
+        yield from batch_jobs(run, (task for site in some for task in tasks(site)), length)
 
 
-def _row_ids(site: Site, chosen: np.ndarray) -> np.ndarray:
-    """The rows of a site's chosen blocks."""
+def _filling(inputs: Sequence[np.ndarray], outputs: Sequence[np.ndarray]) -> Iterator[Task]:
+    """Tasks that put a program's results for `inputs` into `outputs`."""
+
+    def fill(piece: slice, *results: np.ndarray) -> None:
+        for out, result in zip(outputs, results, strict=True):
+            out[piece] = result
+
+    count, width = inputs[0].shape
+    for piece in spans(count, piece_length(width)):
+        yield Task([x[piece] for x in inputs], functools.partial(fill, piece))
+
+
+def _blocks_shape(site: Site) -> tuple[int, int]:
+    return site.span.stop - site.span.start, site.member.width
+
+
+def _chosen_rows(site: Site, chosen: np.ndarray) -> np.ndarray:
+    """A mask of the rows of a site's chosen blocks."""
     mask = chosen[site.span]
-    return mask.repeat(site.rows.count // len(mask)).nonzero()[0]
-
-
-def _moved(site: Site, new: np.ndarray, old: np.ndarray) -> np.ndarray | None:
-    """The rows that differ; or None, which is all, if a sample says that most do."""
-    new, old = (x.view(f"u{x.itemsize}") for x in (new, old))
-    if (new[::61] != old[::61]).any(axis=1).mean() > 0.5:
-        return None
-    return np.concatenate([(new[r] != old[r]).any(axis=1) for r in site.rows.runs]).nonzero()[0]
+    return mask.repeat(site.rows.count // len(mask))
 
 
 @functools.cache
@@ -199,7 +250,7 @@ def _coder(bits: int) -> Callable[..., Any]:
         coded, missed = quantise.encode(new, old, bits)
         return *coded, missed, quantise.decode(coded, old)
 
-    return jax.jit(code)
+    return jit_for_host(code)
 
 
 _signs = jax.jit(signs)
@@ -207,7 +258,7 @@ _signs = jax.jit(signs)
 
 @functools.lru_cache(maxsize=256)
 def _projector(seed: int) -> Callable[..., Any]:
-    return jax.jit(lambda blocks: [project(blocks, seed)])
+    return jit_for_host(lambda blocks: [project(blocks, seed)])
 
 
 @functools.lru_cache(maxsize=4096)
@@ -219,4 +270,4 @@ def _projected(width: int, dtype: np.dtype, seed: int) -> jax.ShapeDtypeStruct:
 @functools.lru_cache(maxsize=4096)
 def _scorer(distance: Distance | None, path: str) -> Callable[..., Any]:
     measure = functools.partial(distance, path) if distance else squared_distance
-    return jax.jit(lambda new, old: [measure(new, old)])
+    return jit_for_host(lambda new, old: [measure(new, old)])

@@ -53,6 +53,10 @@ class Coded(NamedTuple):
     low: Any  # Bit patterns, of the float type that the tile is worked on in.
     high: Any
 
+    def take(self, tiles: Any) -> "Coded":
+        """The change of some tiles: views, if they are given as a slice."""
+        return Coded(self.codes[tiles], self.step[tiles], self.low[tiles], self.high[tiles])
+
 
 def can_quantise(dtype: Any) -> bool:
     """Whether `dtype` is a signed float type of at least a byte."""
@@ -85,14 +89,20 @@ def tiles_of(width: int) -> tuple[int, int]:
     return count, -(-width // count)
 
 
-def uses_ends(codes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """For each tile, whether decoding may read its `low`, and its `high`."""
-    is_far = codes - np.uint8(KEEP + _MOST_RATIO_STEPS + 1) < 255 - 2 * _MOST_RATIO_STEPS
-    some = is_far.any(axis=1)
-    rest, low, high = codes[some], np.zeros_like(some), np.zeros_like(some)
-    low[some] = (rest == (_LOW + KEEP) % 256).any(axis=1)
-    high[some] = (is_far[some] & (rest != (_ZERO + KEEP) % 256)).any(axis=1)
-    return low, high
+def what_is_read(codes: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """For each tile, whether decoding changes it, may read its `low`, and may read its `high`."""
+    width = codes.shape[1]
+    words = (codes ^ np.uint8(KEEP)).view(f"u{min(width & -width, 8)}")
+    bits = np.bitwise_or.reduce(words, axis=1)
+    low, high = np.zeros((2, len(codes)), bool)
+    # Only a tile with a level outside -8 to 7 can have a byte that names a value.
+    some = (bits & np.uint64(0xF0F0F0F0F0F0F0F0).astype(bits.dtype)).nonzero()[0]
+    if len(some):
+        rest = codes[some]
+        is_far = rest - np.uint8(KEEP + _MOST_RATIO_STEPS + 1) < 255 - 2 * _MOST_RATIO_STEPS
+        low[some] = (rest == (_LOW + KEEP) % 256).any(axis=1)
+        high[some] = (is_far & (rest != (_ZERO + KEEP) % 256)).any(axis=1)
+    return bits != 0, low, high
 
 
 def encode(new: jax.Array, old: jax.Array, bits: int) -> tuple[Coded, jax.Array]:

@@ -3,98 +3,103 @@
 import collections
 import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 
 from perturbax.checkpoint import quantise
 from perturbax.checkpoint._numbers import Numbers
-from perturbax.checkpoint.batches import on_host
+from perturbax.checkpoint.batches import (
+    Job,
+    batch_length,
+    in_batches,
+    jit_for_host,
+    join_rows,
+    on_host,
+)
 from perturbax.checkpoint.runs import RowChanges, Rows
 from perturbax.layout.boxes import allocate
 
-_decode = jax.jit(quantise.decode)
+# What one patch does to a piece: `Rows.unpack`, given all but the room for the codes.
+Unpack = Callable[[quantise.Coded | None], list[RowChanges]]
 
 
-class Run(NamedTuple):
-    """Some rows of a site, and what each of some patches does to them."""
+class Piece(NamedTuple):
+    """One of a site's `Rows.pieces`, and what each of some patches does to it."""
 
     layout: Rows
     values: np.ndarray  # The rows, which are updated in place.
-    read: Sequence[Callable[[], RowChanges] | None]  # Oldest first; None if it leaves them alone.
+    patches: Sequence[Unpack | None]  # Oldest first; None if it leaves them alone.
 
 
-def replay_jobs(runs: Sequence[Run]) -> Iterator[Callable[[], None]]:
-    """Jobs that bring the `values` of all runs up to date. They may run at the same time.
+def replay_jobs(pieces: Sequence[Piece]) -> Iterator[Job]:
+    """Jobs that bring the `values` of all pieces up to date. They may run at the same time.
 
-    Short runs of one width and type are decoded together, so all leaves share one program.
+    Short pieces of one width and type are decoded together, so all leaves share one program.
     """
     alike = collections.defaultdict(list)
-    for run in runs:
-        if run.layout.is_coded:
-            alike[run.layout.width, run.layout.dtype].append(run)
-        elif any(run.read):
-            yield functools.partial(_copy_rows, run)
-    for some in alike.values():
-        size, batch, used = _batch_size(some[0].layout, sum(len(x.values) for x in some)), [], 0
-        for run in (run for run in some if any(run.read)):
-            if used + len(run.values) > size:
-                yield functools.partial(_decode_batch, batch, size)
-                batch, used = [], 0
-            batch.append((run, used))
-            used += len(run.values)
-        if batch:
-            yield functools.partial(_decode_batch, batch, size)
+    for piece in pieces:
+        if piece.layout.is_coded:
+            alike[piece.layout.width, piece.layout.dtype].append(piece)
+        elif any(piece.patches):
+            yield functools.partial(_copy_rows, piece)
+    for (width, _), some in alike.items():
+        length = batch_length(sum(len(piece.values) for piece in some), width)
+        changed = (piece for piece in some if any(piece.patches))
+        for batch in in_batches(changed, lambda piece: len(piece.values), length):
+            yield functools.partial(_decode_batch, _decoder(), batch, length)
 
 
 def compile_replay(sites: Iterable[Rows]) -> None:
-    """Compile what `replay_jobs` will run for all the runs of these sites."""
-    alike = collections.defaultdict(list)
+    """Compile what `replay_jobs` will run for all the pieces of these sites."""
+    counts = collections.Counter()
     for rows in sites:
         if rows.is_coded:
-            alike[rows.width, rows.dtype].append(rows)
-    for layout, *others in alike.values():
-        size = _batch_size(layout, layout.count + sum(rows.count for rows in others))
-        with on_host([layout.dtype]):
-            _decode(*_blank(layout, size))
+            counts[rows.width, rows.dtype] += rows.count
+    for (width, dtype), count in counts.items():
+        values = allocate((batch_length(count, width), width), dtype)
+        with on_host([dtype]):
+            _decoder()(_room_for_codes(values), values)
 
 
-def _batch_size(layout: Rows, total: int) -> int:
-    return min(1 << (total - 1).bit_length(), layout.run_length)
+@functools.cache
+def _decoder() -> Callable[..., Any]:
+    return jit_for_host(quantise.decode)
 
 
-def _blank(layout: Rows, size: int) -> tuple[quantise.Coded, np.ndarray]:
-    """Room for a batch's codes and values."""
-    values, ends = allocate((size, layout.width), layout.dtype), Numbers.of(layout.dtype).int
-    headers = (np.zeros(size, dtype) for dtype in (np.uint16, ends, ends))
-    return quantise.Coded(allocate(values.shape, np.uint8), *headers), values
+def _room_for_codes(values: np.ndarray) -> quantise.Coded:
+    ends = Numbers.of(values.dtype).int
+    headers = (np.zeros(len(values), dtype) for dtype in (np.uint16, ends, ends))
+    return quantise.Coded(allocate(values.shape, np.uint8), *headers)
 
 
-def _copy_rows(run: Run) -> None:
-    for read in filter(None, run.read):
-        changes = read()
-        run.values[changes.ids] = changes.rows
+def _copy_rows(piece: Piece) -> None:
+    for unpack in filter(None, piece.patches):
+        for exact in unpack(None):
+            piece.values[exact.ids] = exact.rows
 
 
-def _decode_batch(batch: Sequence[tuple[Run, int]], size: int) -> None:
+def _decode_batch(
+    decode: Callable[..., Any], batch: Sequence[tuple[Piece, slice]], length: int
+) -> None:
     """All patches in turn, so that the rows stay in the cache from one to the next."""
-    layout = batch[0][0].layout
-    coded, values = _blank(layout, size)
-    for run, offset in batch:
-        values[offset : offset + len(run.values)] = run.values
-    for n in range(len(batch[0][0].read)):
-        found = [(read(), offset) for run, offset in batch if (read := run.read[n])]
-        coded.codes.fill(quantise.KEEP)
-        for changes, offset in found:
-            for field, part in zip(coded, changes.coded, strict=True):  # type: ignore
-                field[changes.coded_ids + offset] = part  # type: ignore
-        # NumPy's 64-bit leaves are never in blocks, so whatever is 64-bit here was so in JAX.
-        with on_host([layout.dtype]):
-            values = np.asarray(_decode(coded, values)) if found else values
-        if any(len(changes.ids) for changes, _ in found):
-            values = values.copy()
-            for changes, offset in found:
-                values[changes.ids + offset] = changes.rows
-    for run, offset in batch:
-        run.values[:] = values[offset : offset + len(run.values)]
+    values = join_rows([piece.values for piece, _ in batch], length)
+    coded = _room_for_codes(values)
+    # NumPy's 64-bit leaves are never in blocks, so whatever is 64-bit here was so in JAX.
+    with on_host([values.dtype]):
+        for patch in zip(*(piece.patches for piece, _ in batch), strict=True):
+            if not any(patch):
+                continue
+            found = []
+            for unpack, (_, place) in zip(patch, batch, strict=True):
+                if unpack:
+                    found += [(place, exact) for exact in unpack(coded.take(place))]
+                else:
+                    coded.codes[place] = quantise.KEEP
+            values = np.asarray(decode(coded, values))
+            if found:
+                values = values.copy()
+                for place, exact in found:
+                    values[place][exact.ids] = exact.rows
+    for piece, place in batch:
+        piece.values[:] = values[place]

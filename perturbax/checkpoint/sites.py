@@ -1,5 +1,6 @@
 """Where a patch's blocks lie: one *site* is one cell of one leaf."""
 
+import functools
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -28,10 +29,8 @@ class Site(NamedTuple):
 
     @property
     def rows(self) -> Rows:
-        count, member = self.span.stop - self.span.start, self.member
-        num_tiles, width = quantise.tiles_of(member.width) if self.is_folded else (1, member.width)
-        is_coded = self.is_folded and quantise.can_quantise(member.dtype)
-        return Rows(count * num_tiles, width, member.dtype, is_coded)
+        member, count = self.member, self.span.stop - self.span.start
+        return _rows(count, member.width, member.dtype, self.is_folded)
 
     def blocks(self, values: np.ndarray) -> np.ndarray:
         """The values of `box` with a block in each row: a view, unless they need padding."""
@@ -60,3 +59,9 @@ def sites_of(
             for i, member in zip(leaves, blocks.members, strict=True)
         ]
         first = span.stop
+
+
+@functools.lru_cache(maxsize=4096)
+def _rows(count: int, width: int, dtype: np.dtype, is_folded: bool) -> Rows:
+    num_tiles, width = quantise.tiles_of(width) if is_folded else (1, width)
+    return Rows(count * num_tiles, width, dtype, is_folded and quantise.can_quantise(dtype))

@@ -1,6 +1,7 @@
 """Leave out what has not changed since it was saved, and undo that, on the host."""
 
-from collections.abc import Iterator
+import functools
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -8,28 +9,27 @@ from perturbax.checkpoint.runs import RowChanges, Rows
 from perturbax.layout.boxes import as_bytes
 
 _ROW_BYTES = 256
+_MOST_KEPT_WEIGHTS = 2**16  # Those for wider blocks are drawn anew, so as not to take memory.
 
 
 class Differ:
     """Stores a shard without loss: the XOR of each row that changed with its last saved bytes."""
 
-    def __init__(self, shard: np.ndarray) -> None:
-        self._saved, self._rows = as_bytes(shard).copy(), rows_of_bytes(shard.nbytes, shard.dtype)
+    def __init__(self, size: int, dtype: np.dtype) -> None:
+        self.rows, self._saved = rows_of_bytes(size, dtype), np.empty(size, np.uint8)
 
-    def start(self, shard: np.ndarray) -> None:
-        """Begin a new chain, in the same memory."""
-        self._saved[:] = as_bytes(shard)
+    def remember(self, data: np.ndarray, piece: slice) -> None:
+        """Count one of the `rows.pieces` of the shard's bytes as saved."""
+        _bytes_in(self._saved, piece)[:] = _bytes_in(data, piece)
 
-    def pack(self, shard: np.ndarray) -> Iterator[bytes]:
-        """The bytes of each run. `shard` then counts as saved."""
-        data = as_bytes(shard)
-        for run in self._rows.runs:
-            new, old = (_rows_in(x, run) for x in (data, self._saved))
-            ids = (new != old).view(np.uint64).any(axis=1).nonzero()[0]
-            some = slice(None) if len(ids) == len(new) else ids
-            changes = RowChanges(ids, (new[some] ^ old[some]).view(self._rows.dtype))
-            yield self._rows.pack_run(run, changes)
-            _flip(self._saved, run, changes)
+    def changes(self, data: np.ndarray, piece: slice) -> RowChanges:
+        """What has changed in one of the `rows.pieces`, which then counts as saved."""
+        new, old = (_rows_in(x, piece) for x in (data, self._saved))
+        ids = (new != old).view(np.uint64).any(axis=1).nonzero()[0]
+        some = slice(None) if len(ids) == len(new) else ids
+        changes = RowChanges(ids, (new[some] ^ old[some]).view(self.rows.dtype))
+        _flip(self._saved, piece, changes)
+        return changes
 
 
 def rows_of_bytes(size: int, dtype: np.dtype) -> Rows:
@@ -38,9 +38,10 @@ def rows_of_bytes(size: int, dtype: np.dtype) -> Rows:
     return Rows(-(-size // _ROW_BYTES), _ROW_BYTES // whole.itemsize, whole, False)
 
 
-def replay_difference(shard: np.ndarray, run: slice, data: np.ndarray) -> None:
-    """Apply one run of a `Differ`'s to `shard`, which is contiguous, in place."""
-    _flip(as_bytes(shard), run, rows_of_bytes(shard.nbytes, shard.dtype).unpack_run(run, data))
+def replay_difference(shard: np.ndarray, piece: slice, data: Sequence[np.ndarray]) -> None:
+    """Apply the runs of one piece of a `Differ`'s to `shard`, which is contiguous, in place."""
+    for changes in rows_of_bytes(shard.nbytes, shard.dtype).unpack(piece, data, None):
+        _flip(as_bytes(shard), piece, changes)
 
 
 class Digests:
@@ -50,34 +51,53 @@ class Digests:
     with a probability of at most 2^-33, and one block then stays stale.
     """
 
-    def __init__(self, count: int, blocks: np.ndarray | None) -> None:
-        """Without the saved `blocks`, each counts as changed until it has been saved once."""
-        self._saved = np.ones(count, np.uint64) if blocks is None else _digest(blocks)
+    def __init__(self, count: int) -> None:
+        """Each block counts as changed until it is remembered, or has been saved once."""
+        self._saved = np.ones(count, np.uint64)
 
-    def changed(self, changes: RowChanges) -> RowChanges:
-        """`changes` without the blocks that it would leave alone. The rest then count as saved."""
-        found = _digest(changes.rows)
-        keep = found != self._saved[changes.ids]
-        self._saved[changes.ids] = found
+    def remember(self, blocks: np.ndarray, piece: slice) -> None:
+        """Count one piece of all the `blocks` as saved."""
+        self._saved[piece] = _digest(blocks[piece])
+
+    def changed(self, piece: slice, changes: RowChanges) -> RowChanges:
+        """`changes` to a piece, without the blocks that stay as they are. All count as saved."""
+        found, saved = _digest(changes.rows), self._saved[piece]
+        keep = found != saved[changes.ids]
+        saved[changes.ids] = found
         return changes if keep.all() else RowChanges(changes.ids[keep], changes.rows[keep])
 
 
 def _digest(blocks: np.ndarray) -> np.ndarray:
     size = blocks.shape[1] * blocks.itemsize
     words = np.ascontiguousarray(blocks).view(f"u{min(size & -size, 4)}")
-    weights = np.random.default_rng(0).integers(2**64, size=words.shape[1], dtype=np.uint64)
+    count = words.shape[1]
+    weights = _weights(count) if count > _MOST_KEPT_WEIGHTS else _kept_weights()[:count]
     return np.einsum("ij,j->i", words, weights)
 
 
-def _rows_in(data: np.ndarray, run: slice) -> np.ndarray:
-    """A run of bytes as rows of 64-bit words: a view, unless the last row needs padding."""
-    part = data[run.start * _ROW_BYTES : run.stop * _ROW_BYTES]
+def _weights(count: int) -> np.ndarray:
+    return np.random.default_rng(0).integers(2**64, size=count, dtype=np.uint64)
+
+
+@functools.cache
+def _kept_weights() -> np.ndarray:
+    return _weights(_MOST_KEPT_WEIGHTS)
+
+
+def _bytes_in(data: np.ndarray, piece: slice) -> np.ndarray:
+    return data[piece.start * _ROW_BYTES : piece.stop * _ROW_BYTES]
+
+
+def _rows_in(data: np.ndarray, piece: slice) -> np.ndarray:
+    """A piece of bytes as rows of 64-bit words: a view, unless the last row needs padding."""
+    part = _bytes_in(data, piece)
     part = np.pad(part, (0, -len(part) % _ROW_BYTES)) if len(part) % _ROW_BYTES else part
     return part.view(np.uint64).reshape(-1, _ROW_BYTES // 8)
 
 
-def _flip(data: np.ndarray, run: slice, changes: RowChanges) -> None:
-    rows, part = _rows_in(data, run), data[run.start * _ROW_BYTES : run.stop * _ROW_BYTES]
-    rows[slice(None) if len(changes.ids) == len(rows) else changes.ids] ^= changes.rows.view("u8")
+def _flip(data: np.ndarray, piece: slice, changes: RowChanges) -> None:
+    rows, part, ids = _rows_in(data, piece), _bytes_in(data, piece), changes.ids
+    has_no_gaps = len(ids) and ids[-1] - ids[0] + 1 == len(ids)
+    rows[slice(ids[0], ids[-1] + 1) if has_no_gaps else ids] ^= changes.rows.view("u8")
     if len(part) % _ROW_BYTES:
         part[:] = as_bytes(rows)[: len(part)]

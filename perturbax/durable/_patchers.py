@@ -4,20 +4,22 @@ import abc
 import functools
 import itertools
 import logging
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 
 import jax
 import numpy as np
 from jax.sharding import Mesh
 
 from perturbax.checkpoint import Patch, Policy
+from perturbax.checkpoint.batches import Job
 from perturbax.checkpoint.block_map import BlockMap, Pool, Settings, map_blocks
-from perturbax.checkpoint.host import HostPolicy
+from perturbax.checkpoint.host import HostPolicy, Keep
 from perturbax.checkpoint.policy import PolicyState, settings_of, update_blocks
 from perturbax.checkpoint.rows import row_size, split_rows
 from perturbax.checkpoint.runs import RowChanges
 from perturbax.checkpoint.sites import Site
 from perturbax.checkpoint.unchanged import Differ, Digests
+from perturbax.durable._cores import on_all_cores
 from perturbax.durable._packing import Contents, Packing, Shard
 from perturbax.formats import (
     Capture,
@@ -29,6 +31,7 @@ from perturbax.formats import (
     StoredPool,
     is_host_local,
 )
+from perturbax.layout.boxes import as_bytes
 from perturbax.layout.leaves import PyTree
 from perturbax.layout.shards import grid_on_mesh
 
@@ -70,20 +73,44 @@ class Patcher(abc.ABC):
 
     def _remember(self, capture: Capture) -> None:
         """Note what is saved, so that patches can leave out what still is."""
-        for shard in self._packing.large:
-            if shard in self._differs:
-                self._differs[shard].start(capture.shard(*shard))
-            else:
-                self._differs[shard] = Differ(capture.shard(*shard))
-        for site in () if self.coding.bits else self._packing.sites:
-            blocks = site.cut(capture.read(site.leaf, site.box)) if self._held(site) else None
-            self._digests[site.key] = Digests(site.rows.count, blocks)
 
-    def _pack(self, found: Iterable[tuple[Site, RowChanges]], capture: Capture) -> list[np.ndarray]:
-        runs = {x: list(differ.pack(capture.shard(*x))) for x, differ in self._differs.items()}
-        for site, changes in found:
-            changes = self._digests[site.key].changed(changes) if self._digests else changes
-            runs[site.key] = list(site.rows.pack(changes))
+        def jobs() -> Iterator[Job]:
+            for shard in self._packing.large:
+                values = capture.shard(*shard)
+                if shard not in self._differs:
+                    self._differs[shard] = Differ(values.nbytes, values.dtype)
+                differ, data = self._differs[shard], as_bytes(values)
+                yield from (functools.partial(differ.remember, data, x) for x in differ.rows.pieces)
+            for site in () if self.coding.bits else self._packing.sites:
+                self._digests[site.key] = digests = Digests(site.rows.count)
+                if self._held(site):
+                    blocks = site.cut(capture.read(site.leaf, site.box))
+                    for piece in site.rows.pieces:
+                        yield functools.partial(digests.remember, blocks, piece)
+
+        on_all_cores(jobs())
+
+    def _pack(self, find: Callable[[Keep], None], capture: Capture) -> list[np.ndarray]:
+        """The part's bytes. `find` passes on the changes to the sites, a piece at a time."""
+        runs = {site.key: [b""] * len(site.rows.runs) for site in self._packing.sites}
+        runs |= {shard: [b""] * len(x.rows.runs) for shard, x in self._differs.items()}
+
+        def keep(site: Site, piece: slice, changes: RowChanges) -> None:
+            if self._digests:
+                changes = self._digests[site.key].changed(piece, changes)
+            runs[site.key][site.rows.runs_of(piece)] = site.rows.pack(piece, changes)
+
+        def compare(shard: Shard, data: np.ndarray, piece: slice) -> None:
+            rows, changes = self._differs[shard].rows, self._differs[shard].changes(data, piece)
+            runs[shard][rows.runs_of(piece)] = rows.pack(piece, changes)
+
+        def comparisons() -> Iterator[Job]:
+            for shard, differ in self._differs.items():
+                data = as_bytes(capture.shard(*shard))
+                yield from (functools.partial(compare, shard, data, x) for x in differ.rows.pieces)
+
+        on_all_cores(comparisons())
+        find(keep)
         small = (capture.shard(*shard).tobytes() for shard in self._packing.small)
         pieces = self._packing.pack(small, runs)
         self._largest = max(self._largest, sum(map(len, pieces)))
@@ -105,7 +132,7 @@ class _OnHost(Patcher):
     ) -> None:
         super().__init__(contents, rank)
         cells = [pool.holders.led_by(rank) for pool in contents.blocks.pools]
-        self._policy = HostPolicy(settings, block_map, cells)
+        self._policy = HostPolicy(settings, block_map, cells, on_all_cores)
 
     def start(self, state: PyTree) -> Callable[[Capture], None]:
         def begin(capture: Capture) -> None:
@@ -115,7 +142,10 @@ class _OnHost(Patcher):
         return begin
 
     def update(self, state: PyTree) -> Callable[[Capture], list[np.ndarray]]:
-        return lambda capture: self._pack(self._policy.update(capture.read), capture)
+        def make(capture: Capture) -> list[np.ndarray]:
+            return self._pack(functools.partial(self._policy.update, capture.read), capture)
+
+        return make
 
 
 class _OnDevices(Patcher):
@@ -139,7 +169,15 @@ class _OnDevices(Patcher):
         )
         patches = [patch]  # The devices have their memory back once it is fetched.
         fetch = self._fetch_changes if self.coding.bits else self._fetch_rows
-        return lambda capture: self._pack(fetch(patches.pop()), capture)
+
+        def find(keep: Keep) -> None:
+            on_all_cores(
+                functools.partial(keep, site, piece, changes.within(piece))
+                for site, changes in fetch(patches.pop())
+                for piece in site.rows.pieces
+            )
+
+        return functools.partial(self._pack, find)
 
     def _fetch_changes(self, patch: Patch) -> Iterator[tuple[Site, RowChanges]]:
         for site in self._packing.sites:

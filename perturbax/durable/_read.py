@@ -3,7 +3,6 @@
 import collections
 import functools
 import math
-import operator
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
@@ -12,6 +11,7 @@ import numpy as np
 
 from perturbax.checkpoint.sites import Site
 from perturbax.durable import _places
+from perturbax.durable._cores import on_all_cores
 from perturbax.durable._packing import Contents, Shard
 from perturbax.durable._read_full import read_boxes
 from perturbax.durable._read_patches import Batches
@@ -20,8 +20,6 @@ from perturbax.durable._stored import Entry, Stored
 from perturbax.formats import FullIndex, Record, Wanted
 from perturbax.layout.boxes import Box, Pieces, assemble, box_shape
 from perturbax.storage import Store, in_parallel
-
-_NUM_THREADS = 4
 
 
 class Route(NamedTuple):
@@ -77,7 +75,7 @@ class ChainReader:
             compiled.result()
             for batch in batches:
                 jobs = self._replayer(next(iter(batch))).jobs(groups, arrays, [*batch.values()])
-                in_parallel(operator.call, jobs, _NUM_THREADS)
+                on_all_cores(jobs)
                 batch.clear()
         arrays |= batches.last
         pieces: list[Pieces] = [{} for _ in schema.leaves]

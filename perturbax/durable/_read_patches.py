@@ -62,8 +62,8 @@ class Batches:
                 self.last.update({k: x.copy() for k, x in shards.items() if k in self._writers})
             return pieces, len(data)
 
-        def guard(patch: Stored, key: Shard, call: Callable[[], Any]) -> Any:
-            return _blaming(patch, self._writers[key], call)
+        def guard(patch: Stored, key: Shard, call: Callable[..., Any], *arguments: Any) -> Any:
+            return _blaming(patch, self._writers[key], lambda: call(*arguments))
 
         batch, size = {x: Loaded({}, functools.partial(guard, x)) for x in patches}, 1
         everyone = set(self._writers.values())

@@ -7,21 +7,20 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
+from perturbax.checkpoint.batches import Job
 from perturbax.checkpoint.format1 import RowCodec
-from perturbax.checkpoint.replay import Run, compile_replay, replay_jobs
+from perturbax.checkpoint.replay import Piece, compile_replay, replay_jobs
 from perturbax.checkpoint.sites import Site
 from perturbax.checkpoint.unchanged import replay_difference, rows_of_bytes
 from perturbax.durable._packing import Contents, Packing, Shard
 from perturbax.errors import DamageError
-
-Job = Callable[[], None]
 
 
 class Loaded(NamedTuple):
     """One patch's pieces, of the ranks that were read."""
 
     pieces: dict[Shard, Any]  # By the site's key, or by shard.
-    guard: Callable[[Shard, Callable[[], Any]], Any]  # Makes a call, and blames damage on its file.
+    guard: Callable[..., Any]  # `(key, call, *arguments)`: calls, and blames damage on the file.
 
 
 class Replayer(Protocol):
@@ -92,26 +91,25 @@ class Format2:
         arrays: dict[Shard, np.ndarray],
         patches: Sequence[Loaded],
     ) -> Iterator[Job]:
-        def calls(key: Shard, n: int, call: Callable[[np.ndarray], Any]) -> list[Any]:
-            """`call` on a run's bytes in each patch; None where it has none."""
+        def calls(key: Shard, runs: slice, call: Callable[..., Any]) -> list[Any]:
+            """`call` on the bytes of these runs in each patch; None where they are all empty."""
+            found = [(patch.guard, patch.pieces[key][runs]) for patch in patches]
             return [
-                functools.partial(x.guard, key, functools.partial(call, data))
-                if len(data)
-                else None
-                for x in patches
-                for data in [x.pieces[key][n]]
+                functools.partial(guard, key, call, data) if any(map(len, data)) else None
+                for guard, data in found
             ]
 
-        runs, sites = [], {site.key: site.rows for site in itertools.chain(*groups)}
+        pieces, sites = [], {site.key: site.rows for site in itertools.chain(*groups)}
         for key, x in arrays.items():
             layout = sites.get(key) or rows_of_bytes(x.nbytes, x.dtype)
-            for n, run in enumerate(layout.runs):
+            for piece in layout.pieces:
+                runs = layout.runs_of(piece)
                 if key in sites:
-                    read = calls(key, n, functools.partial(layout.unpack_run, run))
-                    runs.append(Run(layout, x[run], read))
-                elif any(flips := calls(key, n, functools.partial(replay_difference, x, run))):
+                    unpack = calls(key, runs, functools.partial(layout.unpack, piece))
+                    pieces.append(Piece(layout, x[piece], unpack))
+                elif any(flips := calls(key, runs, functools.partial(replay_difference, x, piece))):
                     yield functools.partial(_in_order, flips)
-        yield from replay_jobs(runs)
+        yield from replay_jobs(pieces)
 
 
 class Format1:
