@@ -4,10 +4,11 @@ import contextlib
 
 import jax
 import numpy as np
+import pytest
 from states import assert_same_bits, make_mesh, normal, put
 
 import perturbax as px
-from perturbax.checkpoint import apply, delta
+from perturbax.checkpoint import apply, delta, priority
 
 # In blocks on each of 2 devices, of which a run takes 1,024: spans of every kind, and padding.
 HEIGHTS = 3, 1200, 7, 500, 41, 2
@@ -60,6 +61,32 @@ def test_chains_of_any_length_replay_with_one_program_for_each_width(tmp_path):
             for step, state in expected.items():
                 assert_same_bits(manager.restore(saved, step=step)[0], state)
     assert 1 <= names.count("jit(decode)") <= 2
+
+
+@pytest.mark.parametrize(
+    "policy", [delta(2), delta(2, fraction=1 / 4), priority(1 / 4)], ids=["all", "some", "exact"]
+)
+def test_pieces_that_move_in_every_way_replay_as_on_the_devices(tmp_path, policy):
+    """A leaf of three pieces and a bit, in which runs move wholly, in a few rows or not at all."""
+
+    def moved(x, step):
+        rng, x = np.random.default_rng(step), x.copy()
+        shares = np.roll([1, 1, 0, 0, 0.01, 0, 0.5], 2 * step).repeat(1024)[: len(x)]
+        ids = np.flatnonzero(rng.random(len(x)) < shares)
+        x[ids] += np.float32(0.01) * normal(step, len(ids), 256)
+        return x
+
+    saved = state = {"large": normal(0, 6200, 256), "small": normal(1, 40, 256)}
+    carry = policy.init(saved)
+    with px.Manager(tmp_path, full_every=9, policy=policy, patch_every=1) as manager:
+        manager.save(0, state)
+        for step in 1, 2, 3:
+            state = {name: moved(x, step) for name, x in state.items()}
+            state["large"][[1500, 6199], 3] = 0.5 if step == 2 else np.inf  # Such rows are exact.
+            manager.save(step, state)
+            carry, patch = policy.update(carry, state)
+            saved = jax.block_until_ready(apply(saved, patch))
+        assert_same_bits(manager.restore(state, step=3)[0], saved)
 
 
 def test_a_manager_compiles_the_quantiser_once_for_each_width(tmp_path):
