@@ -48,6 +48,10 @@ class Numbers:
     def magnitude(self, pattern: jax.Array) -> jax.Array:
         return pattern & np.iinfo(self.int).max
 
+    def ordered(self, pattern: jax.Array) -> jax.Array:
+        """Integers in the order of the floats, with each NaN at one end. It undoes itself."""
+        return pattern ^ self.magnitude(pattern >> 8 * self.int.itemsize - 1)
+
     def finite(self, pattern: jax.Array) -> jax.Array:
         return self.magnitude(pattern) < self.constant(np.inf)
 

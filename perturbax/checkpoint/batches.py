@@ -46,7 +46,7 @@ def on_host(dtypes: Iterable[np.dtype] = ()) -> Iterator[None]:
 
 def jit_for_host(function: Callable[..., Any]) -> Callable[..., Any]:
     """`jax.jit` for the program of a job. Call the result `on_host`."""
-    return jax.jit(function, compiler_options=_compiler_options())
+    return jax.jit(function, compiler_options=_COMPILER_OPTIONS if _knows_options() else None)
 
 
 def batch_length(count: int, width: int) -> int:
@@ -103,11 +103,11 @@ def _run_batch(
 
 
 @functools.cache
-def _compiler_options() -> dict[str, Any]:
-    """They only affect speed, so there are none if this version of XLA refuses them."""
+def _knows_options() -> bool:
+    """Whether this version of XLA does. They only affect speed."""
     try:
         with on_host():
             jax.jit(lambda: None, compiler_options=_COMPILER_OPTIONS).lower().compile()
     except jax.errors.JaxRuntimeError:
-        return {}
-    return _COMPILER_OPTIONS
+        return False
+    return True

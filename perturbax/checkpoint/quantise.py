@@ -18,6 +18,7 @@ exact, so that a fused multiply-add gives the same bits as a multiply and an add
 """
 
 import functools
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -111,9 +112,9 @@ def encode(new: jax.Array, old: jax.Array, bits: int) -> tuple[Coded, jax.Array]
     In those, a value that the header does not name is not finite, or was not.
     """
     num = Numbers.of(new.dtype)
-    wide = new.astype(num.float)
-    low, high = jnp.min(wide, axis=1), jnp.max(wide, axis=1)
-    is_positive, low, high = low >= 0, num.pattern(low), num.pattern(high)
+    order = num.ordered(num.pattern(new))
+    low, high = map(num.ordered, _reduce_tiles((lax.min, order), (lax.max, order)))
+    is_positive = num.value(low) >= 0
     ratio = is_positive & num.finite(high)
     ends = low, high
     step, missed = specialised(ratio, lambda x: _find_step(num, new, old, *ends, x, bits))
@@ -144,6 +145,25 @@ def decode(coded: Coded, old: jax.Array) -> jax.Array:
     return jnp.where(levels == 0, old, num.value(result).astype(old.dtype))
 
 
+def _reduce_tiles(*reductions: tuple[Callable[..., jax.Array], jax.Array]) -> Sequence[jax.Array]:
+    """Each array reduced along its tiles: by `lax.add`, or if of integers by `lax.min` or `max`.
+
+    On CPU this is one vectorised loop, which also computes the arrays. Separate reductions would
+    each be a pass over memory.
+    """
+    operations, arrays = zip(*reductions, strict=True)
+
+    def start(operation: Callable[..., jax.Array], dtype: np.dtype) -> np.generic:
+        if operation is lax.add:
+            return dtype.type(0)
+        return dtype.type(np.iinfo(dtype).max if operation is lax.min else np.iinfo(dtype).min)
+
+    def combine(a: Sequence[jax.Array], b: Sequence[jax.Array]) -> tuple[jax.Array, ...]:
+        return tuple(operation(x, y) for operation, x, y in zip(operations, a, b, strict=True))
+
+    return lax.reduce(arrays, tuple(start(op, x.dtype) for op, x in reductions), combine, (1,))
+
+
 def _change(num: Numbers, target: jax.Array, start: jax.Array, ratio: jax.Array) -> jax.Array:
     in_patterns = (target - start).astype(num.float)
     return jnp.where(ratio, in_patterns, num.value(target) - num.value(start))
@@ -171,12 +191,14 @@ def _find_step(
     clipped = jnp.minimum(size, max(bits / 2, 1) * num.octave)
     size = jnp.where(by_ratio, clipped, jnp.where(size <= most, size, 0))
     size = jnp.where(by_ratio & (start < num.octave), 0, size)
-    # On CPU, the lowest and highest of a tile that has a NaN can be anything.
+    # A NaN is its tile's lowest or highest, and then no value is between them.
     is_between = (num.value(low) <= num.value(target)) & (num.value(target) <= num.value(high))
     size = jnp.where(num.finite(start) & num.finite(target) & is_between, size, -tiny)
     needs_none = (target == start) | (target == low) | (target == high) | num.is_zero(target)
     size = jnp.where(needs_none, 0, size)
-    mean, top = jnp.mean(size, axis=1), jnp.max(size, axis=1)
+    order = num.pattern(size)
+    total, bottom, top = _reduce_tiles((lax.add, size), (lax.min, order), (lax.max, order))
+    mean, top = total / new.shape[1], num.value(top)
 
     reach = jnp.where(ratio, min(_REACH[bits], 0.9 * _MOST_RATIO_STEPS), _REACH[bits])
     step = jnp.maximum(_MEANS_PER_STEP[bits] * mean, top / reach.astype(num.float))
@@ -186,7 +208,7 @@ def _find_step(
     step = jnp.where(top > 0, jnp.maximum(step, least), 0)
     step = num.pattern(jnp.where(ratio, jnp.minimum(step, num.octave / 2), step))
     # Four bits of fraction keep a multiple of the step exact.
-    return num.value(step + num.octave // 32 & -(num.octave // 16)), jnp.min(size, axis=1) < 0
+    return num.value(step + num.octave // 32 & -(num.octave // 16)), bottom < 0
 
 
 def _find_codes(
