@@ -9,6 +9,7 @@ import argparse
 import collections
 import contextlib
 import functools
+import time
 
 import common
 import jax
@@ -22,14 +23,23 @@ POLICIES = {"priority(1/8)": px.checkpoint.priority(1 / 8), "delta(2)": px.check
 
 
 def timed(times, name, *calls):
-    times[name].append(common.seconds(*calls))
+    begin = time.process_time()
+    times[name].append((common.seconds(*calls), time.process_time() - begin))
 
 
 def report(title, times):
-    medians = {name: np.median(values[1:]) for name, values in times.items()}
-    spans = {name: f"{min(t[1:]):.3f} to {max(t[1:]):.3f}" for name, t in times.items()}
-    rows = [[k, f"{t:.3f}", spans[k], f"{t / medians['Orbax']:.2f}"] for k, t in medians.items()]
-    common.table([title, "Median, s", "Range, s", "Of Orbax's"], rows)
+    rows, orbax = [], np.median(times["Orbax"][1:], axis=0)
+    for name, samples in times.items():
+        walls = [wall for wall, _ in samples[1:]]
+        wall, processor = np.median(samples[1:], axis=0)
+        row = [
+            name,
+            f"{wall:.3f}",
+            f"{min(walls):.3f} to {max(walls):.3f}",
+            f"{wall / orbax[0]:.2f}",
+        ]
+        rows.append([*row, f"{processor:.3f}"])
+    common.table([title, "Median, s", "Range, s", "Of Orbax's", "Processor, s"], rows)
 
 
 def saves_and_restores(state, folder, rounds):
@@ -74,11 +84,9 @@ def idle_saves(state, folder):
         slow = jax.jit(lambda x: jax.lax.fori_loop(0, 500, lambda i, x: nudge(x, i), x))
         slow(leaf).block_until_ready()
         busy = state | {"layer0": slow(leaf)}
-        times = collections.defaultdict(list)
-        for step in range(1, 1001):
-            timed(times, "idle", lambda: manager.save(step, busy))  # noqa: B023
+        times = [common.seconds(functools.partial(manager.save, n, busy)) for n in range(1, 1001)]
         waited = "no" if not busy["layer0"].is_ready() else "cannot tell: the device finished first"
-    row = [f"{1e6 * np.median(times['idle']):.1f}", waited]
+    row = [f"{1e6 * np.median(times):.1f}", waited]
     common.table(["`save` with nothing due, median µs", "Waited for the device"], [row])
 
 
