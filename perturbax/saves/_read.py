@@ -4,7 +4,6 @@ import collections
 import functools
 import json
 import math
-import operator
 from typing import NamedTuple
 
 import numpy as np
@@ -13,6 +12,7 @@ from perturbax.checkpoint.sites import Site
 from perturbax.formats import FullIndex, Wanted
 from perturbax.layout.boxes import Box, Pieces, assemble, box_shape
 from perturbax.saves import filenames
+from perturbax.saves._cores import on_all_cores
 from perturbax.saves._format1 import StoredFormat1, open_save
 from perturbax.saves._full import read_boxes
 from perturbax.saves._packing import Contents, Shard
@@ -22,8 +22,6 @@ from perturbax.saves._replay import Format1, Format2, Replayer
 from perturbax.saves._stored import Entry, Stored
 from perturbax.storage import Store, in_parallel
 from perturbax.threads import Threads
-
-_NUM_THREADS = 4
 
 
 class Route(NamedTuple):
@@ -82,7 +80,7 @@ class ChainReader:
             compiled.result()
             for batch in batches:
                 jobs = self._replayer(next(iter(batch))).jobs(groups, arrays, [*batch.values()])
-                in_parallel(operator.call, jobs, _NUM_THREADS)
+                on_all_cores(jobs)
                 batch.clear()
         arrays |= batches.last
         pieces: list[Pieces] = [{} for _ in schema.leaves]

@@ -5,9 +5,9 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from runs import Killed
 from states import assert_same_bits, assert_same_types, make_mesh, normal, zoo
 
-import perturbax as px
 from perturbax.checkpoint import apply, delta, lossless, priority, random, round_robin
 
 OFTEN = {"full_every": 99, "patch_every": 1}
@@ -16,7 +16,7 @@ OFTEN = {"full_every": 99, "patch_every": 1}
 def run(path, policy, states, **options):
     """The bytes of each patch over those of the state, and the last step as it is restored."""
     total, sizes = sum(x.nbytes for x in jax.tree.leaves(states[0])), [0]
-    with px.Manager(path, policy=policy, **OFTEN, **options) as manager:
+    with Killed(path, policy=policy, **OFTEN, **options) as manager:
         for step, state in enumerate(states):
             manager.save(step, state)
             manager.wait()
@@ -59,11 +59,11 @@ def test_with_most_weights_frozen_a_patch_is_under_a_hundredth(tmp_path):
 @pytest.mark.parametrize("offload", [None, False])
 def test_lossless_restores_every_bit_of_every_kind_of_leaf(tmp_path, offload):
     mesh, other = make_mesh(), make_mesh((2, 2))
-    with px.Manager(tmp_path, policy=lossless(offload=offload), **OFTEN) as manager:
+    with Killed(tmp_path, policy=lossless(offload=offload), **OFTEN) as manager:
         for step in range(4):
             manager.save(step, zoo(step, mesh))
     # It needs no policy to read them.
-    state, report = px.Manager(tmp_path, full_every=9).restore(zoo(0, other), exact=True)
+    state, report = Killed(tmp_path, full_every=9).restore(zoo(0, other), exact=True)
     assert (report.step, report.source) == (3, "patches")
     assert report.exact and not report.ever_approximate
     assert_same_bits(state, zoo(3, other))
@@ -105,5 +105,5 @@ def test_any_number_of_infinities_can_turn_finite(tmp_path):
 def test_a_lossless_manager_takes_no_approximate_state(tmp_path):
     run(tmp_path, delta(2), list(normal(0, 4, 8, 256)))
     with pytest.warns(UserWarning, match="though patches .* reach step 3"):
-        _, report = px.Manager(tmp_path, policy=lossless(), **OFTEN).restore(normal(0, 8, 256))
+        _, report = Killed(tmp_path, policy=lossless(), **OFTEN).restore(normal(0, 8, 256))
     assert (report.step, report.source) == (0, "full")
