@@ -18,6 +18,7 @@ from perturbax.checkpoint.runs import RowChanges
 from perturbax.checkpoint.sites import Site, sites_of
 from perturbax.checkpoint.unchanged import Differ, Digests
 from perturbax.errors import InputError
+from perturbax.layout.boxes import as_bytes
 from perturbax.layout.leaves import PyTree, copy, key_data, move
 from perturbax.layout.lost import select
 
@@ -58,10 +59,11 @@ class Patch:
                 )
         size = 0
         for i, x in zip(self.block_map.whole, self.whole, strict=True):
-            size += sum(map(len, Differ(_on_host(values[i])).pack(_on_host(x))))
+            size += _size_of_difference(_on_host(values[i]), _on_host(x))
         for p in range(len(self.block_map.pools)):
             found = _coded_rows(self, p) if self.block_map.bits else _exact_rows(self, p, values)
-            size += sum(len(run) for site, changes in found for run in site.rows.pack(changes))
+            for site, changes in found:
+                size += sum(map(len, site.rows.pack(slice(0, site.rows.count), changes)))
         return size
 
 
@@ -166,7 +168,17 @@ def _exact_rows(patch: Patch, p: int, values: list[Any]) -> Iterator[tuple[Site,
             rows, data = np.split(data, [len(ids) * width])
             for site, new in zip(sites, split_rows(rows.reshape(-1, width), members), strict=True):
                 old = site.cut(_on_host(values[site.leaf])[tuple(slice(*x) for x in site.box)])
-                yield site, Digests(site.rows.count, old).changed(RowChanges(ids, new))
+                digests, every = Digests(site.rows.count), slice(0, site.rows.count)
+                digests.remember(old, every)
+                yield site, digests.changed(every, RowChanges(ids, new))
+
+
+def _size_of_difference(old: np.ndarray, new: np.ndarray) -> int:
+    differ, size = Differ(old.nbytes, old.dtype), 0
+    for piece in differ.rows.pieces:
+        differ.remember(as_bytes(old), piece)
+        size += sum(map(len, differ.rows.pack(piece, differ.changes(as_bytes(new), piece))))
+    return size
 
 
 def _on_host(x: Any) -> np.ndarray:

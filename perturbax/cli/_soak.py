@@ -37,7 +37,7 @@ def soak(
         bool, typer.Option("--in-place", help="Restart the survivors of each kill in place.")
     ] = False,
 ) -> None:
-    """Kill, interrupt and freeze a job at random moments, and check every state that it comes back with."""
+    """Kill, interrupt and freeze a job at random, and check each state that it comes back with."""
     from perturbax.experiments import soak as experiment
 
     bucket = parent if parent and is_url(parent) else None

@@ -1,8 +1,8 @@
 """The soak test: accidents at random moments, with every restore held to what had been promised.
 
 A job is killed, sent SIGTERM or Ctrl-C, or frozen and then woken beside its successor. Now and
-then it rolls back, or crashes again and again just after its first commit. All the while another job reads the run.
-With restarts in place, most kills leave the other ranks' processes running.
+then it rolls back, or crashes again and again just after its first commit. All the while another
+job reads the run. With restarts in place, most kills leave the other ranks' processes running.
 """
 
 import collections
@@ -51,8 +51,8 @@ def disk_limits(num_hosts: int) -> tuple[int, int]:
     """
     chain = (1 + FULL_EVERY // PATCH_EVERY) * (STATE_BYTES + num_hosts * _METADATA)
     # Chains that fell due, two that restarts caused, one that the newest patch is on, one from
-    # before any approximate recovery, and two being written. A generation of snapshots is at most twice the
-    # state. A recovery adds one to the two, and a frozen job two more.
+    # before any approximate recovery, and two being written. A generation of snapshots is at most
+    # twice the state. A recovery adds one to the two, and a frozen job two more.
     return (KEEP + 6) * chain, 5 * (2 * STATE_BYTES + 2 * num_hosts * _METADATA)
 
 

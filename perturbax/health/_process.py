@@ -127,8 +127,8 @@ class _Process:
                 signal.set_wakeup_fd(other)  # An event loop needs it.
         elif not isinstance(current, _Handler):
             warnings.warn(
-                "SIGTERM will not make this Manager save and stop: Python lets only the main thread "
-                "listen for it. Make its first call there.",
+                "SIGTERM will not make this Manager save and stop: Python lets only the main "
+                "thread listen for it. Make its first call there.",
                 stacklevel=5,
             )
         self._seen = signal.getsignal(signal.SIGTERM)

@@ -68,7 +68,7 @@ class Replicas:
         *,
         for_devices: bool,
     ) -> tuple["Mending", str]:
-        """Put the chosen copies in `pieces`, the captured shards of `values`. Returns a warning too.
+        """Put the chosen copies in `pieces`, the captured shards of `values`. Also gives a warning.
 
         Raises:
             ReplicaError: On all ranks, if no copy may be chosen.

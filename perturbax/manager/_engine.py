@@ -509,8 +509,8 @@ class Engine:
         found += " as a patch" if saved and saved.is_patch else ""
         why = " ".join(request.warnings) or (
             "By then its arrays were donated, dropped or open to change, or the ranks were at "
-            "different steps. Call `save` right after each step, before anything that waits for the "
-            "devices, and keep the last state until the Manager is closed; or pass force=True."
+            "different steps. Call `save` right after each step, before anything that waits for "
+            "the devices, and keep the last state until the Manager is closed; or pass force=True."
         )
         problem = f"The job ended at step {step}, but durable storage has {found}. {why}"
         return problem, None if isinstance(error, InputError | ReplicaError) else error
@@ -520,8 +520,8 @@ def _describe_rollback(plan: Plan) -> str:
     cause = f", since step {plan.follows} was restored" if plan.step > plan.follows + 1 else ""
     last = plan.follows if cause else plan.step
     return (
-        f"Saving step {plan.step} rolls the run back from step {plan.rolled_back_from}{cause}. What "
-        f"came after step {last} is set aside: `restore(..., step=)` still loads its "
+        f"Saving step {plan.step} rolls the run back from step {plan.rolled_back_from}{cause}. "
+        f"What came after step {last} is set aside: `restore(..., step=)` still loads its "
         "checkpoints and patches, for an hour at least."
     )
 

@@ -76,9 +76,9 @@ class Metrics:
             f"Saving {', '.join(saves)}{unused and f'; {unused} would not pay'}. A step takes "
             f"{show_time(step)}, a save pauses for {show_time(found['pause_seconds'])}, a full "
             f"checkpoint is written in {show_time(found['write_seconds'])}, and a failure is "
-            f"expected every {show_time(found['mtbf'])} ({tally.failures} so far). The run has lost "
-            f"{show_time(tally.saving)} to saving, {show_time(tally.restarting)} to restarting and "
-            f"{show_time(tally.repeating)} to repeating work."
+            f"expected every {show_time(found['mtbf'])} ({tally.failures} so far). The run has "
+            f"lost {show_time(tally.saving)} to saving, {show_time(tally.restarting)} to "
+            f"restarting and {show_time(tally.repeating)} to repeating work."
         )
         log.info(line, extra=_event("plan", plan.step, **found))
 
