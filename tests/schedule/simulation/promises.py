@@ -50,13 +50,13 @@ class StoragePromises:
         self._durable = self._newest = None  # Without snapshots, and with them.
         self._last_commit = {}  # Its name, by state.
         self._abandoned_at = {}  # By name.
-        self._unknown = set()  # Names of which nobody can tell whether they are abandoned.
+        self._exempt = set()  # Names that were replaced, or may or may not be abandoned.
 
     def committed(self, name, now, *, is_told):
         saved, history = self.saves[name[:2]], self._storage.history
         saved.is_committed, self._last_commit[saved.state] = is_told, name
         if not is_told:
-            self._unknown.add(name)
+            self._exempt.add(name)
         require(name in history.chains, "No committed step is lost", f"{name} has no parent")
         states = self._storage.replay(history.chains[name])
         require(set(states) == {saved.state}, "No state is wrong", name, states)
@@ -83,7 +83,7 @@ class StoragePromises:
         state, states = self.saves[option.age[:2]].state, self._storage.read(option)
         require(set(states) == {state} and state.step == option.step, "No state is wrong", states)
         if option.remains:  # A snapshot does not say where its past left that of the directory.
-            self._unknown |= {x for x in self._storage.history.records if self._is_off(x, state)}
+            self._exempt |= {x for x in self._storage.history.records if self._is_off(x, state)}
             self._asked_for = {x: n for x, n in self._asked_for.items() if x in state.lineage()}
         return state
 
@@ -114,15 +114,15 @@ class StoragePromises:
     def _check_lineage(self, now):
         history, newest = self._storage.history, self._durable.state
         for name in history.chains:
-            if name in self._unknown:
+            if name in self._exempt:
                 continue
             if self._is_off(name, newest):
                 require(name in history.aside, "A rollback sets aside what it abandons", name)
                 self._abandoned_at.setdefault(name, now)
-            else:
+            elif name in history.aside:
                 is_replaced = self._last_commit[self._state_of(name)] > name
-                is_live = name not in history.aside
-                require(is_live or is_replaced, "Only a rollback sets a step aside", name)
+                require(is_replaced, "Only a rollback sets a step aside", name)
+                self._exempt.add(name)
 
     def _state_of(self, name):
         return self.saves[name[:2]].state
