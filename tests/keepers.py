@@ -42,7 +42,7 @@ class Job:
             self.port = probe.getsockname()[1]
         self.folder, self.size, self.started = folder, size, []
         self._launch = forked(folder / "log", main, folder, before, after, options)
-        self.ranks = {}
+        self.ranks, self.options = {}, options
 
     def start(self, *ranks, **env):
         for rank in ranks or range(self.size):

@@ -29,13 +29,14 @@ class Drill(msgspec.Struct):
     rank: int
     size: int
     port: int
+    job: str  # Its id.
     status: str
     supervisor: int  # Its process id.
     restarts: int  # In place, for a script that asks for none.
 
     @property
     def seat(self) -> Seat:
-        return Seat(self.rank, self.size, f"127.0.0.1:{self.port}", None, Path(self.status).name)
+        return Seat(self.rank, self.size, f"127.0.0.1:{self.port}", None, self.job)
 
     def file(self, kind: str) -> Path:
         return status_file(self.status, self.rank, kind)

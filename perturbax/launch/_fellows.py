@@ -43,6 +43,10 @@ class Fellows:
         self._news: list[News] = []
         self._pinged = self._retry_at = self._waiting_since = clock.now()
         self.awaited = ""  # What the last attempt to meet was waiting for.
+        self._taken_since: float | None = None
+        self.is_duplicate = (
+            False  # Its seat's holder has outlasted the time in which a death shows.
+        )
 
     def get_ready(self, ready: Callable[[], Ready]) -> None:
         """Ask for a `Go`. `ready` is called each time that a hub is reached."""
@@ -91,6 +95,8 @@ class Fellows:
             return
         for message in line.receive():
             self._hear(message)
+        if line.is_foreign:
+            self.awaited = f"a seat at {self._seat and self._seat.address}, which another job uses"
         if line.is_broken or line.is_silent:
             line.socket.close()
             self._line = None
@@ -118,12 +124,18 @@ class Fellows:
         with contextlib.suppress(OSError):
             # With nothing listening, a local connection may be given that very port as its own.
             if connection.getsockname() != connection.getpeername():
-                self._line = Line(connection, self._clock)
+                self._line = Line(connection, self._clock, seat.job, dialed=True)
                 self._line.send(ready())
                 return
         connection.close()
 
     def _hear(self, message: Message) -> None:
+        if isinstance(message, Refusal) and message.is_taken:
+            if self._taken_since is None:
+                self._taken_since = self._clock.now()
+            self.is_duplicate = self._clock.now() - self._taken_since > 1.2 * SILENCE_SECONDS
+        else:
+            self._taken_since = None
         if isinstance(message, Ping):
             self.awaited = message.awaited or self.awaited
         elif isinstance(message, Refusal):

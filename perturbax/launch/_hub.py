@@ -86,7 +86,7 @@ class Hub:
     def _accept(self) -> None:
         with contextlib.suppress(OSError):
             while True:
-                line = Line(self._server.accept()[0], self._clock)
+                line = Line(self._server.accept()[0], self._clock, self._seat.job, dialed=False)
                 self._selector.register(line.socket, selectors.EVENT_READ, line)
                 self._ranks[line] = None
 
@@ -107,10 +107,12 @@ class Hub:
 
     def _admit(self, line: Line, ready: Ready) -> None:
         seat = self._seat
-        if (ready.job, ready.size) != (seat.job, seat.size) or not 0 <= ready.rank < seat.size:
-            reason = f"it belongs to another job, or to one of {seat.size} ranks"
+        if ready.size != seat.size or not 0 <= ready.rank < seat.size:
+            reason = f"it belongs to a job of {seat.size} ranks"
         elif self._seats.get(ready.rank, line) is not line:
-            reason = f"another process is rank {ready.rank}"
+            line.send(Refusal(f"another process is rank {ready.rank}", is_taken=True))
+            line.is_broken = True
+            return
         elif self._ranks[line] not in (None, ready.rank) or self._unfinished:
             reason = "the job is running"
         else:

@@ -18,7 +18,7 @@ from perturbax.launch._child import Child
 from perturbax.launch._compile_cache import CompileCache
 from perturbax.launch._drill import Drill
 from perturbax.launch._fellows import Fellows, News
-from perturbax.launch._schedulers import Seat
+from perturbax.launch._schedulers import JOB_ID, Seat
 from perturbax.launch._signals import Signals, exit_as
 from perturbax.launch._wire import Clock, Done, Failure, Go, Ready, Tally
 from perturbax.runtime import remember_claims
@@ -69,13 +69,19 @@ class Keeper:
 
     def _meet(self) -> Go:
         seat, start, is_quiet = self._seat, self._clock.now(), self._rank > 1
-        job, size = (seat.job, seat.size) if seat else ("", 1)
+        size = seat.size if seat else 1
         self._fellows.get_ready(
-            lambda: Ready(job, self._rank, size, self._tally, self._cache.contents())
+            lambda: Ready(self._rank, size, self._tally, self._cache.contents())
         )
         while not isinstance(news := self._listen(), Go) or self._notice:
             if self._notice:
                 self._exit(-self._notice)
+            if self._fellows.is_duplicate:
+                self._give_up(
+                    f"A living process is already rank {self._rank} at {seat and seat.address}. "
+                    f"Give each job a port and a {JOB_ID} of its own.",
+                    1,
+                )
             if (waited := self._clock.now() - start) > self._patience:
                 self._give_up(
                     f"Rank {self._rank} waited {self._patience:g} s for {self._fellows.awaited}. "

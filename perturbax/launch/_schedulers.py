@@ -5,7 +5,7 @@ import re
 import warnings
 import zlib
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import jax
@@ -14,6 +14,7 @@ from perturbax.errors import InputError
 from perturbax.runtime import observe_saves
 
 ADDRESS, RANK, RANKS = "JAX_COORDINATOR_ADDRESS", "PERTURBAX_RANK", "PERTURBAX_RANKS"
+JOB_ID = "PERTURBAX_JOB_ID"
 UNKNOWN = -1
 _INDEX = "JOB_COMPLETION_INDEX"  # Kubernetes sets it in the pods of an indexed Job.
 _LEFT_TO_JAX = (ADDRESS, _INDEX, "TPU_WORKER_HOSTNAMES", "TPU_PROCESS_ADDRESSES")
@@ -38,14 +39,14 @@ class Seat:
         size: The number of processes.
         address: "host:port" of the coordinator, which rank 0 runs. An IPv6 host is in brackets.
         local_devices: The GPUs that this process uses, or None for all that it sees.
-        job: The same on all ranks and on a replacement, such as Slurm's job id. It may be empty.
+        job: The job's id, the same on all ranks and on a replacement. It may be a secret, or empty.
     """
 
     rank: int
     size: int
     address: str | None
     local_devices: tuple[int, ...] | None
-    job: str
+    job: str = field(repr=False)
 
 
 @dataclass(frozen=True)
@@ -70,7 +71,8 @@ def find_seat(environ: Mapping[str, str]) -> Seat | None:
         InputError: The process is one of several, but cannot know where to meet the others.
     """
     environ = _without_blanks(environ)
-    task, job = _find_task(environ), environ.get("SLURM_JOB_ID", "")
+    task = _find_task(environ)
+    job = environ.get(JOB_ID) or environ.get("SLURM_JOB_ID") or (task.launch if task else "")
     if task is None:
         if any(name in environ for name in _LEFT_TO_JAX):
             return Seat(UNKNOWN, UNKNOWN, None, None, job)

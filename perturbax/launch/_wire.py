@@ -5,8 +5,10 @@ that holds a lock, and because a connection that closes is the quickest news of 
 """
 
 import contextlib
+import hmac
 import ipaddress
 import os
+import secrets
 import socket
 import time
 
@@ -43,7 +45,6 @@ class Tally(msgspec.Struct):
 class Ready(msgspec.Struct, tag=True):
     """From a keeper that has no child."""
 
-    job: str
     rank: int
     size: int
     tally: Tally
@@ -72,6 +73,7 @@ class Refusal(msgspec.Struct, tag=True):
     """Why the hub gives a keeper no seat."""
 
     reason: str
+    is_taken: bool = False  # By another process.
 
 
 Message = Failure | Ready | Go | Done | Ping | Refusal
@@ -91,30 +93,39 @@ class Clock:
 
 
 class Line:
-    """One end of a connection. Whatever goes wrong with it only sets `is_broken`."""
+    """One end of a connection. Whatever goes wrong with it only sets `is_broken`.
 
-    def __init__(self, connection: socket.socket, clock: Clock) -> None:
+    Each end sends a random nonce, the one that accepted first. Every later line is signed with the
+    job's id, both nonces, its direction and its number. So the id is never sent, and a recorded
+    line is of no use. The first signed line is empty: it is the proof.
+    """
+
+    def __init__(self, connection: socket.socket, clock: Clock, job: str, *, dialed: bool) -> None:
         connection.setblocking(False)
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self.socket, self.is_broken = connection, False
+        self.is_foreign = False  # The other end did not prove the job's id.
         self._clock, self._heard, self._rest = clock, clock.now(), b""
+        self._job, self._dialed = os.fsencode(job), dialed
+        self._nonce, self._key = secrets.token_hex(16).encode(), b""
+        self._unsent, self._num_sent, self._num_received = [b""], 0, 0
+        if not dialed:
+            self._write(self._nonce)
 
     @property
     def is_silent(self) -> bool:
         return self._clock.now() - self._heard > SILENCE_SECONDS
 
     def send(self, message: Message) -> None:
-        try:
-            self.socket.sendall(msgspec.json.encode(message) + b"\n")
-        except OSError:
-            self.is_broken = True
+        self._unsent.append(msgspec.json.encode(message))
+        self._flush()
 
     def receive(self) -> list[Message]:
         """The messages that have come, without waiting."""
         try:
             data = self.socket.recv(_LONGEST_MESSAGE)
             *lines, self._rest = (self._rest + data).split(b"\n")
-            messages = list(map(_decoder.decode, lines))
+            messages = [_decoder.decode(text) for text in map(self._open, lines) if text]
         except BlockingIOError:
             return []
         except (OSError, ValueError, RecursionError, msgspec.DecodeError):
@@ -123,6 +134,40 @@ class Line:
         self.is_broken |= not data or len(self._rest) > _LONGEST_MESSAGE
         self._heard = self._clock.now() if messages else self._heard
         return messages
+
+    def _open(self, line: bytes) -> bytes:
+        """The text of a line, which is empty for a nonce and a proof."""
+        if not self._key:
+            nonces = (self._nonce, line) if self._dialed else (line, self._nonce)
+            self._key = hmac.digest(self._job, b"\n".join(nonces), "sha256")
+            if self._dialed:
+                self._write(self._nonce)
+            self._flush()
+            return b""
+        signature, _, text = line.partition(b" ")
+        expected = self._sign(text, self._num_received, by_dialer=not self._dialed)
+        if not hmac.compare_digest(signature, expected):
+            self.is_foreign = True
+            raise ValueError("The signature is not this job's.")
+        self._num_received += 1
+        return text
+
+    def _flush(self) -> None:
+        while self._key and self._unsent:
+            text = self._unsent.pop(0)
+            self._write(self._sign(text, self._num_sent, by_dialer=self._dialed) + b" " + text)
+            self._num_sent += 1
+
+    def _sign(self, text: bytes, number: int, *, by_dialer: bool) -> bytes:
+        return (
+            hmac.digest(self._key, b"%d %d %s" % (by_dialer, number, text), "sha256").hex().encode()
+        )
+
+    def _write(self, line: bytes) -> None:
+        try:
+            self.socket.sendall(line + b"\n")
+        except OSError:
+            self.is_broken = True
 
 
 def split_address(address: str) -> tuple[str, int]:

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import multiprocessing
 import os
+import secrets
 import shutil
 import signal
 import socket
@@ -99,9 +100,10 @@ def running(
     with tempfile.TemporaryDirectory(prefix="perturbax-run-", ignore_cleanup_errors=True) as status:
         with socket.create_server(("127.0.0.1", 0)) as probe:
             port = probe.getsockname()[1]
+        job = secrets.token_hex(16)
 
         def start(rank: int, restart: int) -> Rank:
-            drill = Drill(rank, len(hosts), port, status, os.getpid(), in_place)
+            drill = Drill(rank, len(hosts), port, job, status, os.getpid(), in_place)
             own = {JOB: msgspec.json.encode(drill).decode(), RESTART: str(restart)}
             return launch({**os.environ, **own, HOST: hosts[rank]})
 

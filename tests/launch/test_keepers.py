@@ -78,22 +78,28 @@ def test_a_silent_host_is_noticed_and_cannot_take_its_seat_back(make):
     assert not (job.folder / "life-2-0").exists()
 
 
-def test_strangers_change_nothing(make):
-    job = make(2).start()
+def test_only_the_jobs_own_processes_get_a_seat(make):
+    job = make(2, "wire.SILENCE_SECONDS = 5", "note['id'] = os.environ['PERTURBAX_JOB_ID']")
+    job.start(PERTURBAX_JOB_ID="ours")
+    first = job.lives(0)
+    with socket.create_connection(("127.0.0.1", job.port), 60) as line:
+        line.sendall(b"GET / HTTP/1.1\r\nHost: localhost\r\n\r\n")
+        assert b"ours" not in line.recv(1000)
+    os.kill(first[1]["keeper"], signal.SIGKILL)
+    job.options["rejoin_timeout"] = 2
+    assert job.start(1, PERTURBAX_JOB_ID="theirs").ranks[1].wait() == 1
+    assert "which another job uses" in job.output
+    job.options["rejoin_timeout"] = 600
+    assert pids(job.start(1, PERTURBAX_JOB_ID="ours").lives(1), "id") == ["ours"] * 2
+
+
+def test_a_process_whose_seat_is_held_gives_up(make):
+    job = make(2, "wire.SILENCE_SECONDS = 3").start()
     job.lives(0)
-    ready = b'{"type":"Ready","job":"","rank":%d,"size":%d,"tally":{"number":7},"cache":""}\n'
-    failure = b'{"type":"Failure","rank":1,"cause":"lied"}\n'
-    junk = b"GET / HTTP/1.1\r\n\r\n", b"\xff\n", b"[" * 40_000, b'{"type":"Done"}\n', failure
-    for data in *junk, ready % (1, 2) + failure, ready % (5, 2), ready % (2, 3):
-        with socket.create_connection(("127.0.0.1", job.port), 60) as line:
-            line.sendall(data)
-            try:
-                answer = line.makefile("rb").read()
-            except ConnectionResetError:
-                answer = b""
-        assert (b"Refusal" in answer) == (b"Ready" in data)
+    assert job.start(1).ranks[1].wait() == 1
+    assert "A living process is already rank 1" in job.output
     job.tell(0, "")
-    assert job.statuses() == [0, 0]
+    assert [each.wait() for each in job.started] == [0, 0, 1]
     assert "Restart" not in job.output
 
 

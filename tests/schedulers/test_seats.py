@@ -20,12 +20,13 @@ SLURM = {
     "SLURM_PROCID": "3",
     "SLURM_LOCALID": "1",
 }
+MPI_JOB = "prterun-head-7382@1"
 OPEN_MPI_5 = {
     "OMPI_COMM_WORLD_RANK": "5",
     "OMPI_COMM_WORLD_SIZE": "8",
     "OMPI_COMM_WORLD_LOCAL_RANK": "1",
     "OMPI_COMM_WORLD_LOCAL_SIZE": "4",
-    "PMIX_NAMESPACE": "prterun-head-7382@1",
+    "PMIX_NAMESPACE": MPI_JOB,
 }
 HYDRA = {"PMI_RANK": "5", "PMI_SIZE": "8", "MPI_LOCALRANKID": "1", "MPI_LOCALNRANKS": "4"}
 PORT = {"JAX_COORDINATOR_PORT": "99"}
@@ -45,15 +46,16 @@ def open_mpi_4(address):
             ADDRESS | {"JOB_COMPLETION_INDEX": "1", "PERTURBAX_RANKS": "4"},
             Seat(1, 4, "head:1234", None, ""),
         ),
+        (SLURM | EXPLICIT | {"PERTURBAX_JOB_ID": "x"}, Seat(2, 3, "head:1234", None, "x")),
         (SLURM | PORT, Seat(3, 4, "node1:99", (1,), "77")),
         (SLURM | ADDRESS, Seat(3, 4, "head:1234", (1,), "77")),
         (SLURM | PORT | {"PMI_RANK": "3", "PMI_SIZE": "4"}, Seat(3, 4, "node1:99", (1,), "77")),
-        (open_mpi_4("tcp://10.0.0.1,10.1.0.1"), Seat(5, 8, "10.0.0.1:99", (1,), "")),
-        (open_mpi_4("tcp6://[fd00::1,fd00::2]"), Seat(5, 8, "[fd00::1]:99", (1,), "")),
-        (OPEN_MPI_5 | ADDRESS, Seat(5, 8, "head:1234", (1,), "")),
+        (open_mpi_4("tcp://10.0.0.1,10.1.0.1"), Seat(5, 8, "10.0.0.1:99", (1,), MPI_JOB)),
+        (open_mpi_4("tcp6://[fd00::1,fd00::2]"), Seat(5, 8, "[fd00::1]:99", (1,), MPI_JOB)),
+        (OPEN_MPI_5 | ADDRESS, Seat(5, 8, "head:1234", (1,), MPI_JOB)),
         (
             OPEN_MPI_5 | PORT | {"OMPI_COMM_WORLD_LOCAL_SIZE": "8"},
-            Seat(5, 8, "127.0.0.1:99", (1,), ""),
+            Seat(5, 8, "127.0.0.1:99", (1,), MPI_JOB),
         ),
         (HYDRA | ADDRESS, Seat(5, 8, "head:1234", (1,), "")),
         # Slurm's numbers are those of MPI's daemons.
