@@ -1,13 +1,16 @@
 """From a kill to the first finished step, in place and cold; and the bits after many kills.
 
-    python benchmarks/restarts.py [--ranks 4] [--repeats 5] [--kills 100]
+    python benchmarks/restarts.py [--ranks 4] [--repeats 5] [--kills 100] [--spares 1]
 
 Each rank is a new Python process that trains the demo's model, with a snapshot at every step. All
 ways of restarting take turns, and share one compilation cache. The cold restart is as quick as one
-can be: the death is noticed at once, and all ranks are started again at once.
+can be: the death is noticed at once, and all ranks are started again at once. With a spare, and
+when the job shrinks by one rank, the dead host is not replaced while the restart is timed. A first
+job fills the cache, and is not counted.
 """
 
 import argparse
+import collections
 import contextlib
 import hashlib
 import itertools
@@ -31,10 +34,12 @@ from perturbax.launch.processes import command, running
 from perturbax.models.transformer import shard
 
 COLD, CHILD, HOST = "Cold", "In place, a process dies", "In place, a host is replaced"
+SPARE, SHRINK = "A spare takes over", "The job shrinks"
 
 
 def train(folder, restarts, last_step):
     """Rank 0 notes each step: the job's life, the step, when it ended, and the state's digest."""
+    host = os.environ["PERTURBAX_HOST"]
     with (folder / "log").open("ab") as log:
         os.dup2(log.fileno(), 1)
         os.dup2(log.fileno(), 2)
@@ -44,6 +49,7 @@ def train(folder, restarts, last_step):
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
     corpus, trainer = load(folder.parent)
     px.initialize(restarts=restarts)
+    (folder / f"rank-{jax.process_index()}").write_text(host)
     mesh = Mesh(np.array(jax.devices()), ("devices",))
     init, loss = _flat_model(trainer, mesh)
     shardings = shard(shapes := jax.eval_shape(init), mesh)
@@ -55,6 +61,8 @@ def train(folder, restarts, last_step):
     )
     with px.Manager(folder / "run", full_every=50, local_dir=folder / "local") as manager:
         state, report = manager.restore(template, init=jax.jit(init, out_shardings=shardings))
+        if jax.process_index() == 0:
+            (folder / "source").write_text(report.source)
         for done in itertools.count(report.step + 1):
             state = jax.block_until_ready(step(state, corpus.batch(done - 1)))
             end, digest = time.monotonic(), "-"
@@ -70,7 +78,7 @@ def train(folder, restarts, last_step):
 
 
 class Job:
-    def __init__(self, folder, size, restarts, last_step=0):
+    def __init__(self, folder, size, restarts, last_step=0, sizes=()):
         folder.mkdir()
         (folder / "steps").touch()
         self.folder, self.hosts, self.life = folder, [f"host{n}" for n in range(size)], 0
@@ -79,7 +87,7 @@ class Job:
             command([sys.executable, *map(str, words)]),
             contextlib.ExitStack(),
         )
-        self.ranks, _ = self._stack.enter_context(running(self._launch, self.hosts, 0))
+        self.ranks, _ = self._stack.enter_context(running(self._launch, self.hosts, 0, sizes=sizes))
 
     def close(self):
         self._stack.close()
@@ -92,11 +100,17 @@ class Job:
         """The steps of this life, once there are so many."""
         deadline = time.monotonic() + 600
         while len(found := [x for x in self.steps() if x[0] >= self.life]) < count:
-            if time.monotonic() > deadline or any(x.poll() for x in self.ranks):
+            if time.monotonic() > deadline or any(
+                x.poll() not in (None, 0, -9) for x in self.ranks
+            ):
                 raise RuntimeError((self.folder / "log").read_text()[-5000:])
             time.sleep(0.05)
         self.life = found[-1][0]
         return found
+
+    def holder(self, rank):
+        """The number of the process that has this rank."""
+        return self.hosts.index((self.folder / f"rank-{rank}").read_text())
 
     def kill(self, way, victim):
         """Returns when that was."""
@@ -104,39 +118,56 @@ class Job:
         if way == CHILD:
             psutil.Process(self.ranks[victim].pid).children()[0].kill()
             return start
-        self.ranks.end([victim]) if way == HOST else self.close()
+        self.close() if way == COLD else self.ranks.end([victim])
         shutil.rmtree(self.folder / "local" / self.hosts[victim], ignore_errors=True)
         if way == HOST:
             self.ranks.replace(victim, self.life)
-        else:
+        elif way == COLD:
             self.ranks, _ = self._stack.enter_context(running(self._launch, self.hosts, self.life))
         return start
 
 
 def time_restarts(folder, size, repeats):
-    seconds = {COLD: [], CHILD: [], HOST: []}
-    for turn, ways in itertools.product(range(repeats), ([COLD], [CHILD, HOST])):
-        job = Job(folder / f"{turn}-{len(ways)}", size, 0 if ways == [COLD] else 99)
-        with contextlib.closing(job):
+    """Turn by turn, the victim is rank 0, rank 1 and so on."""
+    setups = [
+        ([COLD], {"size": size, "restarts": 0}),
+        ([CHILD, HOST], {"size": size, "restarts": 99}),
+        ([SPARE, SHRINK], {"size": size + 1, "restarts": 99, "sizes": (size, size - 1)}),
+    ]
+    setups = setups if size > 2 else setups[:2]  # One of two is no majority.
+    seconds, sources = collections.defaultdict(list), collections.defaultdict(set)
+    for turn, (ways, options) in [(-1, setups[-1]), *itertools.product(range(repeats), setups)]:
+        with contextlib.closing(job := Job(folder / f"{turn}-{ways[0]}", **options)):
             for way in ways:
                 job.await_steps(6)
-                start = job.kill(way, turn % size)
-                seconds[way].append(job.await_steps(1)[0][2] - start)
-    cold = np.median(seconds[COLD])
+                start = job.kill(way, job.holder(turn % size))
+                end = job.await_steps(1)[0][2]
+                if turn >= 0:
+                    seconds[way].append(end - start)
+                    sources[way].add((job.folder / "source").read_text())
+    medians = {way: np.median(x) for way, x in seconds.items()}
     rows = (
-        [way, f"{np.median(x):.2f}", f"{min(x):.2f} to {max(x):.2f}", f"{np.median(x) / cold:.2f}"]
+        [
+            way,
+            f"{medians[way]:.2f}",
+            f"{min(x):.2f} to {max(x):.2f}",
+            *(f"{medians[way] / medians[other]:.2f}" for other in (COLD, CHILD)),
+            ", ".join(sorted(sources[way])),
+        ]
         for way, x in seconds.items()
     )
-    common.table([f"{size} ranks", "Median, s", "Range", "Of the cold restart"], rows)
+    common.table([f"{size} ranks", "Median, s", "Range", "Of cold", "Of a crash", "From"], rows)
+    print(f"\nLoad average over the last five minutes: {os.getloadavg()[1]:.1f}")
 
 
-def compare_bits(folder, size, kills):
-    rng = np.random.default_rng(0)
-    with contextlib.closing(job := Job(folder / "killed", size, 10 * kills)):
+def compare_bits(folder, size, kills, spares):
+    """A victim is a rank's child or its whole host, which is replaced."""
+    rng, sizes = np.random.default_rng(0), (size,) if spares else ()
+    with contextlib.closing(job := Job(folder / "killed", size + spares, 10 * kills, 0, sizes)):
         for _ in range(kills):
             job.await_steps(rng.integers(1, 4))
             time.sleep(rng.uniform(0, 0.3))
-            job.kill(rng.choice([CHILD, HOST]), int(rng.integers(size)))
+            job.kill(rng.choice([CHILD, HOST]), job.holder(rng.integers(size)))
         job.await_steps(10)
     found = {(step, digest) for _, step, _, digest in job.steps() if digest != "-"}
     last = max(found)[0]
@@ -154,13 +185,14 @@ def main():
     parser.add_argument("--ranks", type=int, default=4)
     parser.add_argument("--repeats", type=int, default=5, help="of each way of restarting")
     parser.add_argument("--kills", type=int, default=100, help="before the bits are compared")
+    parser.add_argument("--spares", type=int, default=1, help="during those kills")
     args = parser.parse_args()
     print(f"{os.cpu_count()} cores, JAX {jax.__version__}\n")
     with common.scratch() as folder:
         (folder / "text.txt").write_text(common.shakespeare())
         if args.repeats:
             time_restarts(folder, args.ranks, args.repeats)
-        if args.kills and not compare_bits(folder, args.ranks, args.kills):
+        if args.kills and not compare_bits(folder, args.ranks, args.kills, args.spares):
             sys.exit("The states differ.")
 
 

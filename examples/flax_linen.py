@@ -2,7 +2,7 @@
 
 Alone:          python examples/flax_linen.py DIRECTORY [STEPS] [LOCAL_DIR]
 As four hosts:  perturbax run -n 4 --kill 2@50 -- python examples/flax_linen.py run 100 /dev/shm/run
-On a cluster:   see examples/cluster, which sets RESTARTS so that survivors restart in place.
+On a cluster:   see examples/cluster, which sets RESTARTS and SIZES for restarts in place.
 """
 
 import os
@@ -19,7 +19,8 @@ from jax.sharding import Mesh
 import perturbax as px
 from perturbax.models.transformer import shard  # Splits each matrix. Use your own shardings.
 
-px.initialize(restarts=int(os.environ.get("RESTARTS", "0")), rejoin_timeout="15m")
+sizes = [int(size) for size in os.environ["SIZES"].split(",")] if "SIZES" in os.environ else None
+px.initialize(restarts=int(os.environ.get("RESTARTS", "0")), sizes=sizes, rejoin_timeout="15m")
 directory, num_steps = sys.argv[1], int(sys.argv[2]) if len(sys.argv) > 2 else 2000
 model = linen.Sequential([linen.Dense(192), linen.relu, linen.Dense(1)])
 optimizer = optax.adamw(3e-3)

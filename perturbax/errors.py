@@ -3,6 +3,8 @@
 # The exit status of a process that `hang_timeout` has ended. It means nothing to a shell, to
 # timeout(1) or to Slurm, and is neither a signal's nor one of sysexits.h.
 HANG_STATUS = 86
+# The exit status of a job whose training has diverged for good. It is not to be restarted.
+DIVERGED_STATUS = 87
 
 
 class PerturbaxError(Exception):

@@ -16,7 +16,7 @@ import numpy as np
 import psutil
 
 import perturbax as px
-from perturbax.launch import _keeper, _wire
+from perturbax.launch import _keeper, _messages, _wire
 from perturbax.launch.processes import forked
 
 
@@ -89,6 +89,7 @@ def main(folder, before, after, options):
     jax.config.update("jax_platforms", "cpu")
     modules = atexit, jax, os, random, signal, subprocess, sys, time
     names = {x.__name__: x for x in modules} | {"np": np, "px": px, "wire": _wire}
+    names["messages"] = _messages
     names |= {"rank": rank, "folder": folder, "note": (note := {})}
     _keeper._PAUSE_SECONDS, names["keeper"] = 0, _keeper
     exec(before, names)

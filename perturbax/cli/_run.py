@@ -55,14 +55,38 @@ def run(
             "script passed `restarts` to px.initialize.",
         ),
     ] = False,
+    sizes: Annotated[
+        str | None,
+        typer.Option(
+            metavar="N,N,...",
+            help="Train with the largest of these numbers of ranks that the living processes "
+            "allow, and keep the rest as spares, as if the script passed `sizes` to px.initialize.",
+        ),
+    ] = None,
 ) -> None:
     """Run a job of several processes on this machine, and restart it when one dies or hangs."""
-    kills = [_parse_kill(text, size) for text in kill or ()]
+    allowed = () if sizes is None else _parse_sizes(sizes)
+    num_ranks = min(size, max(allowed, default=size))
+    kills = [_parse_kill(text, num_ranks) for text in kill or ()]
     launch = processes.command(command)
     supervisor = Supervisor(
-        launch, size, _say, mode.value, max_restarts, hang_timeout, kills, in_place=in_place
+        launch,
+        size,
+        _say,
+        mode.value,
+        max_restarts,
+        hang_timeout,
+        kills,
+        in_place=in_place,
+        sizes=allowed,
     )
     raise typer.Exit(supervisor.run())
+
+
+def _parse_sizes(text: str) -> tuple[int, ...]:
+    if not re.fullmatch(r"[1-9]\d{0,8}(,[1-9]\d{0,8})*", text.replace(" ", "")):
+        raise InputError(f"--sizes is {text!r}. Write numbers of ranks, such as 4 or 4,3.")
+    return tuple(sorted(set(map(int, text.replace(" ", "").split(","))), reverse=True))
 
 
 def _parse_kill(text: str, size: int) -> Kill:

@@ -14,9 +14,10 @@ from types import TracebackType
 
 import psutil
 
+from perturbax.cluster import host_name
 from perturbax.errors import SupersededError
 from perturbax.launch._forking import fork
-from perturbax.launch._wire import Failure
+from perturbax.launch._messages import Failure
 from perturbax.runtime import Progress
 
 _SET_PDEATHSIG, _SET_CHILD_SUBREAPER = 1, 36  # Options of Linux's prctl.
@@ -31,6 +32,7 @@ class _Notes(ctypes.Structure):
         ("error", ctypes.c_char * 400),  # An uncaught exception's type and text,
         ("place", ctypes.c_char * 400),  # and its type and line.
         ("is_superseded", ctypes.c_bool),
+        ("bad_hosts", ctypes.c_char * 2048),  # Those named for a bad replica, each on a line.
     )
 
 
@@ -43,7 +45,16 @@ def is_child() -> bool:
 
 def note_steps() -> Callable[[Progress], None] | None:
     """What follows a Manager's saves in a child."""
-    return (lambda progress: setattr(_own_notes, "step", progress.step)) if is_child() else None
+    if (notes := _own_notes) is None:
+        return None
+
+    def note(progress: Progress) -> None:
+        notes.step = progress.step
+        if hosts := getattr(progress, "bad_hosts", ()):
+            lines = "".join(f"{host}\n" for host in hosts)
+            notes.bad_hosts = lines.encode(errors="replace")[: _Notes.bad_hosts.size]
+
+    return note
 
 
 class Child:
@@ -60,6 +71,14 @@ class Child:
         if not self.pid:
             random.setstate(draws)  # Python seeds it anew in a child, which would undo `seed`.
             _begin(keeper, self._notes)
+
+    @property
+    def has_saved(self) -> bool:
+        return self._notes.step >= 0
+
+    @property
+    def bad_hosts(self) -> tuple[str, ...]:
+        return tuple(self._notes.bad_hosts.decode(errors="replace").split("\n")[:-1])
 
     def poll(self) -> int | None:
         with contextlib.suppress(ChildProcessError):
@@ -83,7 +102,7 @@ class Child:
             if not psutil.wait_procs(left, _STRAGGLER_SECONDS)[1]:
                 return
 
-    def describe(self, rank: int) -> Failure:
+    def describe(self, rank: int | None) -> Failure:
         """Why it ended, if its `status` is not 0."""
         assert self.status
         notes, status = self._notes, self.status
@@ -96,7 +115,10 @@ class Child:
         # An error's text may hold addresses or times, so the step is the better witness.
         symptom = "" if status == -signal.SIGKILL else f"{status} {place}{when or error}"
         code = status if status > 0 else 128 - status
-        return Failure(rank, cause, code, symptom, notes.is_superseded)
+        # A rank aborts when it loses JAX's coordinator, which says nothing about its own host.
+        is_hosts_fault = status < 0 and -status not in (signal.SIGABRT, signal.SIGTERM)
+        host = host_name() if is_hosts_fault else ""
+        return Failure(rank, cause, code, symptom, notes.is_superseded, host)
 
     def _spares(self, process: psutil.Process) -> bool:
         try:

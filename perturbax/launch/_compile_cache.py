@@ -21,18 +21,17 @@ _STALE_SECONDS = 30 * 24 * 3600
 
 
 class CompileCache:
-    """Rank 0 makes the folder, before it lets the others in, and deletes it when the job ends."""
+    """Process 0 makes the folder, before it lets the others in. The last to leave deletes it."""
 
     def __init__(self, seat: Seat | None, home: str | None) -> None:
         """`home` stands in for the user's folder of caches."""
         self.is_wanted = jax.config.jax_enable_compilation_cache and not (  # type: ignore
             jax.config.jax_compilation_cache_dir  # type: ignore
         )
-        self._is_owner = self.is_wanted and (seat is None or seat.rank == 0)
         job = f"{seat.job} {seat.address}".encode() if seat else secrets.token_bytes()
         home = home or os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
         self.folder = Path(home, "perturbax", hashlib.sha256(job).hexdigest()[:16]).absolute()
-        if self._is_owner:
+        if self.is_wanted and (seat is None or seat.rank == 0):
             with contextlib.suppress(OSError):  # Then the job goes without, and is told.
                 self.folder.mkdir(0o700, parents=True, exist_ok=True)
                 self.folder.touch()
@@ -60,11 +59,11 @@ class CompileCache:
                 jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 
     def delete(self) -> None:
-        if self._is_owner:
+        if self.is_wanted:
             shutil.rmtree(self.folder, ignore_errors=True)
 
     def _delete_stale(self) -> None:
-        """Those of jobs whose rank 0 was killed and never replaced."""
+        """Those of jobs that were killed."""
         for other in self.folder.parent.glob("[0-9a-f]" * len(self.folder.name)):
             if time.time() - other.stat().st_mtime > _STALE_SECONDS:
                 shutil.rmtree(other, ignore_errors=True)

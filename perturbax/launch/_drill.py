@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
+import jax
 import msgspec
 
 from perturbax.launch._schedulers import Seat
@@ -26,13 +27,14 @@ class Kill(msgspec.Struct, frozen=True, order=True):
 class Drill(msgspec.Struct):
     """What the supervisor tells a rank. All that changes later goes through files in `status`."""
 
-    rank: int
+    rank: int  # The number of the process.
     size: int
     port: int
     job: str  # Its id.
     status: str
     supervisor: int  # Its process id.
     restarts: int  # In place, for a script that asks for none.
+    sizes: tuple[int, ...] = ()  # For a script that passes none.
 
     @property
     def seat(self) -> Seat:
@@ -74,8 +76,13 @@ def stage(status: Path, kill: Kill | None) -> None:
 def stage_deaths() -> Callable[[Progress], None] | None:
     """What follows a Manager's saves under `perturbax run --kill`, and ends the chosen ranks."""
     drill = find_drill()
-    kill = drill and msgspec.json.decode(Path(drill.status, "kill").read_bytes(), type=Kill | None)
-    if not (drill and kill):
+    if drill is None:
+        return None
+    # With a spare, the job may be back before the supervisor has dealt with the last staged death.
+    while any(Path(drill.status).glob("*.killed")):
+        time.sleep(_HEARTBEAT_SECONDS / 10)
+    kill = msgspec.json.decode(Path(drill.status, "kill").read_bytes(), type=Kill | None)
+    if kill is None:
         return None
     is_over = False
 
@@ -86,8 +93,10 @@ def stage_deaths() -> Callable[[Progress], None] | None:
         is_over = True
         if progress.snapshots:  # What the supervisor is to wipe.
             drill.file("snapshots").write_bytes(os.fsencode(progress.snapshots))
+        if is_victim := jax.process_index() in kill.ranks:
+            drill.file("victim").touch()  # With spares, the supervisor cannot know who has a rank.
         progress.settle()
-        if drill.rank in kill.ranks:
+        if is_victim:
             drill.file("killed").touch()
             os.killpg(0, signal.SIGKILL)  # The whole rank, with its keeper if it has one.
 

@@ -1,6 +1,7 @@
 """Whether this process can serve as a keeper, which forks the script's remainder."""
 
 import contextlib
+import ctypes
 import gc
 import io
 import os
@@ -32,6 +33,11 @@ def check_can_fork() -> None:
             f"JAX's back end has already started, and would not work in a forked child. {_FIX} "
             "before anything that makes a JAX array or asks for devices, such as `jnp.zeros`, "
             "`jax.random.key` or `jax.devices()`, in this script and the modules that it imports."
+        )
+    if _has_started_cuda():
+        raise InputError(
+            "A library has already started CUDA, as TensorFlow does when it looks for GPUs, so a "
+            f"forked child would fall back to the CPU. {_FIX} before importing or using it."
         )
     if not _survives_fork():
         raise InputError(
@@ -79,6 +85,17 @@ def _has_back_end() -> bool:
     except RuntimeError:
         return True
     raise AssertionError("JAX accepted a job of no processes.")
+
+
+def _has_started_cuda() -> bool:
+    """The driver counts its devices only once it has been started, and asking does not start it."""
+    if jax.config.jax_platforms == "cpu":  # type: ignore
+        return False
+    try:
+        driver = ctypes.CDLL("libcuda.so.1", os.RTLD_NOLOAD)
+    except OSError:
+        return False
+    return driver.cuDeviceGetCount(ctypes.byref(ctypes.c_int())) == 0
 
 
 def _survives_fork() -> bool:

@@ -1,159 +1,342 @@
-"""The meeting place of a job's keepers, which rank 0's keeper serves at the coordinator's address.
+"""The meeting place of a job's keepers. Messages and the time go in, and actions come out.
 
-The hub only relays: it says `Go` when all are ready, passes the first `Failure` on to all, and says
-`Done` when all are. It remembers nothing that its replacement would need.
+With `sizes` every keeper has a hub, and the one that a quorum has joined leads the job. It seats
+the processes, passes the first `Failure` on to all, and says `Done` when all ranks are. It knows
+nothing that the keepers could not tell its successor.
+
+The members change in two phases. The hub proposes a roll, and adopts it once everyone on it has
+accepted. So whoever is needed for a later majority knows of it, even if the hub dies in between.
 """
 
-import contextlib
-import resource
-import selectors
+import math
+from dataclasses import dataclass
 
-from perturbax.errors import InputError
-from perturbax.launch._schedulers import Seat
-from perturbax.launch._wire import (
+from msgspec.structs import replace
+
+from perturbax.launch import _messages, _rules
+from perturbax.launch._events import Action, Close, Send, Settings
+from perturbax.launch._messages import (
     PING_SECONDS,
-    SILENCE_SECONDS,
-    Clock,
+    Accept,
+    Adopt,
+    Beacon,
     Done,
     Failure,
     Go,
-    Line,
+    Join,
     Message,
     Ping,
+    Propose,
     Ready,
+    Redirect,
     Refusal,
-    listen,
-    listening_host,
-    split_address,
+    Roll,
+    Rolls,
+    Saved,
+    Stop,
 )
 
+# A keeper that is cut off notices that up to one ping later than the other side does.
+CUT_OFF_SECONDS = 2 * PING_SECONDS
+_GATHERING_SECONDS = 2.0  # For members that a new hub has not heard of, after the last arrival.
 _MOST_NAMED = 8
 
 
+@dataclass
+class _Member:
+    link: int
+    join: Join
+    since: int | None
+    heard: float
+    ready: Ready | None = None
+
+
+@dataclass
+class _Proposal:
+    roll: Roll
+    members: list[_Member]
+    undecided: set[int]
+    seats: list[int] | None  # None if the ranks are running, and only spares have come or gone.
+    port: int = 0
+
+
+@dataclass
+class _Run:
+    """One start of the job, until it fails or is done."""
+
+    go: Go  # As a spare gets it.
+    ranks: dict[int, int]  # By number.
+    unfinished: set[int]
+    began: float
+    has_saved: bool = False
+    could_grow_since: float = math.inf
+    is_to_stop: bool = False
+    is_stopping: bool = False
+
+
 class Hub:
-    """Call `serve` often. It never waits."""
+    def __init__(self, settings: Settings, actions: list[Action], now: float) -> None:
+        """It appends to `actions`."""
+        self._settings, self._actions, self._created = settings, actions, now
+        self._sizes = settings.sizes or (settings.count,)
+        self._members: dict[int, _Member] = {}  # By number.
+        self._numbers: dict[int, int] = {}  # By link.
+        self._rolls = Rolls()
+        self._lost: set[int] = set()  # Since the last roll.
+        self._proposal: _Proposal | None = None
+        self._run: _Run | None = None
+        self._start_seconds = math.inf  # The shortest time from a `Go` to the first save.
+        self._arrived = self._not_before = self._swept = self._proposed = now
+        self._has_news = False
+        self.beacon = Beacon("", settings.number, settings.host, False, False, 0)
 
-    def __init__(self, seat: Seat, clock: Clock) -> None:
-        assert seat.address
-        self._seat, self._clock = seat, clock
-        self.host, self.port = listening_host(seat.address), split_address(seat.address)[1]
-        try:
-            self._server = listen(self.host, self.port)
-        except OSError as error:
-            raise InputError(
-                f"Rank 0 cannot listen at {seat.address}: {error.strerror}. End the job that still "
-                "uses this port, or give JAX_COORDINATOR_ADDRESS another."
-            ) from None
-        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-        if 0 <= soft < (needed := 2 * seat.size + 256):
-            resource.setrlimit(resource.RLIMIT_NOFILE, (min(needed, hard), hard))
-        self._server.setblocking(False)
-        self._selector = selectors.DefaultSelector()
-        self._selector.register(self._server, selectors.EVENT_READ)
-        self._ranks: dict[Line, int | None] = {}  # None until it has a seat.
-        self._seats: dict[int, Line] = {}
-        self._ready: dict[int, Ready] = {}
-        self._unfinished: set[int] = set()  # Empty between a failure and the next `Go`.
-        self._awaited, self._swept = "", clock.now()
+    def __contains__(self, number: int) -> bool:
+        return number in self._members
 
-    def fileno(self) -> int:
-        """It is readable when `serve` has work."""
-        return self._selector.fileno()  # type: ignore
+    def __len__(self) -> int:
+        return len(self._members)
 
     @property
-    def num_seated(self) -> int:
-        return len(self._seats)
+    def is_running(self) -> bool:
+        return self._run is not None
 
-    def serve(self) -> None:
-        for key, _ in self._selector.select(0):
-            if (line := key.data) is None:
-                self._accept()
-                continue
-            for message in line.receive():
-                self._handle(line, message)
-            if line.is_broken:
-                self._drop(line, "is gone")
-        if self._clock.now() - self._swept > PING_SECONDS / 4:
-            self._swept, self._awaited = self._clock.now(), self._describe_absent()
-            for line in [x for x in self._ranks if x.is_silent]:
-                self._drop(line, f"has been silent for {SILENCE_SECONDS:g} s")
+    @property
+    def has_ready_members(self) -> bool:
+        return any(member.ready for member in self._members.values())
 
-    def close(self) -> None:
-        """Close this process's descriptors. In a forked child, the parent's stay as they are."""
-        for each in self._selector, self._server, *(line.socket for line in self._ranks):
-            each.close()
-
-    def _accept(self) -> None:
-        with contextlib.suppress(OSError):
-            while True:
-                line = Line(self._server.accept()[0], self._clock, self._seat.job, dialed=False)
-                self._selector.register(line.socket, selectors.EVENT_READ, line)
-                self._ranks[line] = None
-
-    def _handle(self, line: Line, message: Message) -> None:
-        rank = self._ranks[line]
-        if isinstance(message, Ready):
-            self._admit(line, message)
-        elif rank is None:
-            line.is_broken = True
-        elif isinstance(message, Ping):
-            line.send(Ping(self._awaited))
-        elif isinstance(message, Failure):
-            self._fail(message)
-        elif isinstance(message, Done) and rank in self._unfinished:
-            self._unfinished.remove(rank)
-            if not self._unfinished:
-                self._tell_all(Done())
-
-    def _admit(self, line: Line, ready: Ready) -> None:
-        seat = self._seat
-        if ready.size != seat.size or not 0 <= ready.rank < seat.size:
-            reason = f"it belongs to a job of {seat.size} ranks"
-        elif self._seats.get(ready.rank, line) is not line:
-            line.send(Refusal(f"another process is rank {ready.rank}", is_taken=True))
-            line.is_broken = True
+    def receive(self, link: int, message: Message, now: float) -> None:
+        if link not in self._numbers:
+            if isinstance(message, Join):
+                self._admit(link, message, now)
             return
-        elif self._ranks[line] not in (None, ready.rank) or self._unfinished:
-            reason = "the job is running"
+        member, run = self._members[self._numbers[link]], self._run
+        member.heard = now
+        match message:
+            case Ping():
+                self._send(member, self.beacon)
+            case Ready() if run:
+                self._send(member, run.go)
+            case Ready():
+                member.ready, self._has_news = message, True
+            case Accept():
+                self._count_vote(member, message, now)
+            case Saved() if run:
+                run.has_saved = True
+                self._start_seconds = min(self._start_seconds, now - run.began)
+            case Failure() if run:
+                is_planned = run.is_stopping and message.status in _rules.STOP_STATUSES
+                self._end_run(replace(message, is_planned=is_planned))
+            case Done() if run:
+                run.unfinished.discard(member.join.number)
+                # A script may exit with 0 when it is told to stop.
+                stopped = Failure(0, "has stopped", _rules.STOPPED_STATUS, is_planned=True)
+                if not run.unfinished:
+                    self._end_run(stopped if run.is_stopping else Done())
+
+    def drop(self, link: int, cause: str) -> None:
+        if link not in self._numbers:
+            return
+        number = self._numbers.pop(link)
+        member, self._has_news = self._members.pop(number), True
+        self._lost.add(number)
+        self._actions.append(Close(link))
+        if self._proposal and number in self._proposal.roll:
+            self._proposal = None
+        if self._run and number in self._run.ranks:
+            self._end_run(Failure(self._run.ranks[number], cause, host=member.join.host))
+
+    def dismiss(self, address: str) -> None:
+        """Send all who have come here to the hub that this keeper has joined."""
+        for link in list(self._numbers):
+            self._actions.append(Send(link, Redirect(address)))
+            self.drop(link, "has left")
+        self._lost.clear()
+
+    def stop_ranks(self) -> None:
+        if self._run:
+            self._run.is_to_stop = True
+
+    def tick(self, now: float, address: str, *, is_leading: bool) -> None:
+        is_leading = is_leading and self._settings.number in self._members
+        if now - self._swept >= PING_SECONDS / 4:
+            self._swept, self._has_news = now, True
+            silence = _messages.SILENCE_SECONDS
+            for member in [x for x in self._members.values() if now - x.heard > silence]:
+                self.drop(member.link, f"has been silent for {silence:g} s")
+                self._not_before = now + CUT_OFF_SECONDS
+        if not self._has_news and is_leading == self.beacon.is_leading:
+            return
+        self._has_news = False
+        has_quorum = is_leading and _rules.has_quorum(
+            self._rolls,
+            {number: member.since for number, member in self._members.items()},
+            self._settings.count,
+            may_found=bool(self._settings.sizes)
+            and now - self._created >= self._settings.founding_seconds,
+        )
+        if not has_quorum:
+            self._proposal = None
+        if self._run and not has_quorum:
+            self._end_run(Failure(self._run.go.hub_rank, "has lost the majority of the processes"))
+        elif self._run:
+            self._keep_roll(now)
+            self._consider_stopping(self._run, now)
+        elif has_quorum:
+            self._consider_starting(now)
+        self.beacon = replace(
+            self.beacon,
+            address=address,
+            is_leading=is_leading,
+            has_quorum=has_quorum,
+            serial=self._rolls.serial,
+            awaited="" if self._run else self._describe_awaited(has_quorum),
+        )
+
+    def _admit(self, link: int, join: Join, now: float) -> None:
+        own = self._settings
+        if (join.count, join.sizes) != (own.count, own.sizes) or not 0 <= join.number < own.count:
+            sizes = f"`sizes={own.sizes}`" if own.sizes else "no `sizes`"
+            refusal = Refusal(f"the job there has {own.count} processes and {sizes}")
+        elif join.number in self._members:
+            refusal = Refusal(f"another process is {self._name(join.number)}", is_taken=True)
         else:
-            self._ranks[line], self._seats[ready.rank] = ready.rank, line
-            self._ready[ready.rank] = ready
-            if len(self._ready) == seat.size:
-                self._start()
+            self._members[join.number] = member = _Member(link, join, join.since, now)
+            self._numbers[link], self._arrived, self._has_news = join.number, now, True
+            self._rolls = self._rolls.merged(join.rolls)
+            if join.lost is not None:
+                self._lost.add(join.lost)
+            self._send(member, self.beacon)
             return
-        line.send(Refusal(reason))
-        line.is_broken = True
+        self._actions += [Send(link, refusal), Close(link)]
 
-    def _start(self) -> None:
-        everyone, self._ready = self._ready.values(), {}
-        # Survivors know more than a replacement, whose scheduler may count starts of its own.
-        tally = max((x.tally for x in everyone), key=lambda x: (x.restarts, x.number))
-        with listen(self.host, 0) as probe:
-            port = probe.getsockname()[1]
-        self._unfinished = set(self._seats)
-        caches = {x.cache for x in everyone}
-        self._tell_all(Go(tally, port, len(caches) == 1 and all(caches)))
+    def _consider_starting(self, now: float) -> None:
+        size = _rules.largest_size(self._sizes, len(self._members))
+        readies = {n: member.ready for n, member in self._members.items() if member.ready}
+        if self._proposal or not size or len(readies) < len(self._members):
+            return
+        is_gathering = now - self._arrived < _GATHERING_SECONDS and self._expects_more()
+        if is_gathering or now < self._not_before:
+            return
+        ranks = _last_ranks(readies)
+        candidates = [_rules.Candidate(n, x.join.host, ranks[n]) for n, x in self._members.items()]
+        strikes = _merge_tallies(readies).strikes
+        last_size = max(readies.values(), key=lambda ready: ready.start).size
+        self._propose(_rules.choose_seats(candidates, size, last_size, strikes), now)
 
-    def _fail(self, failure: Failure) -> None:
-        if self._unfinished:
-            self._unfinished = set()
-            self._tell_all(failure)
+    def _expects_more(self) -> bool:
+        """Whether a member of the last roll is neither here nor known to be lost."""
+        roll = self._rolls.adopted
+        unheard = set(range(self._settings.count)) - self._members.keys() - self._lost
+        return roll is not None and any(number in roll for number in unheard)
 
-    def _drop(self, line: Line, cause: str) -> None:
-        self._selector.unregister(line.socket)
-        line.socket.close()
-        if (rank := self._ranks.pop(line)) is not None:
-            del self._seats[rank]
-            self._ready.pop(rank, None)
-            self._fail(Failure(rank, cause))
+    def _keep_roll(self, now: float) -> None:
+        """Spares that come and go change who counts for a majority."""
+        roll = self._rolls.adopted
+        if self._proposal or roll is None or now - self._proposed < PING_SECONDS:
+            return
+        has_newcomer = any(n not in roll or x.since is None for n, x in self._members.items())
+        if has_newcomer or len(roll) != len(self._members):
+            self._propose(None, now)
 
-    def _tell_all(self, message: Message) -> None:
-        for line in self._seats.values():
-            line.send(message)
+    def _consider_stopping(self, run: _Run, now: float) -> None:
+        larger = _rules.largest_size(self._sizes, len(self._members))
+        if larger > run.go.size:
+            run.could_grow_since = min(run.could_grow_since, now)
+            hosts = [x.join.host for n, x in self._members.items() if n not in run.ranks]
+            strikes = sorted(run.go.tally.strikes.get(host, 0) for host in hosts)
+            wait = _rules.seconds_before_growing(
+                run.go.size, larger, self._start_seconds, strikes[larger - run.go.size - 1]
+            )
+            run.is_to_stop |= now - run.could_grow_since >= wait
+        else:
+            run.could_grow_since = math.inf
+        is_whole = len(run.unfinished) == run.go.size
+        if run.is_to_stop and run.has_saved and is_whole and not run.is_stopping:
+            run.is_stopping = True
+            first = next(number for number, rank in run.ranks.items() if rank == 0)
+            self._send(self._members[first], Stop())
 
-    def _describe_absent(self) -> str:
-        if self._unfinished:
-            return ""
-        absent = [rank for rank in range(self._seat.size) if rank not in self._ready]
-        more = [f"{len(absent) - _MOST_NAMED} more"] * (len(absent) > _MOST_NAMED)
-        return " and ".join([*(f"rank {rank}" for rank in absent[:_MOST_NAMED]), *more])
+    def _propose(self, seats: list[int] | None, now: float) -> None:
+        serial = 1 + max((roll.serial for roll in self._rolls.all), default=0)
+        roll = Roll.of(serial, self._members, self._settings.count)
+        self._rolls, self._proposed = self._rolls.merged(Rolls(proposed=(roll,))), now
+        self._proposal = _Proposal(roll, list(self._members.values()), set(self._members), seats)
+        for number, member in self._members.items():
+            member.since = serial if member.since is None else member.since
+            self._send(member, Propose(roll, wants_port=seats is not None and seats[0] == number))
+
+    def _count_vote(self, member: _Member, accept: Accept, now: float) -> None:
+        proposal = self._proposal
+        if not proposal or accept.serial != proposal.roll.serial:
+            return
+        proposal.undecided.discard(member.join.number)
+        proposal.port = accept.port or proposal.port
+        if proposal.undecided:
+            return
+        self._rolls = self._rolls.merged(Rolls(proposal.roll))
+        self._proposal, self._lost, self._has_news = None, set(), True
+        # The loss of a hub costs a restart, so spares come last.
+        seated = set(proposal.seats or (self._run.ranks if self._run else ()))
+        joins = [x.join for x in proposal.members if x.join.number != self._settings.number]
+        joins.sort(key=lambda join: (join.number not in seated, join.number))
+        addresses = [join.address for join in joins] if self._settings.sizes else []
+        adopt = Adopt(proposal.roll, _rules.choose_successors(addresses))
+        for each in proposal.members:
+            self._send(each, adopt)
+        if proposal.seats:
+            self._start(proposal, proposal.seats, now)
+
+    def _start(self, proposal: _Proposal, seats: list[int], now: float) -> None:
+        readies = {n: member.ready for n, member in self._members.items() if member.ready}
+        ranks = {number: rank for rank, number in enumerate(seats)}
+        last_ranks = _last_ranks(readies)
+        caches = {readies[number].cache for number in seats}
+        host = self._members[seats[0]].join.address.rpartition(":")[0]
+        go = Go(
+            start=proposal.roll.serial,
+            tally=_merge_tallies(readies),
+            size=len(seats),
+            coordinator=f"{host}:{proposal.port}",
+            shares_cache=len(caches) == 1 and all(caches),
+            hub_rank=ranks.get(self._settings.number),
+        )
+        self._run = _Run(go, ranks, set(ranks), now)
+        for number in readies:
+            member, rank = self._members[number], ranks.get(number)
+            member.ready = None
+            self._send(member, replace(go, rank=rank, keeps_rank=rank == last_ranks[number]))
+
+    def _end_run(self, outcome: Failure | Done) -> None:
+        self._run, self._has_news = None, True
+        for member in self._members.values():
+            self._send(member, outcome)
+
+    def _describe_awaited(self, has_quorum: bool) -> str:
+        members = self._members
+        absent = [n for n in range(self._settings.count) if not (n in members and members[n].ready)]
+        names = [self._name(number) for number in absent[:_MOST_NAMED]]
+        if len(absent) > _MOST_NAMED:
+            names.append(f"{len(absent) - _MOST_NAMED} more")
+        if not self._settings.sizes or not absent:
+            return " and ".join(names)
+        need = f"{min(self._sizes)} processes" if has_quorum else "a majority of the last members"
+        return f"{need}, lacking {' and '.join(names)}"
+
+    def _name(self, number: int) -> str:
+        return f"process {number}" if self._settings.sizes else f"rank {number}"
+
+    def _send(self, member: _Member, message: Message) -> None:
+        self._actions.append(Send(member.link, message))
+
+
+def _last_ranks(readies: dict[int, Ready]) -> dict[int, int | None]:
+    """Each process's rank in the newest start that any of them knows."""
+    newest = max(ready.start for ready in readies.values())
+    return {n: ready.rank if ready.start == newest else None for n, ready in readies.items()}
+
+
+def _merge_tallies(readies: dict[int, Ready]) -> _messages.Tally:
+    # Survivors know more than a replacement, whose scheduler may count starts of its own.
+    best = max(readies.values(), key=lambda x: (x.start, x.tally.restarts, x.tally.number))
+    bad_hosts = {host for ready in readies.values() for host in ready.bad_hosts}
+    return _rules.count_bad_hosts(best.tally, sorted(bad_hosts))

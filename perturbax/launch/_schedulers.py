@@ -17,10 +17,11 @@ ADDRESS, RANK, RANKS = "JAX_COORDINATOR_ADDRESS", "PERTURBAX_RANK", "PERTURBAX_R
 JOB_ID = "PERTURBAX_JOB_ID"
 UNKNOWN = -1
 _INDEX = "JOB_COMPLETION_INDEX"  # Kubernetes sets it in the pods of an indexed Job.
-_LEFT_TO_JAX = (ADDRESS, _INDEX, "TPU_WORKER_HOSTNAMES", "TPU_PROCESS_ADDRESSES")
+_TPU_HOSTS = "TPU_WORKER_HOSTNAMES", "TPU_PROCESS_ADDRESSES", "TPU_PROCESS_ADDRESSES_PATH"
+_LEFT_TO_JAX = (ADDRESS, _INDEX, *_TPU_HOSTS)
 _LOOPBACK = "127.0.0.1"
 _FIRST_PORT = 61440  # From here up, Linux gives no port to outgoing connections.
-_SAY_WHERE = (
+SAY_WHERE = (
     f"Set {ADDRESS} to HOST:PORT of rank 0, {RANKS} to the number of processes and {RANK} to this "
     "one's number, from 0."
 )
@@ -87,6 +88,15 @@ def find_seat(environ: Mapping[str, str]) -> Seat | None:
     return Seat(task.rank, task.size, _address(task, environ), _devices(task, environ), job)
 
 
+def is_tpu_vm(environ: Mapping[str, str]) -> bool:
+    """Whether JAX is going to use a Cloud TPU VM, of whose job no launcher has said anything."""
+    environ = _without_blanks(environ)
+    platforms = jax.config.jax_platforms or "tpu"  # type: ignore
+    # JAX sets the first on import if it finds TPU chips, and the second if it finds none.
+    has_chips = "TPU_ML_PLATFORM" in environ and "TPU_SKIP_MDS_QUERY" not in environ
+    return has_chips and "tpu" in platforms and _find_task(environ) is None
+
+
 def connect(seat: Seat, **options: Any) -> None:
     """Call `jax.distributed.initialize` for `seat`, with any further `options` that it takes.
 
@@ -110,7 +120,7 @@ def connect(seat: Seat, **options: Any) -> None:
     except ValueError as error:
         raise InputError(
             f"This process seems to be one of a job's, but JAX cannot find the others: {error} "
-            f"{_SAY_WHERE} If it is to run alone, set {RANKS}=1."
+            f"{SAY_WHERE} If it is to run alone, set {RANKS}=1."
         ) from error
 
 
@@ -152,8 +162,24 @@ def _explicit(environ: Mapping[str, str]) -> _Task | None:
     size = _number(environ, RANKS)
     if size == 1 and RANK not in environ:
         return _Task(RANKS, 0, 1)
-    name = _INDEX if RANK not in environ and _INDEX in environ else RANK
-    return _Task(f"{name} and {RANKS}", _number(environ, name), size)
+    if RANK in environ or _INDEX not in environ:
+        return _Task(f"{RANK} and {RANKS}", _number(environ, RANK), size)
+    return _Task(
+        f"{_INDEX} and {RANKS}", _first_of_slice(environ, size) + _number(environ, _INDEX), size
+    )
+
+
+def _first_of_slice(environ: Mapping[str, str], size: int) -> int:
+    """On TPU multislice each slice is a Kubernetes Job, and counts its pods from 0."""
+    if "MEGASCALE_SLICE_ID" not in environ:
+        return 0
+    num_slices = _number(environ, "MEGASCALE_NUM_SLICES")
+    if not num_slices or size % num_slices:
+        raise InputError(
+            f"{RANKS} is {size}, which does not divide into {num_slices} slices. Set it to the "
+            "number of processes in all slices together."
+        )
+    return _number(environ, "MEGASCALE_SLICE_ID") * (size // num_slices)
 
 
 def _open_mpi(environ: Mapping[str, str]) -> _Task | None:
@@ -243,7 +269,7 @@ def _devices(task: _Task, environ: Mapping[str, str]) -> tuple[int, ...] | None:
 
 def _number(environ: Mapping[str, str], name: str) -> int:
     if name not in environ:
-        raise InputError(f"This process is one of a job's, but {name} is not set. {_SAY_WHERE}")
+        raise InputError(f"This process is one of a job's, but {name} is not set. {SAY_WHERE}")
     if not environ[name].strip().isdecimal():
         raise InputError(f"{name} is {environ[name]!r}. Set it to a whole number, from 0.")
     return int(environ[name])

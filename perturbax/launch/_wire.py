@@ -1,4 +1,4 @@
-"""What keepers tell each other, and the connections that carry it.
+"""The connections that carry the keepers' messages.
 
 These are plain sockets, served without threads, because a process that forks must have no thread
 that holds a lock, and because a connection that closes is the quickest news of a death.
@@ -14,69 +14,9 @@ import time
 
 import msgspec
 
-PING_SECONDS, SILENCE_SECONDS = 1.0, 10.0
-_LONGEST_MESSAGE = 2**14
+from perturbax.launch._messages import PING_SECONDS, SILENCE_SECONDS, Message
 
-
-class Failure(msgspec.Struct, tag=True):
-    """The first thing that went wrong in one start of the job."""
-
-    rank: int
-    cause: str  # To follow "Rank 3".
-    status: int = 1  # The exit status that stands for it.
-    symptom: str = ""  # The same each time for a bug that repeats. Empty for a death from outside.
-    is_superseded: bool = False  # Another job has taken over the run.
-
-
-class Tally(msgspec.Struct):
-    """What the job has been through. Every keeper has a copy, so any of them may die."""
-
-    number: int  # The value of PERTURBAX_RESTART.
-    restarts: int = 0
-    symptom: str = ""
-    repeats: int = 0  # Of that symptom, in a row.
-
-    def after(self, failure: Failure) -> "Tally":
-        repeats = self.repeats + 1 if failure.symptom == self.symptom else 1
-        repeats *= bool(failure.symptom)
-        return Tally(self.number + 1, self.restarts + 1, failure.symptom, repeats)
-
-
-class Ready(msgspec.Struct, tag=True):
-    """From a keeper that has no child."""
-
-    rank: int
-    size: int
-    tally: Tally
-    cache: str  # A digest of what it sees in the compilation cache. Empty if it cannot use that.
-
-
-class Go(msgspec.Struct, tag=True):
-    """All keepers are ready, so each forks a child."""
-
-    tally: Tally
-    port: int  # For JAX's coordinator.
-    shares_cache: bool
-
-
-class Done(msgspec.Struct, tag=True):
-    """From a keeper, that its child has finished. From the hub, that all have."""
-
-
-class Ping(msgspec.Struct, tag=True):
-    """A sign of life. The hub's answer says what the job is waiting for."""
-
-    awaited: str = ""
-
-
-class Refusal(msgspec.Struct, tag=True):
-    """Why the hub gives a keeper no seat."""
-
-    reason: str
-    is_taken: bool = False  # By another process.
-
-
-Message = Failure | Ready | Go | Done | Ping | Refusal
+_LONGEST_MESSAGE, _LONGEST_PROOF = 2**20, 2**8
 _decoder = msgspec.json.Decoder(Message)
 
 
@@ -104,7 +44,7 @@ class Line:
         connection.setblocking(False)
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self.socket, self.is_broken = connection, False
-        self.is_foreign = False  # The other end did not prove the job's id.
+        self.problem = ""  # Why it is broken, unless the other end has just closed it.
         self._clock, self._heard, self._rest = clock, clock.now(), b""
         self._job, self._dialed = os.fsencode(job), dialed
         self._nonce, self._key = secrets.token_hex(16).encode(), b""
@@ -113,8 +53,14 @@ class Line:
             self._write(self._nonce)
 
     @property
-    def is_silent(self) -> bool:
-        return self._clock.now() - self._heard > SILENCE_SECONDS
+    def is_proven(self) -> bool:
+        return self._num_received > 0
+
+    @property
+    def is_stale(self) -> bool:
+        """Whether it has been quiet for longer than any keeper's, or has not proved to be one."""
+        limit = 2 * SILENCE_SECONDS if self.is_proven else SILENCE_SECONDS
+        return self._clock.now() - self._heard > limit
 
     def send(self, message: Message) -> None:
         self._unsent.append(msgspec.json.encode(message))
@@ -123,15 +69,19 @@ class Line:
     def receive(self) -> list[Message]:
         """The messages that have come, without waiting."""
         try:
-            data = self.socket.recv(_LONGEST_MESSAGE)
+            data = self.socket.recv(2**16)
             *lines, self._rest = (self._rest + data).split(b"\n")
             messages = [_decoder.decode(text) for text in map(self._open, lines) if text]
         except BlockingIOError:
             return []
-        except (OSError, ValueError, RecursionError, msgspec.DecodeError):
-            self.is_broken = True
+        except OSError as error:
+            self.is_broken, self.problem = True, error.strerror or ""
             return []
-        self.is_broken |= not data or len(self._rest) > _LONGEST_MESSAGE
+        except (ValueError, RecursionError, msgspec.DecodeError):
+            self.is_broken, self.problem = True, "which another job uses"
+            return []
+        longest = _LONGEST_MESSAGE if self.is_proven else _LONGEST_PROOF
+        self.is_broken |= not data or len(self._rest) > longest
         self._heard = self._clock.now() if messages else self._heard
         return messages
 
@@ -147,7 +97,6 @@ class Line:
         signature, _, text = line.partition(b" ")
         expected = self._sign(text, self._num_received, by_dialer=not self._dialed)
         if not hmac.compare_digest(signature, expected):
-            self.is_foreign = True
             raise ValueError("The signature is not this job's.")
         self._num_received += 1
         return text
@@ -167,7 +116,8 @@ class Line:
         try:
             self.socket.sendall(line + b"\n")
         except OSError:
-            self.is_broken = True
+            with contextlib.suppress(OSError):  # Then `receive` finds it broken.
+                self.socket.shutdown(socket.SHUT_RDWR)
 
 
 def split_address(address: str) -> tuple[str, int]:
@@ -175,9 +125,9 @@ def split_address(address: str) -> tuple[str, int]:
     return host.strip("[]"), int(port)
 
 
-def listening_host(address: str) -> str:
-    """Where rank 0 listens for a job that meets at `address`. Empty for all interfaces, as JAX."""
-    if chosen := os.environ.get("JAX_COORDINATOR_BIND_ADDRESS"):
+def listening_host(address: str, *, is_first: bool) -> str:
+    """Where a keeper listens in a job that meets at `address`. Empty for all interfaces, as JAX."""
+    if is_first and (chosen := os.environ.get("JAX_COORDINATOR_BIND_ADDRESS")):
         host = split_address(chosen)[0]
         return "" if host == "::" else host
     host = split_address(address)[0]

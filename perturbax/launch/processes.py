@@ -91,11 +91,13 @@ def running(
     kill: Kill | None = None,
     *,
     in_place: int = 0,
+    sizes: tuple[int, ...] = (),
 ) -> Iterator[tuple[Ranks, Path]]:
     """A rank for each host, and the folder of their status files. Leaving kills all that live.
 
     Args:
         in_place: The `restarts` of a script that passes none to `px.initialize`.
+        sizes: The `sizes` of a script that passes none.
     """
     with tempfile.TemporaryDirectory(prefix="perturbax-run-", ignore_cleanup_errors=True) as status:
         with socket.create_server(("127.0.0.1", 0)) as probe:
@@ -103,7 +105,7 @@ def running(
         job = secrets.token_hex(16)
 
         def start(rank: int, restart: int) -> Rank:
-            drill = Drill(rank, len(hosts), port, job, status, os.getpid(), in_place)
+            drill = Drill(rank, len(hosts), port, job, status, os.getpid(), in_place, sizes)
             own = {JOB: msgspec.json.encode(drill).decode(), RESTART: str(restart)}
             return launch({**os.environ, **own, HOST: hosts[rank]})
 

@@ -63,7 +63,7 @@ def test_survivors_stay_whoever_dies(make):
 
 
 def test_a_silent_host_is_noticed_and_cannot_take_its_seat_back(make):
-    job = make(2, "wire.SILENCE_SECONDS = 3", rejoin_timeout=600).start()
+    job = make(2, "messages.SILENCE_SECONDS = 3", rejoin_timeout=600).start()
     old = job.lives(0)
     for kind in "keeper", "child":
         os.kill(old[1][kind], signal.SIGSTOP)
@@ -79,7 +79,7 @@ def test_a_silent_host_is_noticed_and_cannot_take_its_seat_back(make):
 
 
 def test_only_the_jobs_own_processes_get_a_seat(make):
-    job = make(2, "wire.SILENCE_SECONDS = 5", "note['id'] = os.environ['PERTURBAX_JOB_ID']")
+    job = make(2, "messages.SILENCE_SECONDS = 5", "note['id'] = os.environ['PERTURBAX_JOB_ID']")
     job.start(PERTURBAX_JOB_ID="ours")
     first = job.lives(0)
     with socket.create_connection(("127.0.0.1", job.port), 60) as line:
@@ -94,7 +94,7 @@ def test_only_the_jobs_own_processes_get_a_seat(make):
 
 
 def test_a_process_whose_seat_is_held_gives_up(make):
-    job = make(2, "wire.SILENCE_SECONDS = 3").start()
+    job = make(2, "messages.SILENCE_SECONDS = 3").start()
     job.lives(0)
     assert job.start(1).ranks[1].wait() == 1
     assert "A living process is already rank 1" in job.output
