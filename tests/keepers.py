@@ -62,6 +62,12 @@ class Job:
         until(lambda: all(path.exists() for path in paths))
         return [json.loads(path.read_text()) for path in paths]
 
+    def seats(self, restart, size):
+        """In a job with `sizes`, what the children noted, by rank. Each must note its `rank`."""
+        until(lambda: len(list(self.folder.glob(f"life-{restart}-*"))) >= size)
+        lives = [json.loads(path.read_text()) for path in self.folder.glob(f"life-{restart}-*")]
+        return sorted(lives, key=lambda life: life["rank"])
+
     def tell(self, restart, code):
         """Have the children of that restart run `code`, and then end."""
         (self.folder / "order").write_text(code)
@@ -85,7 +91,7 @@ class Job:
 
 
 def main(folder, before, after, options):
-    rank, loaded_by = int(os.environ["PERTURBAX_RANK"]), os.getpid()
+    rank, loaded_by = int(os.environ.get("PERTURBAX_RANK", 0)), os.getpid()
     jax.config.update("jax_platforms", "cpu")
     modules = atexit, jax, os, random, signal, subprocess, sys, time
     names = {x.__name__: x for x in modules} | {"np": np, "px": px, "wire": _wire}
@@ -96,8 +102,8 @@ def main(folder, before, after, options):
     px.initialize(**options)
     names["restart"] = restart = int(os.environ["PERTURBAX_RESTART"])
     exec(after, names)
-    note |= {"child": os.getpid(), "keeper": loaded_by}
-    (folder / f"life-{rank}").write_text(json.dumps(note))
-    (folder / f"life-{rank}").rename(folder / f"life-{restart}-{rank}")
+    note |= {"child": os.getpid(), "keeper": loaded_by, "number": rank}
+    (folder / f"draft-{rank}").write_text(json.dumps(note))
+    (folder / f"draft-{rank}").rename(folder / f"life-{restart}-{rank}")
     until((folder / f"order-{restart}").exists, 600)
     exec((folder / f"order-{restart}").read_text(), names)

@@ -49,6 +49,11 @@ def test_restarts_have_a_limit():
     assert "The limit of 2 is reached" in result.output
 
 
+def test_a_job_that_has_diverged_is_not_restarted():
+    result = run("", sys.executable, "-c", "exit(87)")
+    assert (result.exit_code, "Restart" in result.output) == (87, False)
+
+
 def test_ctrl_c_leaves_no_orphans(tmp_path):
     # Each rank and its child hold the pipe open for as long as they live.
     script = "import os, time; os.fork(); print('up', flush=True); time.sleep(300)"
@@ -70,6 +75,9 @@ def test_ctrl_c_leaves_no_orphans(tmp_path):
         ("--kill 3", sys.executable, "Write RANKS@STEP"),
         ("-n 2 --kill 2@5", sys.executable, "has 2 ranks"),
         ("--in-place --mode shrink", sys.executable, "Leave --mode out"),
+        ("-n 2 --sizes 2,x", sys.executable, "such as 4 or 4,3"),
+        ("-n 2 --sizes 3", sys.executable, "-n of at least 3"),
+        ("-n 3 --sizes 2 --kill 2@5", sys.executable, "has 2 ranks"),
         ("-n 2", "train.py", "Try `-- python train.py`"),
     ],
 )

@@ -1,15 +1,17 @@
 """Restarts in place, with real processes on loopback and the test as the scheduler."""
 
+import functools
 import os
 import random
+import shutil
 import signal
 import socket
 import stat
+import subprocess
 import sys
 from pathlib import Path
 
 import jax
-import keepers
 import numpy as np
 import pytest
 from keepers import is_gone, until
@@ -19,26 +21,14 @@ import perturbax as px
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="Restarts in place need Linux.")
 
 
-@pytest.fixture
-def make(tmp_path):
-    jobs = []
-
-    def make(size, before="", after="", **options):
-        jobs.append(keepers.Job(tmp_path, size, before, after, **{"restarts": 9} | options))
-        return jobs[-1]
-
-    yield make
-    for job in jobs:
-        job.end()
-
-
 def pids(lives, kind):
     return [life[kind] for life in lives]
 
 
 def test_survivors_stay_whoever_dies(make):
     stuck = (
-        "note['worker'] = subprocess.Popen(['sleep', '600']).pid; note['draw'] = random.random()"
+        "note['worker'] = subprocess.Popen(['sleep', '600'], env={}, start_new_session=True).pid\n"
+        "note['draw'] = random.random()"
     )
     job = make(3, "random.seed(5); print('loading')", f"{stuck}; print('life', restart)").start()
     deaths = [("child", 1), ("child", 0), ("keeper", 2), ("keeper", 0)]
@@ -46,7 +36,7 @@ def test_survivors_stay_whoever_dies(make):
         before = job.lives(restart)
         os.kill(before[victim][kind], signal.SIGKILL)
         if kind == "keeper":
-            os.kill(before[victim].pop("worker"), signal.SIGKILL)  # As its scheduler would.
+            until(functools.partial(is_gone, before[victim]["worker"]))
             job.start(victim)
         after = job.lives(restart + 1)
         stayed = [a["keeper"] == b["keeper"] for a, b in zip(before, after, strict=True)]
@@ -316,6 +306,26 @@ def test_what_cannot_work_is_refused(make, before, words):
     assert words in job.output.partition("InputError: ")[2]
 
 
+DRIVER = """
+static int is_started;
+int cuInit(unsigned flags) { is_started = 1; return 0; }
+int cuDeviceGetCount(int *count) { *count = 1; return is_started ? 0 : 3; }
+"""
+
+
+@pytest.mark.skipif(not shutil.which("cc"), reason="The stand-in for CUDA's driver is in C.")
+def test_cuda_may_be_loaded_but_not_started(make, tmp_path):
+    (tmp_path / "driver.c").write_text(DRIVER)
+    command = "cc -shared -fPIC -Wl,-soname,libcuda.so.1 -o driver.so driver.c"
+    subprocess.run(command.split(), cwd=tmp_path, check=True)
+    load = "import ctypes; cuda = ctypes.CDLL(f'{folder}/driver.so')\n"
+    load += "jax.config.update('jax_platforms', 'cuda,cpu')\n"
+    assert make(1, load, "os._exit(0)").start().statuses() == [0]
+    job = make(1, load + "cuda.cuInit(0)").start()
+    assert job.statuses() == [1]
+    assert "InputError: A library has already started CUDA" in job.output
+
+
 def test_threads_that_would_be_lost_are_named(make):
     thread = "import threading; threading.Thread(target=signal.pause, name='loader', daemon=True)"
     job = make(1, thread + ".start()").start()
@@ -324,7 +334,9 @@ def test_threads_that_would_be_lost_are_named(make):
 
 
 @pytest.mark.parametrize(
-    "options", [{"restarts": -1}, {"restarts": True}, {"restarts": "3"}, {"rejoin_timeout": 0}]
+    "options",
+    [{"restarts": -1}, {"restarts": True}, {"restarts": "3"}, {"rejoin_timeout": 0}]
+    + [{"sizes": sizes} for sizes in (4, (), (4, 0), "4,3", [2.0])],
 )
 def test_bad_arguments(options):
     with pytest.raises(px.InputError, match=f"`{next(iter(options))}` is"):

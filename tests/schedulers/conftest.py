@@ -2,4 +2,5 @@
 
 from schedulers.isolated import is_inside
 
-collect_ignore = [] if is_inside() else ["test_slurm.py", "test_mpi.py", "test_kubernetes.py"]
+_ISOLATED = "slurm", "mpi", "kubernetes", "partition"
+collect_ignore = [] if is_inside() else [f"test_{x}.py" for x in _ISOLATED]

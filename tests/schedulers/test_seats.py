@@ -1,13 +1,14 @@
 """What each scheduler's variables mean. Nothing here starts or asks a scheduler."""
 
 import os
+import sys
 
 import jax
 import pytest
 
 import perturbax as px
 from perturbax.errors import InputError
-from perturbax.launch._schedulers import UNKNOWN, Seat, connect, find_seat
+from perturbax.launch._schedulers import UNKNOWN, Seat, connect, find_seat, is_tpu_vm
 
 ADDRESS = {"JAX_COORDINATOR_ADDRESS": "head:1234"}
 EXPLICIT = ADDRESS | {"PERTURBAX_RANK": "2", "PERTURBAX_RANKS": "3"}
@@ -29,6 +30,7 @@ OPEN_MPI_5 = {
     "PMIX_NAMESPACE": MPI_JOB,
 }
 HYDRA = {"PMI_RANK": "5", "PMI_SIZE": "8", "MPI_LOCALRANKID": "1", "MPI_LOCALNRANKS": "4"}
+SLICE = {"MEGASCALE_SLICE_ID": "2", "MEGASCALE_NUM_SLICES": "3", "JOB_COMPLETION_INDEX": "1"}
 PORT = {"JAX_COORDINATOR_PORT": "99"}
 
 
@@ -47,6 +49,7 @@ def open_mpi_4(address):
             Seat(1, 4, "head:1234", None, ""),
         ),
         (SLURM | EXPLICIT | {"PERTURBAX_JOB_ID": "x"}, Seat(2, 3, "head:1234", None, "x")),
+        (ADDRESS | SLICE | {"PERTURBAX_RANKS": "12"}, Seat(9, 12, "head:1234", None, "")),
         (SLURM | PORT, Seat(3, 4, "node1:99", (1,), "77")),
         (SLURM | ADDRESS, Seat(3, 4, "head:1234", (1,), "77")),
         (SLURM | PORT | {"PMI_RANK": "3", "PMI_SIZE": "4"}, Seat(3, 4, "node1:99", (1,), "77")),
@@ -84,7 +87,14 @@ def test_a_process_is_alone(environ):
 
 
 @pytest.mark.parametrize(
-    "name", [*ADDRESS, "JOB_COMPLETION_INDEX", "TPU_WORKER_HOSTNAMES", "TPU_PROCESS_ADDRESSES"]
+    "name",
+    [
+        *ADDRESS,
+        "JOB_COMPLETION_INDEX",
+        "TPU_WORKER_HOSTNAMES",
+        "TPU_PROCESS_ADDRESSES",
+        "TPU_PROCESS_ADDRESSES_PATH",
+    ],
 )
 def test_the_rest_is_left_to_jax(name):
     assert find_seat({name: "1"}) == Seat(UNKNOWN, UNKNOWN, None, None, "")
@@ -116,6 +126,7 @@ def test_neighbouring_jobs_and_steps_have_ports_of_their_own():
     [
         (OPEN_MPI_5, "rank 5 of 8.*mpirun -x JAX_COORDINATOR_ADDRESS=HOST:PORT"),
         (SLURM | OPEN_MPI_5, "mpirun -x JAX_COORDINATOR_ADDRESS=HOST:PORT"),
+        (ADDRESS | SLICE | {"PERTURBAX_RANKS": "4"}, "does not divide into 3 slices"),
         (HYDRA, "mpiexec -genv JAX_COORDINATOR_ADDRESS HOST:PORT"),
         (EXPLICIT | {"JAX_COORDINATOR_ADDRESS": ""}, "nothing says where rank 0 is"),
         (EXPLICIT | {"JAX_COORDINATOR_ADDRESS": "head"}, "is 'head'. Set it to HOST:PORT"),
@@ -130,6 +141,20 @@ def test_neighbouring_jobs_and_steps_have_ports_of_their_own():
 def test_a_rank_that_cannot_meet_the_others_is_told_the_fix(environ, message):
     with pytest.raises(InputError, match=message):
         find_seat(environ)
+
+
+def test_a_plain_tpu_vm_is_left_to_jax_unless_it_is_to_run_alone(monkeypatch):
+    calls, chips = [], {"TPU_ML_PLATFORM": "JAX"}
+    monkeypatch.setattr(type(jax.config), "jax_platforms", "tpu,cpu")
+    monkeypatch.setattr(jax.distributed, "initialize", lambda *args: calls.append(args))
+    monkeypatch.setattr(sys, "excepthook", sys.excepthook)
+    monkeypatch.setattr(os, "environ", chips)
+    px.initialize()
+    assert calls == [()]
+    assert not is_tpu_vm(chips | {"PERTURBAX_RANKS": "1"})
+    assert not is_tpu_vm(chips | {"TPU_SKIP_MDS_QUERY": "1"})
+    monkeypatch.setattr(type(jax.config), "jax_platforms", "cpu")
+    assert not is_tpu_vm(chips)
 
 
 def test_a_job_that_jax_cannot_find_is_told_the_fix(monkeypatch):
