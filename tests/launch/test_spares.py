@@ -1,10 +1,13 @@
 """Jobs with `sizes`, with real processes on loopback and the test as the scheduler."""
 
 import os
+import runpy
 import signal
 import sys
+from pathlib import Path
 
 import keepers
+import numpy as np
 import pytest
 from keepers import until
 
@@ -114,3 +117,28 @@ def test_a_drill_kills_whoever_has_the_rank(tmp_path):
     assert Supervisor(launch, 4, said.append, "shrink", kills=kills, sizes=(1,)).run() == 0
     assert [line.split(" (")[0] for line in said] == ["Process 0", "Process 1"]
     assert px.history(tmp_path / "run")[-1].step == 6
+
+
+GRAIN = Path(__file__).parents[2] / "examples" / "grain_input.py"
+
+
+def test_the_grain_example_keeps_its_batches_when_the_size_changes(tmp_path, monkeypatch):
+    def train(steps):
+        monkeypatch.setattr(sys, "argv", ["", str(tmp_path / "run"), str(steps)])
+        return runpy.run_path(str(GRAIN))
+
+    train(3)
+    script = f"sys.argv = ['', f'{{folder}}/run', '6']; import runpy; runpy.run_path('{GRAIN}')"
+    job = keepers.Job(tmp_path, 2, "", script, restarts=1).start()
+    try:
+        job.tell(0, "")
+        assert job.statuses() == [0, 0]
+    finally:
+        job.end()
+    assert job.output.count("Starting at step 3") == 2
+    names, expected = train(9), np.zeros((64, 16))
+    for step in range(9):
+        rows = [names["order"][n] for n in range(32 * step, 32 * step + 32)]
+        x, y = names["inputs"][rows], names["targets"][rows]
+        expected -= x.T @ (x @ expected - y) / y.size
+    np.testing.assert_allclose(names["params"]["w"], expected, atol=1e-5)
