@@ -23,13 +23,15 @@ from pathlib import Path
 
 import common
 import jax
+import jax.numpy as jnp
 import numpy as np
 import psutil
 from jax.experimental import multihost_utils
+from jax.flatten_util import ravel_pytree
 from jax.sharding import Mesh
 
 import perturbax as px
-from perturbax.experiments._demo_worker import _flat_model, load
+from perturbax.experiments._demo_worker import load
 from perturbax.launch.processes import command, running
 from perturbax.models.transformer import shard
 
@@ -37,7 +39,24 @@ COLD, CHILD, HOST = "Cold", "In place, a process dies", "In place, a host is rep
 SPARE, SHRINK = "A spare takes over", "The job shrinks"
 
 
-def train(folder, restarts, last_step):
+def flat_model(trainer, mesh, num_rows):
+    """The first state and the loss, with one parameter whose shape suits several sizes of job."""
+    shapes = jax.eval_shape(trainer.init, 0)["params"]
+    zeros, unravel = ravel_pytree(jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), shapes))
+
+    def init():
+        flat = ravel_pytree(trainer.init(0)["params"])[0]
+        return trainer.start(jnp.pad(flat, (0, -flat.size % num_rows)).reshape(num_rows, -1))
+
+    def loss(rows, batch):
+        flat = jax.lax.all_gather(rows, "devices").reshape(-1)[: zeros.size]
+        return jax.lax.pmean(trainer.loss(unravel(flat), batch), "devices")
+
+    specs = jax.P("devices"), jax.P("devices" if 16 % mesh.size == 0 else None)
+    return init, jax.shard_map(loss, mesh=mesh, in_specs=specs, out_specs=jax.P())
+
+
+def train(folder, restarts, last_step, num_rows):
     """Rank 0 notes each step: the job's life, the step, when it ended, and the state's digest."""
     host = os.environ["PERTURBAX_HOST"]
     with (folder / "log").open("ab") as log:
@@ -51,7 +70,7 @@ def train(folder, restarts, last_step):
     px.initialize(restarts=restarts)
     (folder / f"rank-{jax.process_index()}").write_text(host)
     mesh = Mesh(np.array(jax.devices()), ("devices",))
-    init, loss = _flat_model(trainer, mesh)
+    init, loss = flat_model(trainer, mesh, num_rows)
     shardings = shard(shapes := jax.eval_shape(init), mesh)
     template = jax.tree.map(lambda x, s: x.update(sharding=s), shapes, shardings)
     step = jax.jit(
@@ -78,11 +97,11 @@ def train(folder, restarts, last_step):
 
 
 class Job:
-    def __init__(self, folder, size, restarts, last_step=0, sizes=()):
+    def __init__(self, folder, size, restarts, last_step=0, sizes=(), spares=0):
         folder.mkdir()
         (folder / "steps").touch()
-        self.folder, self.hosts, self.life = folder, [f"host{n}" for n in range(size)], 0
-        words = [__file__, "--train", folder, restarts, last_step]
+        self.folder, self.hosts, self.life = folder, [f"host{n}" for n in range(size + spares)], 0
+        words = [__file__, "--train", folder, restarts, last_step, max(1, size - 1) * size]
         self._launch, self._stack = (
             command([sys.executable, *map(str, words)]),
             contextlib.ExitStack(),
@@ -108,6 +127,12 @@ class Job:
         self.life = found[-1][0]
         return found
 
+    def processor_seconds(self):
+        """By process, for those that live."""
+        keepers = [psutil.Process(x.pid) for x in self.ranks if x.poll() is None]
+        everyone = [*keepers, *(child for keeper in keepers for child in keeper.children())]
+        return {process: sum(process.cpu_times()[:2]) for process in everyone}
+
     def holder(self, rank):
         """The number of the process that has this rank."""
         return self.hosts.index((self.folder / f"rank-{rank}").read_text())
@@ -130,20 +155,23 @@ class Job:
 def time_restarts(folder, size, repeats):
     """Turn by turn, the victim is rank 0, rank 1 and so on."""
     setups = [
-        ([COLD], {"size": size, "restarts": 0}),
-        ([CHILD, HOST], {"size": size, "restarts": 99}),
-        ([SPARE, SHRINK], {"size": size + 1, "restarts": 99, "sizes": (size, size - 1)}),
+        ([COLD], {"restarts": 0}),
+        ([CHILD, HOST], {"restarts": 99}),
+        ([SPARE, SHRINK], {"restarts": 99, "spares": 1, "sizes": (size, size - 1)}),
     ]
     setups = setups if size > 2 else setups[:2]  # One of two is no majority.
-    seconds, sources = collections.defaultdict(list), collections.defaultdict(set)
+    seconds, work = collections.defaultdict(list), collections.defaultdict(list)
+    sources = collections.defaultdict(set)
     for turn, (ways, options) in [(-1, setups[-1]), *itertools.product(range(repeats), setups)]:
-        with contextlib.closing(job := Job(folder / f"{turn}-{ways[0]}", **options)):
+        with contextlib.closing(job := Job(folder / f"{turn}-{ways[0]}", size, **options)):
             for way in ways:
                 job.await_steps(6)
+                before = job.processor_seconds()
                 start = job.kill(way, job.holder(turn % size))
-                end = job.await_steps(1)[0][2]
+                end, after = job.await_steps(1)[0][2], job.processor_seconds()
                 if turn >= 0:
                     seconds[way].append(end - start)
+                    work[way].append(sum(x - before.get(each, 0) for each, x in after.items()))
                     sources[way].add((job.folder / "source").read_text())
     medians = {way: np.median(x) for way, x in seconds.items()}
     rows = (
@@ -152,18 +180,20 @@ def time_restarts(folder, size, repeats):
             f"{medians[way]:.2f}",
             f"{min(x):.2f} to {max(x):.2f}",
             *(f"{medians[way] / medians[other]:.2f}" for other in (COLD, CHILD)),
+            f"{np.median(work[way]):.1f}",
             ", ".join(sorted(sources[way])),
         ]
         for way, x in seconds.items()
     )
-    common.table([f"{size} ranks", "Median, s", "Range", "Of cold", "Of a crash", "From"], rows)
+    header = "Median, s", "Range", "Of cold", "Of a crash", "Processor, s", "From"
+    common.table([f"{size} ranks", *header], rows)
     print(f"\nLoad average over the last five minutes: {os.getloadavg()[1]:.1f}")
 
 
 def compare_bits(folder, size, kills, spares):
     """A victim is a rank's child or its whole host, which is replaced."""
     rng, sizes = np.random.default_rng(0), (size,) if spares else ()
-    with contextlib.closing(job := Job(folder / "killed", size + spares, 10 * kills, 0, sizes)):
+    with contextlib.closing(job := Job(folder / "killed", size, 10 * kills, 0, sizes, spares)):
         for _ in range(kills):
             job.await_steps(rng.integers(1, 4))
             time.sleep(rng.uniform(0, 0.3))

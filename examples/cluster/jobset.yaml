@@ -1,6 +1,7 @@
 # kubectl apply -f examples/cluster/jobset.yaml
 #
-# When a pod fails, Kubernetes replaces only that pod, and the other ranks restart in place.
+# Four pods train and one is a spare. When a pod fails, the spare takes its seat, or else the job
+# shrinks to three. Kubernetes replaces only that pod, which comes back as a spare.
 # Snapshots are in a hostPath, which outlives a pod as an emptyDir would not, and the node selector
 # sends a new pod to the same pool of nodes. docs/cluster.md has the whole story.
 apiVersion: jobset.x-k8s.io/v1alpha2
@@ -13,42 +14,56 @@ spec:
     publishNotReadyAddresses: true
   failurePolicy:
     maxRestarts: 2 # Of all pods together, after the Job has failed.
+    rules:
+      - name: diverged # The Job has failed by its rule for status 87.
+        action: FailJobSet
+        onJobFailureReasons: [PodFailurePolicy]
   replicatedJobs:
     - name: hosts
       replicas: 1
       template:
         spec:
           completionMode: Indexed
-          completions: 4
-          parallelism: 4
+          completions: 5
+          parallelism: 5
           backoffLimitPerIndex: 3
-          maxFailedIndexes: 0 # No rank can go on without another.
-          podReplacementPolicy: Failed # Never two pods for one rank.
+          maxFailedIndexes: 0 # One index that has failed for good fails the Job.
+          successPolicy: # A pod exits with 0 only when the run is finished.
+            rules: [{ succeededCount: 1 }]
+          podReplacementPolicy: Failed # Never two pods with one index.
           podFailurePolicy:
             rules: # The first two use up no replacement.
               - action: Ignore # It was told to stop, and has saved.
                 onExitCodes: { operator: In, values: [75] }
               - action: Ignore # It was preempted or evicted, or its node is gone.
                 onPodConditions: [{ type: DisruptionTarget, status: "True" }]
-              - action: FailJob # It was not killed, and restarts in place have not helped.
+              - action: FailJob # The training has diverged.
+                onExitCodes: { operator: In, values: [87] }
+              - action: FailIndex # It was not killed, and restarts in place have not helped.
                 onExitCodes: { operator: NotIn, values: [137, 143] }
           template:
             spec:
               restartPolicy: Never
               terminationGracePeriodSeconds: 300 # After SIGTERM: a step and a full checkpoint.
               nodeSelector:
-                pool: train # Four nodes and a spare. One pod fills a node, by its GPUs.
+                pool: train # Five nodes or more. One pod fills a node, by its GPUs.
               containers:
                 - name: train
                   image: your-training-image
                   command: [python, examples/flax_linen.py, /checkpoints/train, "100000", /snapshots]
-                  env: # The rank is JOB_COMPLETION_INDEX, which Kubernetes sets.
+                  env: # A process's number is JOB_COMPLETION_INDEX, which Kubernetes sets.
                     - name: PERTURBAX_RANKS
-                      value: "4"
+                      value: "5"
+                    - name: PERTURBAX_JOB_ID # Random, and the same in all pods of the Job.
+                      valueFrom:
+                        fieldRef:
+                          fieldPath: metadata.labels['batch.kubernetes.io/controller-uid']
                     - name: JAX_COORDINATOR_ADDRESS # JOBSET-REPLICATEDJOB-0-0.JOBSET, and a port.
                       value: train-hosts-0-0.train:61440
-                    - name: RESTARTS # The example passes it to `px.initialize`.
+                    - name: RESTARTS # The example passes these two to `px.initialize`.
                       value: "100"
+                    - name: SIZES
+                      value: "4,3"
                     - name: JAX_COMPILATION_CACHE_DIR # Shared, so that a restart need not compile.
                       value: /checkpoints/compiled
                     - name: PERTURBAX_HOST # The node is what fails, and what keeps the snapshots.

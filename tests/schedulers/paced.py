@@ -1,8 +1,8 @@
 """examples/flax_linen.py, slow enough for a test to interfere, and saying how far it has come.
 
 Beside the run's directory, it keeps `step-RANK` up to date, is slow while there is a file `slow`,
-and raises while there is a file `bug`. It takes a snapshot at every step and not by the clock, so
-that what a recovery may lose does not depend on the machine.
+and fails while there is a file `bug` or `diverged`. It takes a snapshot at every step and not by
+the clock, so that what a recovery may lose does not depend on the machine.
 """
 
 import functools
@@ -22,6 +22,8 @@ def follow(progress):
     draft.replace(folder / f"step-{jax.process_index()}")
     if (folder / "bug").exists():
         raise ZeroDivisionError("A bug in the script")
+    if (folder / "diverged").exists():
+        os._exit(px.errors.DIVERGED_STATUS)
     time.sleep(0.5 * (folder / "slow").exists())
 
 

@@ -78,19 +78,20 @@ class Job:
         self.kubectl("create", "--validate=strict", "--filename=-", text=json.dumps(job))
 
     def pods(self):
-        """One for each rank, in order, once there are as many that have not ended."""
+        """One for each index, in order, once there are as many that have not ended."""
 
         def find():
             pods = json.loads(self.kubectl("get", "pods", "--output=json"))["items"]
             pods = [pod for pod in pods if pod["status"]["phase"] == "Pending"]
-            return sorted(pods, key=rank_of) if len(pods) == 4 else None
+            return sorted(pods, key=rank_of) if len(pods) == 5 else None
 
-        return until(find, "four pods")
+        return until(find, "five pods")
 
     def end(self, pod, status):
         state = {"terminated": {"exitCode": status}}
         container = {"name": "train", "state": state, "image": "", "ready": False}
-        patch = json.dumps({"status": {"phase": "Failed", "containerStatuses": [container]}})
+        phase = "Failed" if status else "Succeeded"
+        patch = json.dumps({"status": {"phase": phase, "containerStatuses": [container]}})
         self.kubectl("patch", "pod", pod["metadata"]["name"], "--subresource=status", "-p", patch)
 
 
@@ -103,7 +104,10 @@ def failures_of(pod):
 
 
 def seat_of(pod):
-    variables = {x["name"]: x.get("value", "") for x in pod["spec"]["containers"][0]["env"]}
+    entries = {x["name"]: x for x in pod["spec"]["containers"][0]["env"]}
+    variables = {name: x.get("value", "") for name, x in entries.items()}
+    label = entries["PERTURBAX_JOB_ID"]["valueFrom"]["fieldRef"]["fieldPath"].split("'")[1]
+    variables["PERTURBAX_JOB_ID"] = pod["metadata"]["labels"][label]
     assert "JOB_COMPLETION_INDEX" in variables  # A kubelet fills it in.
     return find_seat(variables | {"JOB_COMPLETION_INDEX": str(rank_of(pod))})
 
@@ -114,9 +118,10 @@ def test_only_a_pod_that_is_killed_is_replaced_and_its_seat_and_name_stay(kubect
     job.end(before[0], 137)
     after = job.pods()
     assert after[1:] == before[1:]
-    assert [failures_of(pod) for pod in after] == [1, 0, 0, 0]
+    assert [failures_of(pod) for pod in after] == [1, 0, 0, 0, 0]
     address = "{hostname}.{subdomain}:61440".format(**after[0]["spec"])
-    seats = [Seat(rank, 4, address, None, "") for rank in range(4)]
+    uid = job.kubectl("get", "jobs", "--output=jsonpath={.items[0].metadata.uid}")
+    seats = [Seat(rank, 5, address, None, uid) for rank in range(5)]
     assert list(map(seat_of, before)) == list(map(seat_of, after)) == seats
 
 
@@ -124,11 +129,15 @@ def test_ranks_that_have_stopped_on_a_notice_start_again_at_no_cost(kubectl):
     job = Job(kubectl, "stopped")
     for pod in job.pods():
         job.end(pod, 75)
-    assert [failures_of(pod) for pod in job.pods()] == [0] * 4
+    assert [failures_of(pod) for pod in job.pods()] == [0] * 5
 
 
-def test_a_script_that_fails_is_not_replaced(kubectl):
-    job = Job(kubectl, "failed")
-    job.end(job.pods()[1], 1)
+@pytest.mark.parametrize(
+    ("status", "reason"),
+    [(0, "SuccessPolicy"), (1, "MaxFailedIndexesExceeded"), (87, "PodFailurePolicy")],
+)
+def test_one_pods_status_ends_the_job_with_a_reason_that_jobset_can_tell(kubectl, status, reason):
+    job = Job(kubectl, f"status-{status}")
+    job.end(job.pods()[1], status)
     reasons = "--output=jsonpath={.items[*].status.conditions[*].reason}"
-    assert "PodFailurePolicy" in until(lambda: job.kubectl("get", "jobs", reasons), "a condition")
+    assert reason in until(lambda: job.kubectl("get", "jobs", reasons), "a condition")

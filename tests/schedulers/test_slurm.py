@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import jax
 import numpy as np
+import psutil
 import pytest
 from schedulers.programs import ROOT, until
 from schedulers.slurm import Slurm
@@ -56,6 +57,12 @@ class Job:
 
     def keepers(self):
         return [self.process(rank).parent() for rank in self.ranks()]
+
+    def num_keepers(self):
+        """Those that have finished their imports, and listen."""
+        listening = self.slurm.run("ss", "--no-header", "--listening", "--tcp", "--processes")
+        pids = map(int, re.findall(r'"python",pid=(\d+)', listening))
+        return len({pid for pid in pids if psutil.Process(pid).parent().name() == "slurmstepd"})
 
     def training(self, *, starts):
         """The ranks, once they have restored this often and then done a few steps."""
@@ -121,7 +128,7 @@ def lose(slurm, node):
     slurm.run("scontrol", "update", f"NodeName={node}", "State=DOWN", "Reason=dead")
 
 
-def test_only_what_is_killed_starts_again(expected, slurm, tmp_path):
+def test_a_process_that_is_killed_comes_back_as_the_spare(expected, slurm, tmp_path):
     job = Job(slurm, tmp_path)
     ranks, keepers = job.training(starts=1), job.keepers()
 
@@ -131,10 +138,11 @@ def test_only_what_is_killed_starts_again(expected, slurm, tmp_path):
     assert job.keepers() == keepers
 
     for starts, victim in enumerate([1, 0], 3):
+        until(lambda: job.num_keepers() == 3, "a spare")
         keepers[victim].kill()
         before, ranks = ranks, job.training(starts=starts)
-        job.assert_resumed("local", before)
-        assert [rank.node for rank in ranks] == [rank.node for rank in before]
+        job.assert_resumed("checksums", before)
+        assert ranks[victim].node not in [rank.node for rank in before]
         survivor, keepers = keepers[1 - victim], job.keepers()
         assert keepers[1 - victim] == survivor
 
@@ -156,17 +164,17 @@ def test_a_spare_takes_over_from_a_node_that_falls_silent(expected, slurm, tmp_p
     slurm.switch_on(before[1].node)
     lose(slurm, ranks[0].node)
     job.training(starts=3)
-    assert "No spare node is left" in job.output
+    assert "Too few nodes are left" in job.output
     job.assert_finishes(expected, requeues=1)
 
 
 def test_the_loss_of_rank_0s_node_or_of_the_batch_host(expected, slurm, tmp_path):
     job = Job(slurm, tmp_path, "--nodes=4", SPARES="2")
-    before = job.training(starts=1)
+    before, keepers = job.training(starts=1), job.keepers()
     lose(slurm, before[0].node)
     ranks = job.training(starts=2)
     job.assert_resumed("checksums", before)
-    assert ranks[1].node == before[1].node
+    assert job.keepers()[1] == keepers[1]
     assert job["Restarts"] == "0"
 
     slurm.switch_on(before[0].node)
@@ -210,6 +218,13 @@ def test_a_job_that_slurm_ends_saves_and_is_neither_a_success_nor_revived(slurm,
     slurm.repair()
     assert (*job.end(), job["Restarts"]) == (state, "75:0", "0"), job.output
     assert px.load(tmp_path / "run")[1].step == job.ranks()[0].step < STEPS
+
+
+def test_a_job_that_has_diverged_is_not_requeued(slurm, tmp_path):
+    (tmp_path / "diverged").touch()
+    job = Job(slurm, tmp_path)
+    assert (*job.end(), job["Restarts"]) == ("FAILED", "87:0", "0"), job.output
+    assert "in place." not in job.output
 
 
 def test_a_bug_fails_the_job_with_its_traceback(slurm, tmp_path):
