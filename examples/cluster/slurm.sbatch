@@ -39,6 +39,7 @@ local_dir=${LOCAL_DIR:-$memory}/perturbax-job-$SLURM_JOB_ID
 command=(python "${1:-examples/flax_linen.py}" "${2:-$HOME/checkpoints/train}" "${3:-100000}")
 
 srun=() lost=0 outcome='' # The outcome is the status that ends this allocation.
+patience=300              # Seconds after that, since the srun of a silent node may never end.
 start() {
   PERTURBAX_RANK=$1 on "${nodes[$1]}" --job-name="process-$1" "${command[@]}" "$local_dir"
   srun[$1]=$!
@@ -55,7 +56,7 @@ lookout="$(declare -f say living_nodes is_up requeue); trap 'exit 0' TERM
   while sleep ${POLL_SECONDS:-30}; do is_up $SLURMD_NODENAME || requeue 'The batch host failed'; done"
 for node in "${nodes[@]:0:3}"; do on "$node" --job-name=lookout --quiet bash -c "$lookout"; done
 
-while ((${#srun[@]})); do
+while ((${#srun[@]})) && [[ -z $outcome || $((patience--)) -gt 0 ]]; do
   sleep 1
   for number in "${!srun[@]}"; do
     kill -0 "${srun[number]}" 2>/dev/null && continue

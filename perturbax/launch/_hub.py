@@ -9,7 +9,7 @@ accepted. So whoever is needed for a later majority knows of it, even if the hub
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
@@ -55,9 +55,8 @@ class _Member:
 class _Proposal:
     roll: Roll
     members: list[_Member]
-    undecided: set[int]
     seats: list[int] | None  # None if the ranks are running, and only spares have come or gone.
-    port: int = 0
+    accepts: dict[int, Accept] = field(default_factory=dict)  # By number.
 
 
 @dataclass
@@ -260,18 +259,18 @@ class Hub:
         serial = 1 + max((roll.serial for roll in self._rolls.all), default=0)
         roll = Roll.of(serial, self._members, self._settings.count)
         self._rolls, self._proposed = self._rolls.merged(Rolls(proposed=(roll,))), now
-        self._proposal = _Proposal(roll, list(self._members.values()), set(self._members), seats)
+        self._proposal = _Proposal(roll, list(self._members.values()), seats)
+        ranks = {number: rank for rank, number in enumerate(seats or ())}
         for number, member in self._members.items():
             member.since = serial if member.since is None else member.since
-            self._send(member, Propose(roll, wants_port=seats is not None and seats[0] == number))
+            self._send(member, Propose(roll, ranks.get(number)))
 
     def _count_vote(self, member: _Member, accept: Accept, now: float) -> None:
         proposal = self._proposal
         if not proposal or accept.serial != proposal.roll.serial:
             return
-        proposal.undecided.discard(member.join.number)
-        proposal.port = accept.port or proposal.port
-        if proposal.undecided:
+        proposal.accepts[member.join.number] = accept
+        if len(proposal.accepts) < len(proposal.members):
             return
         self._rolls = self._rolls.merged(Rolls(proposal.roll))
         self._proposal, self._lost, self._has_news = None, set(), True
@@ -290,13 +289,13 @@ class Hub:
         readies = {n: member.ready for n, member in self._members.items() if member.ready}
         ranks = {number: rank for rank, number in enumerate(seats)}
         last_ranks = _last_ranks(readies)
-        caches = {readies[number].cache for number in seats}
+        caches = {proposal.accepts[number].cache for number in seats}
         host = self._members[seats[0]].join.address.rpartition(":")[0]
         go = Go(
             start=proposal.roll.serial,
             tally=_merge_tallies(readies),
             size=len(seats),
-            coordinator=f"{host}:{proposal.port}",
+            coordinator=f"{host}:{proposal.accepts[seats[0]].port}",
             shares_cache=len(caches) == 1 and all(caches),
             hub_rank=ranks.get(self._settings.number),
         )

@@ -55,7 +55,10 @@ class Keeper:
         self._name = f"Process {self._number}" if sizes else f"Rank {self._number}"
         self._cache = CompileCache(seat, drill and drill.status)
         founding = min(_FOUNDING_SECONDS, patience / 2)
-        self._network = Network(seat, sizes, founding, self._clock) if seat else NoNetwork()
+        if seat:
+            self._network = Network(seat, sizes, founding, self._clock, self._cache.contents)
+        else:
+            self._network = NoNetwork(self._cache.contents)
         self._reaper = Reaper()
         self._spared = set(psutil.Process().children())
         self._signals = Signals()
@@ -75,7 +78,7 @@ class Keeper:
             if self._sizes:
                 self._drill.file("sizes").touch()
         number = os.environ.get(RESTART, "")
-        ready = Ready(Tally(int(number) if number.isdecimal() else 0), self._cache.contents())
+        ready = Ready(Tally(int(number) if number.isdecimal() else 0))
         remember_claims()
         while True:
             go, self._passed_on = self._meet(ready), set()
@@ -93,7 +96,7 @@ class Keeper:
                 self._exit(0)
             tally = self._recover(go, outcome)
             bad_hosts = child.bad_hosts if child else ()
-            ready = Ready(tally, self._cache.contents(), go.start, go.rank, bad_hosts, go.size)
+            ready = Ready(tally, go.start, go.rank, bad_hosts, go.size)
 
     def _meet(self, ready: Ready) -> Go:
         seat, start, is_quiet = self._seat, self._clock.now(), self._number > 1

@@ -93,7 +93,6 @@ class Ready(msgspec.Struct, frozen=True, tag=True):
     """From a keeper that has no child."""
 
     tally: Tally
-    cache: str = ""  # A digest of what it sees in the compilation cache, if it can use that.
     start: int = 0  # The last that it heard of,
     rank: int | None = None  # and its rank in that.
     bad_hosts: tuple[str, ...] = ()  # Those that its last child named for a bad replica.
@@ -104,12 +103,13 @@ class Propose(msgspec.Struct, frozen=True, tag=True):
     """From the hub to everyone on a new roll."""
 
     roll: Roll
-    wants_port: bool = False  # For JAX's coordinator, from the keeper that is to be rank 0.
+    rank: int | None = None  # This keeper's, if the roll is for a start.
 
 
 class Accept(msgspec.Struct, frozen=True, tag=True):
     serial: int
-    port: int = 0
+    port: int = 0  # From rank 0: a free one, for JAX's coordinator.
+    cache: str = ""  # From each rank: a digest of what it sees in the compilation cache, if usable.
 
 
 class Adopt(msgspec.Struct, frozen=True, tag=True):

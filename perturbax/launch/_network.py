@@ -10,6 +10,7 @@ import resource
 import selectors
 import socket
 import time
+from collections.abc import Callable
 
 from perturbax.cluster import host_name
 from perturbax.errors import InputError
@@ -39,7 +40,12 @@ class Network:
     """A keeper's tie to the others of its job. Only `listen` and `part` wait, and only briefly."""
 
     def __init__(
-        self, seat: Seat, sizes: tuple[int, ...], founding_seconds: float, clock: Clock
+        self,
+        seat: Seat,
+        sizes: tuple[int, ...],
+        founding_seconds: float,
+        clock: Clock,
+        see_cache: Callable[[], str],
     ) -> None:
         assert seat.address
         self._job, self._clock = seat.job, clock
@@ -54,7 +60,7 @@ class Network:
         self._port = self._server.getsockname()[1] if self._server else 0
         job = seat.rank, seat.size, sizes, host_name(), seat.address
         settings = Settings(*job, self._port, founding_seconds)
-        self._protocol = Protocol(settings, clock.now(), self._free_port)
+        self._protocol = Protocol(settings, clock.now(), self._free_port, see_cache)
 
     @property
     def awaited(self) -> str:
@@ -205,12 +211,13 @@ class NoNetwork:
 
     awaited, interface, is_duplicate, is_running_hub = "", "", False, False
 
-    def __init__(self) -> None:
+    def __init__(self, see_cache: Callable[[], str]) -> None:
+        self._see_cache = see_cache
         self._news: News | None = None
 
     def tell(self, report: Report) -> None:
         if isinstance(report, Ready):
-            self._news = Go(0, report.tally, 1, "", bool(report.cache), 0, 0, keeps_rank=True)
+            self._news = Go(1, report.tally, 1, "", bool(self._see_cache()), 0, 0, keeps_rank=True)
         elif isinstance(report, Failure | Done):
             self._news = report
 

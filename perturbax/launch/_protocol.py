@@ -66,8 +66,16 @@ class _Uplink:
 
 
 class Protocol:
-    def __init__(self, settings: Settings, now: float, free_port: Callable[[], int]) -> None:
-        self._settings, self._free_port = settings, free_port
+    """`free_port` and `see_cache` supply what a keeper puts in an `Accept`."""
+
+    def __init__(
+        self,
+        settings: Settings,
+        now: float,
+        free_port: Callable[[], int],
+        see_cache: Callable[[], str],
+    ) -> None:
+        self._settings, self._free_port, self._see_cache = settings, free_port, see_cache
         self._actions: list[Action] = []
         self.hub = Hub(settings, self._actions, now)
         self._address = settings.first_address if settings.number == 0 else ""
@@ -186,10 +194,11 @@ class Protocol:
                 self.is_duplicate = now - self._taken_since > 1.2 * _messages.SILENCE_SECONDS
                 self._untried = []
                 self._lose(uplink, reason, now)
-            case Propose(roll, wants_port):
+            case Propose(roll, rank):
                 self._rolls = self._rolls.merged(Rolls(proposed=(roll,)))
                 self._since = roll.serial if self._since is None else self._since
-                self._tell(Accept(roll.serial, self._free_port() if wants_port else 0))
+                port = self._free_port() if rank == 0 else 0
+                self._tell(Accept(roll.serial, port, "" if rank is None else self._see_cache()))
             case Adopt(roll, successors):
                 self._rolls = self._rolls.merged(Rolls(roll))
                 self._successors, self._lost, self._taken_since = successors, None, math.inf

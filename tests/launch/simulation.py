@@ -21,7 +21,7 @@ class Process:
     def __init__(self, job, number, port):
         self.job, self.number, self.address = job, number, f"h{number}:{port}"
         own = number, job.count, job.sizes, f"h{number}", "h0:1", port, job.founding_seconds
-        self.protocol = Protocol(events.Settings(*own), job.now, lambda: 9)
+        self.protocol = Protocol(events.Settings(*own), job.now, lambda: 9, lambda: "")
         self.ends, self.links = {}, itertools.count(1)
         self.is_alive, self.is_silent, self.go, self.bad_hosts = True, False, None, ()
         self.advance(messages.Ready(messages.Tally(0)))
@@ -63,7 +63,7 @@ class Process:
     def recover(self, failure):
         go, self.go = self.go, None
         tally = rules.count_failure(go.tally, failure)
-        ready = messages.Ready(tally, "", go.start, go.rank, self.bad_hosts, go.size)
+        ready = messages.Ready(tally, go.start, go.rank, self.bad_hosts, go.size)
         self.bad_hosts = ()
         self.job.at(self.job.delay(), lambda: self.advance(ready))
 

@@ -274,7 +274,8 @@ def test_the_users_cache_is_used_and_stays(make, tmp_path):
 
 @pytest.mark.parametrize("is_shared", [True, False])
 def test_all_ranks_use_the_cache_or_none(make, tmp_path, is_shared):
-    job = make(2, "", "note['cache'] = jax.config.jax_compilation_cache_dir").start(0)
+    late = "time.sleep(0.5 * (rank == 0))"  # Rank 1 waits before there is a folder.
+    job = make(2, late, "note['cache'] = jax.config.jax_compilation_cache_dir").start(0)
     job.start(1, **{} if is_shared else {"XDG_CACHE_HOME": str(tmp_path / "elsewhere")})
     (cache,) = set(pids(job.lives(0), "cache"))
     assert (cache is not None) == is_shared

@@ -161,6 +161,7 @@ def test_a_spare_takes_over_from_a_node_that_falls_silent(expected, slurm, tmp_p
     assert ranks[1].node == job["BatchHost"]
 
     # There is no second spare. The nodes that are left, and a new one, get the next allocation.
+    until(lambda: f"{before[1].node} is lost" in job.output, "Slurm to notice")
     slurm.switch_on(before[1].node)
     lose(slurm, ranks[0].node)
     job.training(starts=3)
