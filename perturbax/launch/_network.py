@@ -94,7 +94,7 @@ class Network:
             if time.monotonic() > deadline:
                 break
             self._exchange()
-        is_last = self._protocol.is_hub and not hub.has_ready_members
+        is_last = self._protocol.is_hub and len(hub) <= 1 and not hub.has_ready_members
         self.close()
         return is_last
 

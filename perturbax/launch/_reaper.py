@@ -26,8 +26,8 @@ class Reaper:
     def __init__(self) -> None:
         self._mark = 2**62 + secrets.randbits(61)
         lifeline, self._held = os.pipe()
-        # A container's first process takes all others with it.
-        if os.getpid() != 1 and sys.executable:
+        # A container's first process takes all others with it. A frozen program is no Python.
+        if os.getpid() != 1 and sys.executable and not hasattr(sys, "frozen"):
             with contextlib.suppress(OSError):
                 subprocess.run(
                     [sys.executable, "-I", "-S", __file__, str(self._mark)],
