@@ -68,6 +68,7 @@ def run_demo(
     ]
     num_patches = len(kills) + num_steps // PATCH_EVERY  # Every restart adds one.
     size = 1 + num_steps // FULL_EVERY + _PATCH_SHARE * num_patches
+    size += 1  # The last step is saved in full.
     orbax_every = max(num_steps // round(size / _ORBAX_SHARE), 1)
     launch = forked(out / "ranks.log", _demo_worker.main, out, num_steps, orbax_every, num_hosts)
     events: list[dict[str, Any]] = []

@@ -1,15 +1,17 @@
 """Restarts in place, with real processes on loopback and the test as the scheduler."""
 
+import functools
 import os
 import random
+import shutil
 import signal
 import socket
 import stat
+import subprocess
 import sys
 from pathlib import Path
 
 import jax
-import keepers
 import numpy as np
 import pytest
 from keepers import is_gone, until
@@ -19,26 +21,14 @@ import perturbax as px
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="Restarts in place need Linux.")
 
 
-@pytest.fixture
-def make(tmp_path):
-    jobs = []
-
-    def make(size, before="", after="", **options):
-        jobs.append(keepers.Job(tmp_path, size, before, after, **{"restarts": 9} | options))
-        return jobs[-1]
-
-    yield make
-    for job in jobs:
-        job.end()
-
-
 def pids(lives, kind):
     return [life[kind] for life in lives]
 
 
 def test_survivors_stay_whoever_dies(make):
     stuck = (
-        "note['worker'] = subprocess.Popen(['sleep', '600']).pid; note['draw'] = random.random()"
+        "note['worker'] = subprocess.Popen(['sleep', '600'], env={}, start_new_session=True).pid\n"
+        "note['draw'] = random.random()"
     )
     job = make(3, "random.seed(5); print('loading')", f"{stuck}; print('life', restart)").start()
     deaths = [("child", 1), ("child", 0), ("keeper", 2), ("keeper", 0)]
@@ -46,7 +36,7 @@ def test_survivors_stay_whoever_dies(make):
         before = job.lives(restart)
         os.kill(before[victim][kind], signal.SIGKILL)
         if kind == "keeper":
-            os.kill(before[victim].pop("worker"), signal.SIGKILL)  # As its scheduler would.
+            until(functools.partial(is_gone, before[victim]["worker"]))
             job.start(victim)
         after = job.lives(restart + 1)
         stayed = [a["keeper"] == b["keeper"] for a, b in zip(before, after, strict=True)]
@@ -63,7 +53,7 @@ def test_survivors_stay_whoever_dies(make):
 
 
 def test_a_silent_host_is_noticed_and_cannot_take_its_seat_back(make):
-    job = make(2, "wire.SILENCE_SECONDS = 3", rejoin_timeout=600).start()
+    job = make(2, "messages.SILENCE_SECONDS = 3", rejoin_timeout=600).start()
     old = job.lives(0)
     for kind in "keeper", "child":
         os.kill(old[1][kind], signal.SIGSTOP)
@@ -78,22 +68,28 @@ def test_a_silent_host_is_noticed_and_cannot_take_its_seat_back(make):
     assert not (job.folder / "life-2-0").exists()
 
 
-def test_strangers_change_nothing(make):
-    job = make(2).start()
+def test_only_the_jobs_own_processes_get_a_seat(make):
+    job = make(2, "messages.SILENCE_SECONDS = 5", "note['id'] = os.environ['PERTURBAX_JOB_ID']")
+    job.start(PERTURBAX_JOB_ID="ours")
+    first = job.lives(0)
+    with socket.create_connection(("127.0.0.1", job.port), 60) as line:
+        line.sendall(b"GET / HTTP/1.1\r\nHost: localhost\r\n\r\n")
+        assert b"ours" not in line.recv(1000)
+    os.kill(first[1]["keeper"], signal.SIGKILL)
+    job.options["rejoin_timeout"] = 2
+    assert job.start(1, PERTURBAX_JOB_ID="theirs").ranks[1].wait() == 1
+    assert "which another job uses" in job.output
+    job.options["rejoin_timeout"] = 600
+    assert pids(job.start(1, PERTURBAX_JOB_ID="ours").lives(1), "id") == ["ours"] * 2
+
+
+def test_a_process_whose_seat_is_held_gives_up(make):
+    job = make(2, "messages.SILENCE_SECONDS = 3").start()
     job.lives(0)
-    ready = b'{"type":"Ready","job":"","rank":%d,"size":%d,"tally":{"number":7},"cache":""}\n'
-    failure = b'{"type":"Failure","rank":1,"cause":"lied"}\n'
-    junk = b"GET / HTTP/1.1\r\n\r\n", b"\xff\n", b"[" * 40_000, b'{"type":"Done"}\n', failure
-    for data in *junk, ready % (1, 2) + failure, ready % (5, 2), ready % (2, 3):
-        with socket.create_connection(("127.0.0.1", job.port), 60) as line:
-            line.sendall(data)
-            try:
-                answer = line.makefile("rb").read()
-            except ConnectionResetError:
-                answer = b""
-        assert (b"Refusal" in answer) == (b"Ready" in data)
+    assert job.start(1).ranks[1].wait() == 1
+    assert "A living process is already rank 1" in job.output
     job.tell(0, "")
-    assert job.statuses() == [0, 0]
+    assert [each.wait() for each in job.started] == [0, 0, 1]
     assert "Restart" not in job.output
 
 
@@ -278,7 +274,8 @@ def test_the_users_cache_is_used_and_stays(make, tmp_path):
 
 @pytest.mark.parametrize("is_shared", [True, False])
 def test_all_ranks_use_the_cache_or_none(make, tmp_path, is_shared):
-    job = make(2, "", "note['cache'] = jax.config.jax_compilation_cache_dir").start(0)
+    late = "time.sleep(0.5 * (rank == 0))"  # Rank 1 waits before there is a folder.
+    job = make(2, late, "note['cache'] = jax.config.jax_compilation_cache_dir").start(0)
     job.start(1, **{} if is_shared else {"XDG_CACHE_HOME": str(tmp_path / "elsewhere")})
     (cache,) = set(pids(job.lives(0), "cache"))
     assert (cache is not None) == is_shared
@@ -310,6 +307,26 @@ def test_what_cannot_work_is_refused(make, before, words):
     assert words in job.output.partition("InputError: ")[2]
 
 
+DRIVER = """
+static int is_started;
+int cuInit(unsigned flags) { is_started = 1; return 0; }
+int cuDeviceGetCount(int *count) { *count = 1; return is_started ? 0 : 3; }
+"""
+
+
+@pytest.mark.skipif(not shutil.which("cc"), reason="The stand-in for CUDA's driver is in C.")
+def test_cuda_may_be_loaded_but_not_started(make, tmp_path):
+    (tmp_path / "driver.c").write_text(DRIVER)
+    command = "cc -shared -fPIC -Wl,-soname,libcuda.so.1 -o driver.so driver.c"
+    subprocess.run(command.split(), cwd=tmp_path, check=True)
+    load = "import ctypes; cuda = ctypes.CDLL(f'{folder}/driver.so')\n"
+    load += "jax.config.update('jax_platforms', 'cuda,cpu')\n"
+    assert make(1, load, "os._exit(0)").start().statuses() == [0]
+    job = make(1, load + "cuda.cuInit(0)").start()
+    assert job.statuses() == [1]
+    assert "InputError: A library has already started CUDA" in job.output
+
+
 def test_threads_that_would_be_lost_are_named(make):
     thread = "import threading; threading.Thread(target=signal.pause, name='loader', daemon=True)"
     job = make(1, thread + ".start()").start()
@@ -318,7 +335,9 @@ def test_threads_that_would_be_lost_are_named(make):
 
 
 @pytest.mark.parametrize(
-    "options", [{"restarts": -1}, {"restarts": True}, {"restarts": "3"}, {"rejoin_timeout": 0}]
+    "options",
+    [{"restarts": -1}, {"restarts": True}, {"restarts": "3"}, {"rejoin_timeout": 0}]
+    + [{"sizes": sizes} for sizes in (4, (), (4, 0), "4,3", [2.0])],
 )
 def test_bad_arguments(options):
     with pytest.raises(px.InputError, match=f"`{next(iter(options))}` is"):
