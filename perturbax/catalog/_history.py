@@ -190,7 +190,7 @@ def _find_unlisted(
     texts = [key.rpartition("/")[2] for key in store.files(f"{filenames.PATCHES}rank0/")]
     texts += store.folders(filenames.PATCHES, ["rank"]) + store.folders(filenames.SPARE)
     strays = set(filter(None, map(Name.parse, texts)))
-    plain = list_plain(store, "", [*filenames.PARTS, *ours])
+    plain = list_plain(store, "", [*filenames.PARTS, "ocdbt.process_", *ours])
     taken = ours | {each.folder for each in plain}
     for step, folder in _numbered_folders(store, "", taken):
         label = _places.read_label(store, folder)

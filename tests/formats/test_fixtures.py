@@ -1,6 +1,7 @@
 """What any release wrote, this one opens. The fixtures are never changed to make a test pass."""
 
 import contextlib
+import json
 import os
 import shutil
 from pathlib import Path
@@ -147,6 +148,22 @@ def test_old_steps_on_a_disk_that_is_not_mounted_are_no_fresh_start(folder, mesh
     run.symlink_to(folder / "unmounted")
     with pytest.raises(px.DamageError, match="full/1"):
         go_on(folder / "delta", mesh, [])
+
+
+@pytest.mark.parametrize("folder", [2], indirect=True)
+def test_the_metrics_that_format_2_kept_apart_are_read_and_removed(folder, mesh):
+    (record,) = (run := folder / "delta").glob("commits/*full-1.commit")
+    fields = json.loads(record.read_bytes()[17:])
+    for n in 1, 2:
+        stamp = fields["stamp"] | {"measured": json.dumps({"loss": n})}
+        text = json.dumps({"format": 2, "name": fields["name"], "stamp": stamp}).encode()
+        sealed = xxhash.xxh3_64_hexdigest(text).encode() + b"\n" + text
+        record.with_suffix(f".metrics{n}").write_bytes(sealed)
+    record.with_suffix(".metrics3").touch()  # As after a crash.
+    assert px.history(run)[0].metrics == {"loss": 2}
+    with px.Manager(run, full_every=10, keep=1) as manager:
+        manager.save(10, state(10, mesh))
+    assert not list(run.glob("commits/*.metrics*"))
 
 
 def test_plain_orbax_opens_the_full_checkpoint(folder, mesh):
