@@ -13,10 +13,11 @@ from disks import (
     read_tree,
     write_tree,
 )
-from runs import full_steps, load, manager
+from runs import full_steps, load, manager, pass_time
 from states import assert_same_bits, small
 
 import perturbax as px
+from perturbax.storage import Folder
 
 OPTIONS = {"full_every": 4, "policy": px.checkpoint.round_robin(1), "patch_every": 1, "keep": 1}
 
@@ -75,6 +76,42 @@ def test_a_restart_pushes_out_no_checkpoint_wherever_the_last_one_was_cut_short(
                 writer.wait()
         assert full_steps(tmp_path) == [8, 12]
         assert not list(tmp_path.glob("spare/*/*"))
+
+
+@pytest.mark.filterwarnings("ignore:Saving step")
+def test_without_renames_a_marked_step_is_whole_and_the_next_job_clears_up(tmp_path, monkeypatch):
+    """A folder stands in for a bucket, so that the writer can die at every change."""
+    monkeypatch.setattr(Folder, "can_move", False)
+    monkeypatch.setattr(os, "fsync", lambda _: None)
+    images = []
+
+    def note():
+        if (image := read_tree(tmp_path)) not in images[-1:]:
+            images.append(image)
+
+    with manager(tmp_path, keep=1) as writer:
+        writer.save(10, small(10), extra=10)
+        writer.wait()
+        with before_each_change(note):
+            for step, value in (20, 20), (20, 120):  # A removal, and then a replacement.
+                writer.save(step, small(value), extra=value, force=True)
+                writer.wait()
+    assert len(images) > 40
+    pass_time(monkeypatch, 3601)
+    seen = []
+    for files in images:
+        write_tree(tmp_path, files)
+        for step in (marker.parent for marker in tmp_path.glob("*/commit_success.txt")):
+            name = (step / "_PERTURBAX").read_text().partition("\n")[0]
+            view = read_tree(copies := step / "default/perturbax" / name / "view")
+            assert view and all(files[x.replace(str(copies), str(step))] == view[x] for x in view)
+        with manager(tmp_path, keep=1) as writer:
+            state, report = writer.restore(small(0))
+            assert_same_bits(state, small(report.extra))
+            seen.append(report.extra)
+            writer.save(30, small(30))
+        assert sorted(os.listdir(tmp_path)) == ["30", "commits"]
+    assert seen == sorted(seen) and set(seen) == {10, 20, 120}
 
 
 def test_a_job_that_always_dies_in_its_first_save_fills_no_disk(tmp_path, monkeypatch):
