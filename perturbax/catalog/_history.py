@@ -190,7 +190,7 @@ def _find_unlisted(
     texts = [key.rpartition("/")[2] for key in store.files(f"{filenames.PATCHES}rank0/")]
     texts += store.folders(filenames.PATCHES, ["rank"]) + store.folders(filenames.SPARE)
     strays = set(filter(None, map(Name.parse, texts)))
-    plain = list_plain(store, "", [*filenames.PARTS, "ocdbt.process_", *ours])
+    plain = list_plain(store, "", [*filenames.PARTS, *ours])
     taken = ours | {each.folder for each in plain}
     for step, folder in _numbered_folders(store, "", taken):
         label = _places.read_label(store, folder)
@@ -199,11 +199,18 @@ def _find_unlisted(
         if label is not None and label.step == step and label in known - unread:
             continue
         try:
-            if record := _places.read_copy(store, folder):
-                plain.append(Plain(step, folder))
-                copies |= {plain[-1]: record} if record.name.step == step else {}
+            record = _places.read_copy(store, folder)
         except DamageError as error:
             damage.append(str(error))
+            continue
+        if record and record.name.step == step:
+            plain.append(Plain(step, folder))
+            copies[plain[-1]] = record
+        elif record:
+            damage.append(
+                f"{catalog.where(folder[:-1])} holds step {record.name.step}, and is left out "
+                "(rename it, or read it with `px.load`)"
+            )
 
     old = filenames.OLD_STEPS
     among = {

@@ -30,7 +30,7 @@ def judge_saves(history: History, keep: Keep, now: float) -> dict[Name, Verdict]
     fulls = [x for x in history.records.values() if not x.name.is_patch]
     live = [x for x in fulls if x.name not in history.aside]
     last_of = {record.name.step: record for record in live}
-    twins = {x.name for x in fulls if _is_saved_again(x, last_of.get(x.name.step))}
+    twins = {n for n, x in history.records.items() if _is_saved_again(x, last_of.get(n.step))}
     aside = [x for x in fulls if x.name in history.aside and x.name not in twins]
     if keep == "auto":
         asked = _asked_for(live + [x for x in aside if x.name.step not in last_of])
@@ -75,6 +75,8 @@ def looks_at_metrics(keep: object) -> bool:
 def _is_saved_again(record: Record, later: Record | None) -> bool:
     if later is None or later.name <= record.name:
         return False
+    if record.name.is_patch:  # As when a job ends on a patch, which is no rollback.
+        return record.name.epoch == later.name.epoch
     return bool(record.content) and record.content == later.content
 
 
@@ -117,7 +119,8 @@ def _choose(live: Sequence[Record], aside: Sequence[Record], keep: Any) -> dict[
     since = [x for x in live if not due or x.name > due[-1].name][-2:]
     found = {record.name: "came after the last that fell due" for record in since}
     if isinstance(keep, int):
-        return found | {record.name: f"is one of the newest {keep}" for record in due[-keep:]}
+        reason = f"is one of the newest {keep} that fell due or were forced"
+        return found | {record.name: reason for record in due[-keep:]}
     problems: list[str] = []
     chosen = _ask(keep, due, problems)
     others = [record for record in aside if record.reason != "other"]
@@ -154,7 +157,7 @@ def _last_sound(live: Sequence[Record]) -> dict[Name, str]:
 
 def _explain_removal(history: History, name: Name, twins: set[Name]) -> Verdict:
     if name in twins:
-        return Verdict(False, "was saved again, with the same values")
+        return Verdict(False, "was saved again in full")
     if name in history.aside:
         return Verdict(False, "was set aside over an hour ago")
     return Verdict(False, "builds on an old checkpoint" if name.is_patch else "has newer ones")

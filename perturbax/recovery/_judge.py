@@ -281,15 +281,22 @@ class Judge:
         weights = check_nothing_like_a_step(self._catalog.store)
         if request.is_load:
             raise self._nothing_to_load()
-        return [
+        cautions = [
             f"Starting afresh in {where}, but {root} holds a run. To go on with it, give the "
             "Manager that directory."
             for root in below[:3]
-        ] + [
-            f"Starting afresh in {where}, which holds {name}. To start from that, `px.load` it in "
-            "`init`, and keep it outside the run."
-            for name in weights[:1]
         ]
+        if weights:
+            cautions.append(
+                f"Starting afresh in {where}, which holds {weights[0]}. To start from that, "
+                "`px.load` it in `init`, and keep it outside the run."
+            )
+        if removed := self.history.removed:
+            cautions.append(
+                f"Starting afresh in {where}, whose steps have been removed. If that is a mistake, "
+                f"stop this job and put back {self._catalog.where(removed[-1].folder)}."
+            )
+        return cautions
 
     def _nothing_to_load(self) -> InputError:
         runs = check_not_misplaced(self._catalog.store)[:3]

@@ -129,9 +129,11 @@ class FullWriter:
             view |= {f"{item}/{path}": data for path, data in own.items()}
             files |= {f"{item}/{path}": data for path, data in joined.items()}
         files |= self._in_view(view)
-        listed = {
-            x.path: x for x in [*(x for part in parts for x in part.files), *_describe(files)]
-        }
+        # If the handlers of two ranks wrote different bytes to one path, either may be there.
+        written = dict.fromkeys(file for part in parts for file in part.files)
+        versions = collections.Counter(file.path for file in written)
+        listed = {file.path: file for file in written if versions[file.path] == 1}
+        listed |= {file.path: file for file in _describe(files)}
         index = FullIndex(name, schema, self._shapes, blocks, tuple(listed.values()))
         self._write(files := files | {filenames.full_index(name, self._home): seal(index)})
         in_parallel(store.delete, handed)

@@ -63,6 +63,16 @@ def test_a_backup_in_the_run_is_no_step_and_stays(run, name):
     assert_same_bits(px.load(run / name, small(0))[0], small(10))
 
 
+def test_a_copy_under_another_number_is_not_taken_for_that_step(run):
+    save(run, [10, 20])
+    before = read_tree(shutil.copytree(run / "10", run / "100"))
+    with pytest.warns(px.DamageWarning, match=f"{run}/100 holds step 10, and is left out"):
+        assert_loads(run, 20)
+        save(run, [30], keep=1)
+    assert read_tree(run / "100") == before
+    assert_same_bits(px.load(run / "100", small(0))[0], small(10))
+
+
 def test_a_step_that_is_put_back_after_keep_removed_it_stays(run, tmp_path):
     save(run, [10])
     shutil.copytree(run / "10", tmp_path / "backup")
@@ -110,8 +120,8 @@ def test_a_removed_step_leaves_its_place_to_an_older_one(run):
 def test_without_its_steps_a_run_starts_afresh_unless_patches_are_left(run):
     save(run, [10])
     shutil.rmtree(run / "10")
-    assert load(run)[1].source == "fresh"
-    save(run, [1, 2], **EXACT_PATCHES)
+    with pytest.warns(UserWarning, match="Starting afresh.*steps have been removed"):
+        save(run, [1, 2], **EXACT_PATCHES)
     shutil.rmtree(run / "1")
     with pytest.raises(px.DamageError, match=f"{run}/1 is missing, and only patches are left"):
         load(run, **EXACT_PATCHES)

@@ -135,6 +135,13 @@ def test_what_a_rollback_sets_aside_stays_for_an_hour(keep):
     assert run.steps[-1] == 61
 
 
+def test_a_job_that_ends_on_a_patch_has_rolled_nothing_back():
+    run = Run(keep=1)
+    run.patch(2, run.full(1))
+    run.full(2, "forced")
+    assert run.steps == [2]
+
+
 def test_a_milestone_that_was_set_aside_stays_for_good():
     run = Run()
     run.full(100, "forced")

@@ -46,7 +46,7 @@ def test_it_shows_first_and_then_deletes_just_that(run):
     assert verdicts(output) == {
         5: ("stays", "was not written by this run"),
         **dict.fromkeys([10, 20], ("goes", "has newer ones")),
-        **dict.fromkeys([30, 40], ("stays", "is one of the newest 2")),
+        **dict.fromkeys([30, 40], ("stays", "is one of the newest 2 that fell due or were forced")),
     }
     assert "Add --yes" in output and read_tree(run) == before
 
