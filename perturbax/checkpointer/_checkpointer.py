@@ -1,6 +1,8 @@
 """Orbax's `training.Checkpointer`: its arguments, results and errors."""
 
 import dataclasses
+import functools
+import inspect
 import json
 import logging
 import operator
@@ -11,7 +13,7 @@ import time
 import warnings
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from typing import Any, NoReturn, Self
+from typing import Any, NoReturn, Self, cast
 
 import jax
 from etils import epath
@@ -21,7 +23,12 @@ from orbax.checkpoint.logging import step_statistics
 from perturbax.catalog import delete_unfinished_plain
 from perturbax.checkpointer._items import STATE, Contents, as_json, check_names
 from perturbax.checkpointer._listing import Step
-from perturbax.checkpointer._options import Policies, active_context, checked_context
+from perturbax.checkpointer._options import (
+    Policies,
+    active_context,
+    checked_context,
+    find_unsupported,
+)
 from perturbax.checkpointer._run import OpenRun
 from perturbax.checkpointer._trees import MismatchError, is_tree
 from perturbax.counts import whole_number
@@ -35,6 +42,8 @@ from perturbax.storage import open_store
 AnyStep = Any  # A number, or Orbax's `CheckpointMetadata`. None stands for the latest.
 _log = logging.getLogger("perturbax")
 _ROOT_METADATA = "metadata/_ROOT_METADATA"
+_OrbaxCheckpointer = v1.training.Checkpointer  # A script may put our class under that name.
+_ORBAX_ARGUMENTS = frozenset(inspect.signature(_OrbaxCheckpointer).parameters)
 
 
 class Response:
@@ -67,7 +76,7 @@ def _older_name(name: str) -> Callable[..., Any]:
         warnings.warn(f"Use `{name}` instead.", DeprecationWarning, stacklevel=2)
         return getattr(self, name)(*args, **kwargs)
 
-    call.__doc__ = f"Orbax's older name for `{name}`."
+    call.__name__, call.__doc__ = name, f"Orbax's older name for `{name}`."
     return call
 
 
@@ -77,12 +86,16 @@ class Checkpointer:
     Its methods take the same arguments, and give the same results and kinds of error. What it
     cannot do raises `NotImplementedError`. Make the same calls on every rank.
 
+    If `context` or `step_name_format` has an option that only Orbax can follow, the constructor
+    logs that and returns an instance of Orbax's class. With `settings`, that is an error.
+
     Args:
         directory: A path, or a `gs://` or `s3://` URL.
         context: Orbax's `Context`, for `partial_load`, `timeout_secs` and its handlers.
         save_decision_policy: Orbax's. It says when a full checkpoint is due.
-        preservation_policy: Orbax's. Whatever it says, the newest checkpoint stays.
-        step_name_format: Only Orbax's default is supported.
+        preservation_policy: Orbax's. With `full_every`, `policy` or `local_dir`, the newest
+            checkpoint stays whatever it says.
+        step_name_format: Orbax's.
         custom_metadata: JSON data about the whole run, for `root_metadata`.
         cleanup_tmp_directories: Remove what plain Orbax left unfinished.
         lightweight_initialize: Has no effect.
@@ -105,15 +118,14 @@ class Checkpointer:
         logger: Any = None,
         **settings: Any,
     ) -> None:
-        self._context = checked_context(context or active_context())
-        if step_name_format is not None and step_name_format.build_name(7) != "7":
-            raise NotImplementedError(
-                "px.Checkpointer names its folders by the step alone. Leave `step_name_format` "
-                "out: the run still goes on from the last step that Orbax saved with it."
+        if options := find_unsupported(context, step_name_format):
+            ours = f"`{'`, `'.join(settings)}`" if settings else "a subclass"
+            raise InputError(
+                f"Only Orbax's own class can follow {options}, and that does not go with {ours}. "
+                "Leave out one or the other."
             )
+        self._context = checked_context(context or active_context())
         root_metadata, self._logger = _as_dictionary(custom_metadata), logger
-        if not self._context.array.saving.use_ocdbt:
-            _log.warning("px.Checkpointer stores arrays in OCDBT, though `use_ocdbt` is False.")
         seconds = self._context.asynchronous.timeout_secs
         if seconds not in (None, v1.options.AsyncOptions().timeout_secs):
             settings.setdefault("timeout", seconds)
@@ -137,6 +149,20 @@ class Checkpointer:
         except OSError as error:
             self._close(error)
             raise StorageError(f"Cannot write to {store.root}: {error}.") from error
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        is_for_orbax = cls is Checkpointer and kwargs.keys() <= _ORBAX_ARGUMENTS
+        options = find_unsupported(kwargs.get("context"), kwargs.get("step_name_format"))
+        if not (options and is_for_orbax):
+            return super().__new__(cls)
+        _log.warning(
+            "perturbax does not support %s, so Orbax's own class saves this run. Its steps have no "
+            "digests, and SIGTERM and a second writer are handled as in Orbax.",
+            options,
+        )
+        return cast(Self, _OrbaxCheckpointer(*args, **kwargs))
+
+    functools.update_wrapper(__new__, __init__, assigned=())  # For the class's signature.
 
     @property
     def directory(self) -> epath.Path:

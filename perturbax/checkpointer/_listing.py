@@ -70,14 +70,16 @@ class Steps(Struct, frozen=True):
         tip = None if self.tip and self.tip.step == step else self.tip
         return replace(self, checkpoints=checkpoints, tip=tip)
 
-    def adding(self, new: Step, policies: Policies) -> Self:
-        """With one more checkpoint, and without those that are not preserved. The newest is."""
-        found = [*self.without(new.step).checkpoints, new]
+    def adding(self, new: Step, policies: Policies, *, keeps_newest: bool) -> Self:
+        """With one more checkpoint, and without those that are not preserved."""
+        others = self.without(new.step)
+        found = [*others.checkpoints, new]
         newest = max(each.step for each in found)
         marks = zip(found, policies.preserves(found), strict=True)
-        kept = tuple(each for each, stays in marks if stays or each.step == newest)
+        kept = tuple(x for x, stays in marks if stays or (keeps_newest and x.step == newest))
         dropped = self.dropped.union(x.step for x in found).difference(x.step for x in kept)
-        return type(self)(kept, self.tip if new.step < newest else None, dropped)
+        replaces_tip = new.step == newest and new in kept
+        return type(self)(kept, None if replaces_tip else others.tip, dropped)
 
 
 class Survey(NamedTuple):

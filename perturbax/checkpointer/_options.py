@@ -22,6 +22,7 @@ class Policies:
     decision: Any
     preservation: Any  # None keeps all.
     settings: ManagerSettings
+    keeps_newest: bool  # Whatever `preservation` says. Patches and `full_every` go on from it.
 
     @classmethod
     def of(cls, decision: Any, preservation: Any, given: dict[str, Any]) -> Self:
@@ -58,6 +59,7 @@ class Policies:
             decision or _saving.ContinuousCheckpointingPolicy(),
             None if isinstance(preservation, _keeping.PreserveAll) else preservation,
             dataclasses.replace(settings, full_every=every),
+            any(given.get(x) is not None for x in ("keep", "full_every", "policy", "local_dir")),
         )
 
     @property
@@ -121,14 +123,37 @@ def active_context(default: Any = None) -> Any:
     Raises:
         NotImplementedError: It has an option that cannot be honoured.
     """
-    kind = v1.Context
-    entered = (value for value in contextvars.copy_context().values() if isinstance(value, kind))
-    return checked_context(next(entered, default))
+    return checked_context(_entered_context() or default)
 
 
 def checked_context(given: Any) -> Any:
     """A copy. Options that change what is saved or loaded are refused; those for speed are moot."""
     context = v1.Context(given)
+    if options := _unsupported_in(context):
+        raise NotImplementedError(
+            f"px.Checkpointer does not support the context's {', '.join(options)} for one call. "
+            "Leave it at its default, or give the context to the constructor."
+        )
+    return context
+
+
+def find_unsupported(context: Any, step_name_format: Any) -> str:
+    """The names of a constructor's options that only Orbax's own class can follow, if any."""
+    context = v1.Context(context or _entered_context())
+    options = _unsupported_in(context)
+    if not context.array.saving.use_ocdbt:
+        options.append("`array.saving.use_ocdbt`")
+    if step_name_format is not None and step_name_format.build_name(7) != "7":
+        options.append("`step_name_format`")
+    return ", ".join(options)
+
+
+def _entered_context() -> Any:
+    values = contextvars.copy_context().values()
+    return next((value for value in values if isinstance(value, v1.Context)), None)
+
+
+def _unsupported_in(context: Any) -> list[str]:
     saving, ranks = context.array.saving, context.multiprocessing
     is_set = {
         "array.saving.storage_options.dtype": saving.storage_options.dtype is not None,
@@ -144,9 +169,4 @@ def checked_context(given: Any) -> Any:
         "file.path_permission_mode": context.file.path_permission_mode is not None,
         "checkpoint_layout": context.checkpoint_layout.name not in ("ORBAX", "AUTO"),
     }
-    if options := ", ".join(f"`{name}`" for name, value in is_set.items() if value):
-        raise NotImplementedError(
-            f"px.Checkpointer does not support the context's {options}. Leave it at its default, "
-            "or use Orbax's class."
-        )
-    return context
+    return [f"`{name}`" for name, value in is_set.items() if value]

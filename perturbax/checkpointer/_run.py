@@ -113,23 +113,24 @@ class OpenRun:
         writing = next((x for x in unfinished if x is not None), None)
         if self._policies.wants(Step.now(step), earlier.checkpoints, writing, is_preempted):
             return "checkpoint"
-        # The engine would begin a job with a full checkpoint, which only the levels need.
-        may_save = self._policies.has_levels or is_preempted or not self.engine.run.is_first
-        is_newest = step > max(self.steps.by_number, default=-1)
-        return "levels" if must_meet and may_save and is_newest else None
+        return "levels" if must_meet and self._may_save_unasked(step, is_preempted) else None
 
     def save(
         self, due: Due, new: Step, context: Any, checkpointables: dict[str, Any], custom: Any
     ) -> Future[None] | None:
         """Returns what completes with the write; None if the engine has found nothing due."""
-        if self.steps.has_checkpoint_after(new.step):
-            self._save_behind(new, context, checkpointables, custom)
-            (done := Future[None]()).set_result(None)
-            return done
-        metrics, is_asked_for = new.metrics, due == "checkpoint"
+        metrics, is_asked_for, after = new.metrics, due == "checkpoint", self.steps
         state, extra, items = split(context, checkpointables, metrics, custom, self._describer)
         if is_asked_for:
             self.wait()  # The last clean-up must be over before the list that it goes by changes.
+            after = self._list_with(new.in_full())
+            if self.steps.has_checkpoint_after(new.step) or not after.has_checkpoint(new.step):
+                self._save_without_engine(new, after, context, checkpointables, custom)
+                (done := Future[None]()).set_result(None)
+                if self.engine.should_save(new.step) and self._may_save_unasked(new.step, False):
+                    # The ranks are summoned, as for a notice that only one of them has had.
+                    return self.save("levels", new, context, checkpointables, custom) or done
+                return done
         old = self.steps.by_number.get(new.step)
         if old and old.is_plain and old.folder == new.in_full().folder:
             self.delete(new.step)  # It is in the way.
@@ -137,7 +138,7 @@ class OpenRun:
         with self._forgetting_failures():
             try:
                 if is_asked_for:
-                    self._keep.steps = before.adding(new.in_full(), self._policies)
+                    self._keep.steps = after
                 ticket = self.engine.save(
                     new.step, state, extra=extra, force=is_asked_for, metrics=metrics, items=items
                 )
@@ -149,7 +150,7 @@ class OpenRun:
         if not (ticket and ticket.reply and isinstance(plan := ticket.reply.verdict, Plan)):
             return None
         if plan.reason == "forced" and not is_asked_for:  # It makes up for one that failed.
-            self._keep.steps = before.adding(new.in_full(), self._policies)
+            self._keep.steps = before.adding(new.in_full(), self._policies, keeps_newest=True)
         elif not is_asked_for:
             self._keep.steps = replace(before, tip=new.in_full() if plan.reason else new)
         self._obsolete += [x.folder for x in _find_gone(before, self.steps) if not x.has_record]
@@ -257,6 +258,21 @@ class OpenRun:
         is_ours = newest.source != "fresh" and not newest.plain
         return is_writer and is_ours and newest.stamp.step == self.engine.run.step
 
+    def _may_save_unasked(self, step: int, is_preempted: bool) -> bool:
+        """The engine would begin a job with a full checkpoint, which only the levels need."""
+        may_save = self._policies.has_levels or is_preempted or not self.engine.run.is_first
+        return may_save and step > max(self.steps.by_number, default=-1)
+
+    def _list_with(self, new: Step) -> Steps:
+        """The steps once `new` is saved. A job that is told to stop keeps its last in any case."""
+        steps, policies = self.steps, self._policies
+        after = steps.adding(new, policies, keeps_newest=policies.keeps_newest)
+        if after.has_checkpoint(new.step) or steps.has_checkpoint_after(new.step):
+            return after
+        if self.engine.stopped_at is not None or self._is_preempted(new.step):
+            return steps.adding(new, policies, keeps_newest=True)
+        return after
+
     def _is_preempted(self, step: int) -> bool:
         """Among several ranks it counts by steps, like Orbax: trainers ask JAX themselves too."""
         if self._job.peers.size == 1:
@@ -284,20 +300,23 @@ class OpenRun:
             state = from_arrays(template, reader.build(peers))
         return state, reader.explain(decision.report(peers.rank, peers.size))
 
-    def _save_behind(
-        self, new: Step, context: Any, checkpointables: dict[str, Any], custom: Any
+    def _save_without_engine(
+        self, new: Step, after: Steps, context: Any, checkpointables: dict[str, Any], custom: Any
     ) -> None:
-        """The engine would set the later steps aside. Orbax leaves them, so it writes this one."""
-        store = self._store
-        if store.root.startswith("s3://"):
+        """Make the directory hold `after`. If that lacks `new`, nothing is written.
+
+        Otherwise `new` is behind a later step, which the engine would set aside. Orbax writes it.
+        """
+        store, before = self._store, self.steps
+        if after.has_checkpoint(new.step) and store.root.startswith("s3://"):
             raise NotImplementedError(
                 f"On S3, px.Checkpointer cannot save step {new.step} behind a later one. Delete "
                 "the later steps first."
             )
-        split(context, checkpointables, new.metrics, custom, self._describer)  # For its checks.
-        self.wait()
-        before, new = self.steps, replace(new.in_full(), has_record=False, is_plain=True)
-        after = before.adding(new, self._policies)
+        latest = max(before.by_number, default=None)
+        new = replace(new.in_full(), has_record=False, is_plain=True)
+        checkpoints = tuple(new if x.step == new.step else x for x in after.checkpoints)
+        after = replace(after, checkpoints=checkpoints)
         with self._exclusively():
             self._remove(before.by_number.get(new.step, Step.now(new.step)))
             self._keep.steps = before = before.without(new.step)
@@ -311,7 +330,7 @@ class OpenRun:
             self._keep.steps = after
             for old in _find_gone(before, after):
                 self._remove(old)
-        if after.tip:
+        if after.tip or latest != max(after.by_number, default=None):
             self._find_tip(must_restart=False)
 
     def _remove(self, saved: Step, *, has_snapshots: bool = False) -> None:

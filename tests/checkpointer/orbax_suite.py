@@ -12,25 +12,17 @@ from orbax.checkpoint.experimental.v1._src.training import checkpointer_test_bas
 
 import perturbax as px
 
-PRIVATE = [
+PRIVATE = [  # These read or patch private parts of Orbax.
     "cleanup_tmp_directories_false",
     "cleanup_tmp_directories_true",
     "constrained_continuous_checkpointing_cancels_ongoing_continuous_save",
     "constrained_continuous_checkpointing_ignores_ongoing_save",
     "default_save_decision_policy",
-    "gcs_deletion_options",
     "lightweight_initialize_false",
     "lightweight_initialize_true",
     "save_async",
     "save_async_raises_on_background_failure",
 ]
-NEWEST = ["preservation3", "preservation4", "preservation_metrics1", "preservation_metrics3"]
-KNOWN = {
-    **dict.fromkeys(PRIVATE, "it reads or patches private parts of Orbax"),
-    **dict.fromkeys(NEWEST, "the newest checkpoint stays, whatever the policy says"),
-    "context_constructor_override": "arrays are always stored in OCDBT",
-    "step_name_format": "a folder is named by its step alone",
-}
 
 
 def main():
@@ -44,10 +36,10 @@ def main():
     for test, trace in result.errors + result.failures:
         failed[getattr(test, "test_case", test).id().split(".test_")[1].split()[0]] = trace
     for name, trace in sorted(failed.items()):
-        print(f"{name}: {KNOWN.get(name, trace)}")
+        print(f"{name}: {'it uses private parts of Orbax' if name in PRIVATE else trace}")
     total = result.testsRun - len(result.skipped)
     print(f"{total - len(failed)} of {total} pass.")
-    return bool(failed.keys() - KNOWN.keys())
+    return bool(failed.keys() - set(PRIVATE))
 
 
 if __name__ == "__main__":

@@ -277,12 +277,50 @@ def test_an_older_writer_is_refused(tmp_path):
         assert steps(late) == [5] and not late.should_save(5)
 
 
-def test_the_contexts_timeout_counts_and_another_way_to_store_arrays_is_named(tmp_path, caplog):
+def test_the_contexts_timeout_counts(tmp_path):
     context = ocp.Context()
-    context.asynchronous.timeout_secs, context.array.saving.use_ocdbt = 77, False
+    context.asynchronous.timeout_secs = 77
     with px.Checkpointer(tmp_path, context=context) as checkpointer:
         assert checkpointer._run.engine.job.peers.timeout == 77
-    assert "`use_ocdbt` is False" in caplog.text
+
+
+def test_orbax_saves_a_run_with_options_that_only_it_can_follow(tmp_path, caplog, monkeypatch):
+    monkeypatch.setattr(ocp.training, "Checkpointer", px.Checkpointer)  # As for a trainer.
+    context, names = ocp.Context(), ocp.path.step.standard_name_format(step_prefix="a")
+    context.array.saving.use_ocdbt = False
+    with px.Checkpointer(tmp_path, context=context, step_name_format=names) as checkpointer:
+        checkpointer.save(1, small(1))
+    assert caplog.text.count("use_ocdbt`, `step_name_format`, so Orbax's own class") == 1
+    assert (tmp_path / "a_1/state").exists() and not list(tmp_path.rglob("manifest.ocdbt"))
+    assert_same_bits(px.load(tmp_path, small(0))[0], small(1))
+    with context, pytest.raises(px.InputError, match="use_ocdbt`.*not go with `local_dir`"):
+        px.Checkpointer(tmp_path, local_dir=tmp_path / "local")
+    assert "step_name_format" in inspect.signature(px.Checkpointer).parameters
+
+
+@pytest.mark.parametrize(("name", "expected"), [("preservation_policy", [2]), ("keep", [2, 3])])
+def test_only_orbaxs_argument_lets_the_newest_checkpoint_go(tmp_path, name, expected):
+    best = keeping.BestN(get_metric_fn=lambda m: m["score"], n=1)
+    with px.Checkpointer(tmp_path, **{name: best}) as checkpointer:
+        for step, score in (1, 5), (2, 7), (3, 6):
+            assert checkpointer.save(step, small(step), metrics={"score": score})
+        assert steps(checkpointer) == [x.step for x in px.history(tmp_path)] == expected
+        assert_same_bits(checkpointer.load(None, small(0)), small(expected[-1]))
+        checkpointer.save(4, small(4), metrics={"score": 8})
+    assert [x.step for x in px.history(tmp_path)] == [4]
+
+
+def test_a_run_goes_on_before_a_step_that_was_overwritten_and_let_go(tmp_path):
+    best = keeping.BestN(get_metric_fn=lambda m: m["score"], n=2)
+    with px.Checkpointer(tmp_path, preservation_policy=best) as checkpointer:
+        for step in 1, 5:
+            checkpointer.save(step, small(step), metrics={"score": step})
+    best = keeping.CustomSteps([1, 2])
+    with px.Checkpointer(tmp_path, preservation_policy=best) as checkpointer:
+        assert checkpointer.save(5, small(6), overwrite=True) and steps(checkpointer) == [1]
+        assert checkpointer.save(2, small(2)) and checkpointer.save(3, small(3))
+    assert [x.step for x in px.history(tmp_path)] == [1, 2]
+    assert_same_bits(px.load(tmp_path, small(0))[0], small(2))
 
 
 def test_a_time_can_stand_for_the_policy(tmp_path):
@@ -306,12 +344,8 @@ def test_what_it_cannot_do_is_refused(tmp_path):
     casting, padding = ocp.Context(), ocp.Context()
     casting.array.saving.storage_options.dtype = jnp.bfloat16
     padding.array.loading.enable_padding_and_truncation = True
-    with pytest.raises(NotImplementedError, match="storage_options.dtype"):
-        px.Checkpointer(tmp_path, context=casting)
-    with pytest.raises(NotImplementedError, match="step_name_format"):
-        px.Checkpointer(
-            tmp_path, step_name_format=ocp.path.step.standard_name_format(step_prefix="a")
-        )
+    with pytest.raises(px.InputError, match="storage_options.dtype`.*not go with `keep`"):
+        px.Checkpointer(tmp_path, context=casting, keep=2)
     with pytest.raises(px.InputError, match="not both"):
         px.Checkpointer(tmp_path, keep=3, preservation_policy=keeping.LatestN(2))
     with pytest.raises(px.InputError, match="`save_decision_policy` is 10"):

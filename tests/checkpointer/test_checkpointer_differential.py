@@ -35,18 +35,6 @@ PRESERVATIONS = [
 ]
 
 
-class OrNewest:
-    """The one rule that `px.Checkpointer` adds to a policy, for Orbax's class."""
-
-    def __init__(self, policy):
-        self.policy = policy
-
-    def should_preserve(self, checkpoints, *, context):
-        newest = max(each.step for each in checkpoints)
-        marks = self.policy.should_preserve(checkpoints, context=context)
-        return [mark or each.step == newest for mark, each in zip(marks, checkpoints, strict=True)]
-
-
 def tree(n):
     return {"w": jnp.arange(4.0) + n, "more": [n, f"text {n}"]}
 
@@ -116,12 +104,12 @@ def compare(folder, seed, num_jobs=3, num_calls=9):
     decision, policy = DECISIONS[seed % len(DECISIONS)], rng.choice(PRESERVATIONS)
     for job in range(num_jobs):
         options = {"save_decision_policy": decision, "custom_metadata": {"job": job}}
-        orbax_options = options | {"preservation_policy": policy and OrNewest(policy)}
+        options |= {"preservation_policy": policy}
         if job == 0 and seed % 2:
-            ours = ocp.training.Checkpointer(folder / "ours", **orbax_options)
+            ours = ocp.training.Checkpointer(folder / "ours", **options)
         else:
-            ours = px.Checkpointer(folder / "ours", preservation_policy=policy, **options)
-        with ours, ocp.training.Checkpointer(folder / "theirs", **orbax_options) as theirs:
+            ours = px.Checkpointer(folder / "ours", **options)
+        with ours, ocp.training.Checkpointer(folder / "theirs", **options) as theirs:
             for _ in range(num_calls):
                 listed = [plain(each.checkpoints) for each in (ours, theirs)]
                 assert listed[0] == listed[1], [*seen, *listed]

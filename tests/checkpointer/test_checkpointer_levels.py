@@ -245,6 +245,20 @@ def test_sigterm_saves_the_next_step_and_then_ends_the_process_unless_the_script
     assert [each.step for each in px.history(tmp_path / "default")] == [100, 104]
 
 
+def test_a_step_that_the_policy_lets_go_stays_if_it_is_saved_for_sigterm(tmp_path):
+    policy = ocp.training.preservation_policies.EveryNSteps(10)
+    before = signal.signal(signal.SIGTERM, lambda *_: None)
+    try:
+        with px.Checkpointer(tmp_path, preservation_policy=policy) as checkpointer:
+            for step in 10, 11:
+                checkpointer.save(step, {"w": step})
+            signal.raise_signal(signal.SIGTERM)
+            checkpointer.save(12, {"w": 12})
+    finally:
+        signal.signal(signal.SIGTERM, before)
+    assert [each.step for each in px.history(tmp_path)] == [10, 12]
+
+
 def test_sigterm_ends_a_trainer_that_is_far_from_its_next_call(tmp_path):
     rank = forked(tmp_path / "log", checkpointer_worker.silent, tmp_path)({})
     rank.process.join(120)
