@@ -199,11 +199,18 @@ def _find_unlisted(
         if label is not None and label.step == step and label in known - unread:
             continue
         try:
-            if record := _places.read_copy(store, folder):
-                plain.append(Plain(step, folder))
-                copies |= {plain[-1]: record} if record.name.step == step else {}
+            record = _places.read_copy(store, folder)
         except DamageError as error:
             damage.append(str(error))
+            continue
+        if record and record.name.step == step:
+            plain.append(Plain(step, folder))
+            copies[plain[-1]] = record
+        elif record:
+            damage.append(
+                f"{catalog.where(folder[:-1])} holds step {record.name.step}, and is left out "
+                "(rename it, or read it with `px.load`)"
+            )
 
     old = filenames.OLD_STEPS
     among = {
