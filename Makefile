@@ -10,11 +10,12 @@ BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 PYTEST := $(BIN)/python -m pytest -q -n 2 --dist loadfile --max-worker-restart 0
 # The doctests, and the tests that start no job and compile little.
-EVERYDAY := perturbax $(addprefix tests/,bounds cluster formats layout snapshots) \
-	$(patsubst %,tests/runtime/test_%.py,absurd any_state capture chains checkpointer damage \
-		history metrics plain_orbax replicas templates timetable) \
-	$(patsubst %,tests/durable/test_%.py,folder keeping power preserving) \
-	$(addprefix tests/,checkpoint/test_delta.py codes/test_schemes.py faults/test_fault_values.py \
+EVERYDAY := perturbax $(addprefix tests/,bounds cluster formats layout schedule snapshots) \
+	$(patsubst %,tests/manager/test_%.py,any_state capture chains ending metrics) \
+	$(patsubst %,tests/catalog/test_%.py,absurd damage folder history keeping power preserving) \
+	$(addprefix tests/,checkpoint/test_delta.py checkpointer/test_checkpointer.py \
+		codes/test_schemes.py faults/test_fault_values.py health/test_replicas.py \
+		recovery/test_plain_orbax.py recovery/test_templates.py \
 		cli/test_export.py cli/test_inspect.py schedulers/test_seats.py)
 
 .PHONY: demo test slow check cluster trainers lint bench accelerators api packages install

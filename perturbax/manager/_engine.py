@@ -78,8 +78,12 @@ _observer_factories: list[Callable[[], Observer | None]] = []
 
 
 def observe_saves(factory: Callable[[], Observer | None]) -> None:
-    """Call `factory` for each new engine, and what it returns after each of its saves."""
+    """Call `factory` for each new front, and what it returns after each of its saves."""
     _observer_factories.append(factory)
+
+
+def make_observers() -> list[Observer]:
+    return [observer for factory in _observer_factories if (observer := factory())]
 
 
 class Engine:
@@ -99,6 +103,7 @@ class Engine:
         metrics: Metrics,
         *,
         ends_with_state: bool = True,
+        observers: list[Observer] | None = None,
     ) -> None:
         wait_for_dropped()
         settings.check_back_ends()
@@ -107,7 +112,7 @@ class Engine:
         self.advice = Advice(ranks_by_metrics=ends_with_state and looks_at_metrics(settings.keep))
         self.stopped_at: int | None = None  # The step that was saved for a notice.
         self.step_seconds = 0.0
-        self._observers = [x for factory in _observer_factories if (x := factory())]
+        self._observers = make_observers() if observers is None else observers
         self._arguments: SaveArguments | None = None  # Of the last `save` that was not refused.
         self._progress: Mark | None = None
         self._idle_since, self._depth = time.monotonic(), 0

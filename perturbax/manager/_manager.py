@@ -16,7 +16,7 @@ from perturbax.errors import DamageWarning, InputError
 from perturbax.formats import Rename
 from perturbax.health import OnMismatch
 from perturbax.layout.leaves import PyTree
-from perturbax.manager._engine import Engine, is_clean_exit
+from perturbax.manager._engine import Engine, is_clean_exit, make_observers
 from perturbax.manager._metrics import Metrics
 from perturbax.manager._restore import restore
 from perturbax.manager._settings import ManagerSettings
@@ -105,7 +105,7 @@ class Manager:
         self._settings, self._store, self._metrics = settings, open_store(directory), Metrics()
         self._engine: Engine | None = None  # From the first call on.
         self._restored: Report | None = None  # Until the next `save`.
-        self._is_closed = False
+        self._observers, self._is_closed = make_observers(), False
 
     @property
     def should_stop(self) -> bool:
@@ -261,7 +261,9 @@ class Manager:
         if self._is_closed:
             raise InputError("This Manager is closed. Use it inside its `with` block.")
         if self._engine is None:
-            self._engine = Engine(self, self._settings, self._store, self._metrics)
+            self._engine = Engine(
+                self, self._settings, self._store, self._metrics, observers=self._observers
+            )
         return self._engine
 
     def _close(self, error: BaseException | None, *, may_raise: bool = False) -> None:

@@ -95,8 +95,8 @@ def test_a_process_whose_seat_is_held_gives_up(make):
 
 BUG = """
 with px.Manager(folder / "run", full_every=100) as manager:
-    for step in range(manager.restore({'x': np.zeros(3)})[1].step + 1, 9):
-        manager.save(step, {"x": np.zeros(3)})
+    for step in range(manager.restore({'x': np.zeros(5000)})[1].step + 1, 9):
+        manager.save(step, {"x": np.zeros(5000)})  # Too large to be saved on the way out.
         if step == %s:
             raise KeyError(f"no batch at {time.time()}")
 """
