@@ -15,7 +15,7 @@ from msgspec.structs import replace
 
 from perturbax.catalog._catalog import Traces
 from perturbax.formats import LARGEST_SEALED, Name, Record, seal, unseal
-from perturbax.saves import filenames, read_object, trees
+from perturbax.saves import filenames, has_tree, read_object, trees
 from perturbax.storage import Store, in_parallel, is_link
 
 _LONGEST_NAME = 128
@@ -118,7 +118,9 @@ def hide(store: Store, traces: Traces) -> None:
     store.move(folder[:-1], spare[:-1])
     if _holds(store, spare, traces):
         users_own = [entry for entry in _entries(store, spare) if not _is_ours(entry, traces)]
-        _move_entries(store, users_own, spare, folder)
+        if any(has_tree(store, f"{spare}{entry}/") for entry in users_own):
+            store.write(folder + filenames.LEFT, b"")
+        _move_entries(store, set(users_own) - {filenames.LEFT}, spare, folder)
     else:  # This writer was frozen, and took its successor's.
         store.move(spare[:-1], folder[:-1])
 

@@ -132,7 +132,7 @@ class OpenRun:
                     return self.save("levels", new, context, checkpointables, custom) or done
                 return done
         old = self.steps.by_number.get(new.step)
-        if old and old.is_plain and old.folder == new.in_full().folder:
+        if old and not old.has_record and old.folder == new.in_full().folder:
             self.delete(new.step)  # It is in the way.
         before, serial = self.steps, self.engine.run.serial
         with self._forgetting_failures():

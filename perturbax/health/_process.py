@@ -121,7 +121,8 @@ class _Process:
         if _on_main_thread():
             self._hook()
             if not isinstance(current, _Handler):
-                self._find_jax_handler(current)
+                if not callable(current):
+                    self.find_jax_handler()
                 signal.signal(signal.SIGTERM, _Handler(_script_handler()))
             if self._pipe and (other := signal.set_wakeup_fd(self._pipe[1])) != -1:
                 signal.set_wakeup_fd(other)  # An event loop needs it.
@@ -160,14 +161,16 @@ class _Process:
         if callable(previous):
             previous(number, frame)
 
-    def _find_jax_handler(self, current: Any) -> None:
+    def find_jax_handler(self) -> None:
         """Python's `signal` does not know of a handler that C++ has set, but its C API does."""
-        if jax.distributed.is_initialized() and not (self._jax_handler or callable(current)):
-            get = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_int)(
-                ("PyOS_getsig", ctypes.pythonapi)
-            )
-            if (address := get(signal.SIGTERM) or 0) > signal.SIG_IGN:
-                self._jax_handler = ctypes.PYFUNCTYPE(None, ctypes.c_int)(address)
+        if self._jax_handler or not (jax.distributed.is_initialized() and _on_main_thread()):
+            return
+        get = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_int)(("PyOS_getsig", ctypes.pythonapi))
+        if (address := get(signal.SIGTERM) or 0) <= signal.SIG_IGN:
+            return
+        signal.signal(signal.SIGTERM, _Handler(_script_handler()))
+        if address != get(signal.SIGTERM):  # Or else it was Python's own.
+            self._jax_handler = ctypes.PYFUNCTYPE(None, ctypes.c_int)(address)
 
     def _wake(self) -> None:
         if self._pipe:

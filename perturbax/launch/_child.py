@@ -112,8 +112,8 @@ class Child:
             cause = f"died of signal {-status} ({signal.strsignal(-status)}){when}"
         else:
             cause = f"failed{when} with {error}" if error else f"exited with status {status}{when}"
-        # An error's text may hold addresses or times, so the step is the better witness.
-        symptom = "" if status == -signal.SIGKILL else f"{status} {place}{when or error}"
+        # An error's text may hold addresses or times, so its place and step are the witnesses.
+        symptom = "" if status == -signal.SIGKILL else f"{status} {place}{when}"
         code = status if status > 0 else 128 - status
         # A rank aborts when it loses JAX's coordinator, which says nothing about its own host.
         is_hosts_fault = status < 0 and -status not in (signal.SIGABRT, signal.SIGTERM)

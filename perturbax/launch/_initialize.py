@@ -92,7 +92,8 @@ def initialize(
             # With source lines in a program, ranks that got it by different ways deadlock in gloo.
             jax.config.update("jax_traceback_in_locations_limit", 0)
         connect(seat, **options)
-        process.listen()  # Now, so that JAX's handler still runs if the script sets its own.
+        process.find_jax_handler()  # Now, so that it still runs if the script has its own.
+        process.listen()
     if seat or restarts:
         _exit_at_once_on_error()
 

@@ -114,6 +114,8 @@ class Engine:
         self.step_seconds = 0.0
         self._observers = make_observers() if observers is None else observers
         self._arguments: SaveArguments | None = None  # Of the last `save` that was not refused.
+        # Whether that repeats a step, and others may have missed it and hold another state for it.
+        self._is_doubtful = False
         self._progress: Mark | None = None
         self._idle_since, self._depth = time.monotonic(), 0
         self._is_noticed = self._is_dropped = self._is_released = self.is_exclusive = False
@@ -229,7 +231,7 @@ class Engine:
     def restart(self, restored: Restored) -> None:
         """Go on from a recovery, within `exclusively`. The next save claims the directory anew."""
         self._arguments = self._progress = self.job.writer = None
-        self.is_superseded = False
+        self.is_superseded = self._is_doubtful = False
         self._owner.post(restored)
         self._call(Call(kind="sync"))
 
@@ -318,7 +320,8 @@ class Engine:
         """Unless that has begun. Any thread may call it, and it waits for nothing."""
         arguments = self._arguments if self._ends_with_state else None
         request = Request(arguments, arguments and arguments.state(), has_x64=self._has_x64)
-        step, has_state = arguments.step if arguments else -1, request.state is not None
+        step = arguments.step if arguments else -1
+        has_state = request.state is not None and not self._is_doubtful
         call = Call(kind="end", step=step, has_state=has_state, is_clean=is_clean, payload=request)
         with contextlib.suppress(IndexError):
             ticket = self._unused_tickets.pop()
@@ -376,12 +379,16 @@ class Engine:
         ready = time.perf_counter()  # Until now the devices were training.
         request.metrics = request.arguments.fetch_metrics()
         call = replace(call, metrics=request.metrics)
+        was_doubtful = self._is_doubtful
+        self._is_doubtful |= call.step <= max(call.previous, self.run.step or 0)
         self._arguments = request.arguments
         self.gate.meet()
         ticket = self._call(call)
         request.state = request.arrays = None
         if ticket.reply and ticket.reply.verdict is None:  # This very state was refused.
-            self._arguments = before
+            self._arguments, self._is_doubtful = before, was_doubtful
+        elif ticket.reply and isinstance(ticket.reply.verdict, Plan | Pass):
+            self._is_doubtful = False
         self._raise(ticket)
         reply = ticket.reply
         assert reply is not None

@@ -17,7 +17,7 @@ from perturbax.catalog import (
 from perturbax.errors import DamageError, InputError, StorageError
 from perturbax.formats import Name, Record, Stamp
 from perturbax.recovery._decision import Decision, RestoreRequest, Source, Ticket
-from perturbax.saves import Fault, Plain, read_extras
+from perturbax.saves import Fault, Plain, read_extras, read_notes
 from perturbax.snapshots import Remains, Stock
 
 _log = logging.getLogger("perturbax")
@@ -145,7 +145,16 @@ class Judge:
             return None if option else next((each for each in found if each.step == step), None)
         live = (name.step for name in history.chains if name not in history.aside)
         ours = option.step if option else max(live, default=-1)
-        return max((x for x in found if x.step > ours and x.step not in self._passed), default=None)
+        new = (x for x in found if x.step not in self._passed)
+        return max((x for x in new if x.step > ours or self._replaces(x, option)), default=None)
+
+    def _replaces(self, plain: Plain, option: Option | None) -> bool:
+        """Whether Orbax, which sees no patch or snapshot, has gone on from a checkpoint since."""
+        fulls = self.history.fulls
+        if not (option and fulls and plain.step > fulls[0].name.step) or plain.is_file:
+            return False
+        time, _ = read_notes(self._catalog.store, plain)
+        return time is not None and time > (option.remains or option.chain[-1]).stamp.time
 
     @property
     def _passed(self) -> Sequence[int]:
@@ -352,8 +361,15 @@ def choose(options: Sequence[Option], patch_every: int | None, step: int | None)
 
 
 def _is_abandoned(remains: Remains, history: History) -> bool:
+    """By a later save; or, as a patch is, with the checkpoint before it that someone removed."""
     g = remains.generation
-    live = (record for name, record in history.records.items() if name not in history.aside)
+    live = [record for name, record in history.records.items() if name not in history.aside]
+    live += history.removed
+    root = max((r.name for r in live if r.name[:2] <= g[:2]), default=None)
+    while root in history.records and (parent := history.records[root].parent):
+        root = parent
+    if any(record.name == root for record in history.removed):
+        return True
     return any(
         r.follows < remains.stamp.step or (r.name.epoch > g.epoch and not r.name.is_patch)
         for r in live

@@ -66,7 +66,10 @@ def list_like_steps(store: Store, parent: str, skip: Collection[str] = ()) -> li
     def is_step(step: Plain) -> bool:
         if store.read(step.folder + filenames.LABEL, 0, 1) is not None:
             return False
-        return is_finished(store, step.folder) and bool(trees(store, step.folder))
+        if not (is_finished(store, step.folder) and trees(store, step.folder)):
+            return False
+        is_left = store.can_move and store.read(step.folder + filenames.LEFT, 0, 1) is not None
+        return not is_left or store.read(step.folder + filenames.STEP_METADATA, 0, 1) is not None
 
     return list(itertools.compress(steps, in_parallel(is_step, steps)))
 

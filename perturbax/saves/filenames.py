@@ -13,6 +13,7 @@ BEACON = f"{COMMITS}beacon"  # Empty. If it can be read but is not listed, the l
 
 # In a step's folder:
 LABEL = "_PERTURBAX"  # The name of the checkpoint that Orbax sees there, and a copy of its record.
+LEFT = "_PERTURBAX_LEFT"  # The checkpoint is gone, and the pytrees here are the user's own.
 STEP_METADATA = "_CHECKPOINT_METADATA"
 MARKER = "commit_success.txt"  # In a bucket, Orbax takes a step for finished once this is there.
 

@@ -162,7 +162,7 @@ def test_adopting_a_run_of_plain_orbax(root, store, tmp_path):
     (tmp_path / "plain/6/_CHECKPOINT_METADATA").write_text('{"init_timestamp_nsecs": 1}')
     copy(tmp_path / "plain", root)
     theirs = store.files("")
-    assert inspect(root).output == "Written by plain Orbax, not checked: 5.\n"
+    assert inspect(root).output.endswith("Written by another program, not checked: 5.\n")
     assert_loads(root, 5)
     for part in "5", "5/default":
         with pytest.raises(px.InputError, match=f"is one checkpoint.* such as {root},"):

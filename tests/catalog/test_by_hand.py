@@ -107,6 +107,47 @@ def test_a_removed_step_is_deleted_with_its_patches(run, step, left):
     assert len(list(run.glob("commits/*.commit"))) == 3 and len(list(run.glob("patches/*/*"))) == 1
 
 
+def kill_after(run, steps, **options):
+    """What a job leaves that is killed once these steps are saved."""
+    live = run.with_name("live")
+    with px.Manager(live / "run", local_dir=live / "local", **options) as writer:
+        for step in steps:
+            writer.save(step, small(step))
+            writer.wait()
+        shutil.copytree(live, run)
+    shutil.rmtree(live)
+    run.rename(live)
+    return live / "run", {"local_dir": live / "local", **options}
+
+
+@pytest.mark.parametrize(("step", "restored"), [(10, 24), (20, 10)])
+def test_snapshots_go_with_the_step_before_them(run, step, restored):
+    run, options = kill_after(run, [10, 20, 24], full_every=10, snapshot_every=1)
+    shutil.rmtree(run / str(step))
+    with px.Manager(run, **options) as reader:
+        state, report = reader.restore(small(0))
+    assert report.step == restored
+    assert_same_bits(state, small(restored))
+
+
+def test_a_step_of_orbaxs_wins_over_later_steps_that_it_could_not_see(run):
+    run, options = kill_after(run, [10, 18], full_every=10, snapshot_every=1)
+    with ocp.CheckpointManager(run) as plain:
+        plain.save(12, args=ocp.args.StandardSave(small(112)), force=True)
+    with px.Manager(run, **options) as reader:
+        state, report = reader.restore(small(0))
+    assert report.step == 12
+    assert_same_bits(state, small(112))
+
+
+def test_a_pytree_of_the_users_does_not_become_the_step_that_it_lay_in(run):
+    save(run, [10])
+    with ocp.StandardCheckpointer() as plain:
+        plain.save(run / "10/ema", small(110))
+    save(run, [20, 30], start=10, keep=1)
+    assert steps(run) == [30] and (run / "10/ema").is_dir()
+
+
 def test_a_removed_step_leaves_its_place_to_an_older_one(run):
     with manager(run, keep=2) as writer:
         for step in 10, 20:

@@ -44,8 +44,9 @@ def test_an_ordinary_rank_pays_the_same_in_any_job(runs, phase, measure):
 def test_an_ordinary_rank_needs_the_same_memory_in_any_job(runs, phase):
     small, large = (runs[size].ordinary[phase] for size in TRACED)
     assert 0 < large.peak <= 2 * small.peak
-    # What it held before must not hide growth. The timing of threads moves a clean-up's few kB.
-    assert large.rise <= 2 * max(small.rise, 2**16)
+    # What it held before must not hide growth. The timing of threads decides how much of what it
+    # writes is in flight at once.
+    assert large.rise <= 2 * max(small.rise, small.bytes["store"] // 2, 2**16)
 
 
 @pytest.mark.parametrize(

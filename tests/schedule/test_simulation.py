@@ -21,6 +21,11 @@ def test_no_seed_breaks_a_promise_though_every_fault_strikes():
     assert min(counts[kind] for kind in (*FAULTS, *jobs)) >= 20, counts
 
 
+@pytest.mark.parametrize("seed", [25199, 34739])
+def test_ranks_that_leave_in_the_middle_of_a_rollback_do_not_mix_their_states(seed):
+    assert simulate(seed)
+
+
 @pytest.mark.parametrize("seed", range(5))
 def test_a_seed_replays_exactly(seed):
     first, second = [], []

@@ -49,6 +49,7 @@ class StoragePromises:
         self._asked_for = {}  # Such states, each with its last place in that list.
         self._durable = self._newest = None  # Without snapshots, and with them.
         self._last_commit = {}  # Its name, by state.
+        self._last_full = {}  # Its name, by epoch and step.
         self._abandoned_at = {}  # By name.
         self._exempt = set()  # Names that were replaced, or may or may not be abandoned.
 
@@ -61,6 +62,7 @@ class StoragePromises:
         states = self._storage.replay(history.chains[name])
         require(set(states) == {saved.state}, "No state is wrong", name, states)
         if not name.is_patch:
+            self._last_full[name.epoch, name.step] = name
             self.in_full.append(saved.state)
             if saved.is_asked_for or saved.state in self._asked_for:
                 self.asked_for(saved.state)
@@ -83,7 +85,9 @@ class StoragePromises:
         state, states = self.saves[option.age[:2]].state, self._storage.read(option)
         require(set(states) == {state} and state.step == option.step, "No state is wrong", states)
         if option.remains:  # A snapshot does not say where its past left that of the directory.
-            self._exempt |= {x for x in self._storage.history.records if self._is_off(x, state)}
+            history = self._storage.history
+            self._exempt |= {x for x in history.records if self._is_off(x, state)}
+            self._exempt |= history.aside.keys()
             self._asked_for = {x: n for x, n in self._asked_for.items() if x in state.lineage()}
         return state
 
@@ -97,7 +101,10 @@ class StoragePromises:
         require(found and set(found) == {self._newest.state}, promise, self._newest.state, found)
         held = {self._state_of(name) for name in storage.history.chains}
         for name, since in self._abandoned_at.items():
-            is_kept = now - since > _HOUR - 600 or self._state_of(name) in held
+            is_replaced = (
+                name.is_patch and self._last_full.get((name.epoch, name.step), name) > name
+            )
+            is_kept = now - since > _HOUR - 600 or self._state_of(name) in held or is_replaced
             require(is_kept, "What a rollback sets aside stays for an hour", name)
         fulls, most = (
             [x for x in storage.history.records if not x.is_patch],
