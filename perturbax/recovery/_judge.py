@@ -366,7 +366,7 @@ def _is_abandoned(remains: Remains, history: History) -> bool:
     live = [record for name, record in history.records.items() if name not in history.aside]
     live += history.removed
     root = max((r.name for r in live if r.name[:2] <= g[:2]), default=None)
-    while root in history.records and (parent := history.records[root].parent):
+    while root and root in history.records and (parent := history.records[root].parent):
         root = parent
     if any(record.name == root for record in history.removed):
         return True

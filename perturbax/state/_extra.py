@@ -112,7 +112,7 @@ def _fetch(x: jax.Array, is_ending: bool) -> Any:
     if x.is_deleted():
         raise InputError("An array in `metrics` was donated. Pass one that the step returned.")
     is_split = not (x.is_fully_addressable or x.is_fully_replicated)
-    if is_ending and (is_split or not x.is_ready()):
+    if is_ending and (is_split or not x.is_ready()):  # pyright: ignore[reportAttributeAccessIssue]
         return None
     if is_split:
         x = multihost_utils.process_allgather(x, tiled=True)
