@@ -30,6 +30,8 @@ def main(script, folder):
     jax.config.update("jax_platforms", "cpu")
     jax.config.update("jax_num_cpu_devices", 2)
     jax.config.update("jax_disable_most_optimizations", True)
+    if script == "notice_with_an_early_handler":
+        signal.signal(signal.SIGTERM, lambda *_: None)
     px.initialize()
     globals()[script](folder, jax.process_index())
 
@@ -336,6 +338,9 @@ def notice_beside_orbax(folder, rank):
             if plain.reached_preemption(step):
                 break
         assert manager.should_stop and step < 5999
+
+
+notice_with_an_early_handler = notice_beside_orbax  # `main` sets it, before JAX sets its own.
 
 
 def in_one_job(folder, rank):

@@ -21,6 +21,7 @@ from perturbax.launch.supervisor import Supervisor
         "a_chain_goes_on",
         "in_one_job",
         "notice_beside_orbax",
+        "notice_with_an_early_handler",
         pytest.param("automatic_intervals", marks=pytest.mark.slow),
     ],
 )
