@@ -209,7 +209,9 @@ class Job:
         is_noticed = any(rank.is_noticed for rank in self.ranks)
         states = {end.payload.state if end.has_state else None for end in ends}
         state = states.pop() if len(states) == 1 else None
-        if self._faults_at_end == 0 and (last := state or self.last_capture):
+        # A rank that has begun to restore has given up its capture.
+        capture = None if any(rank.is_restoring for rank in self.ranks) else self.last_capture
+        if self._faults_at_end == 0 and (last := state or capture):
             require(last in self.promised.in_full, promise, last)
             if all(end.is_clean for end in ends) and not is_noticed:
                 if self.scenario.num_kept is None:

@@ -45,7 +45,7 @@ class Rank:
         self._alarm = None  # When the next `Tick` is due.
         self._progress = None
         self._state = None  # Of the last `save` that was not refused.
-        self.is_noticed = self._is_restoring = self._is_doubtful = False
+        self.is_noticed = self.is_restoring = self._is_doubtful = False
         self._num_summons, self._hold = 0, None
         self._left = self._leaving = None  # Where any rank has left, and where this one has.
         self.end = None  # The call that ends it,
@@ -156,7 +156,7 @@ class Rank:
 
     def _restore(self, number, action):
         yield from self._wait()
-        self._is_restoring = True
+        self.is_restoring = True
         self._post(Released())
         yield from self._call(Call(kind="sync"))
         self.workers.references, self.workers.fits_chain = None, False
@@ -167,7 +167,7 @@ class Rank:
             self._post(restored)
             del restored  # It may hold a capture.
             yield from self._call(Call(kind="sync"))
-        self._is_restoring = False
+        self.is_restoring = False
 
     def _call(self, call):
         if self.end:
@@ -284,7 +284,7 @@ class Rank:
             job.num_under_way -= 1
         position, _, is_clean = self._left
         deadline = float("inf") if is_clean else self._kernel.now + _GRACE
-        while (gate.done < position or self._is_restoring) and not self.end:
+        while (gate.done < position or self.is_restoring) and not self.end:
             if self._kernel.now > deadline:
                 break
             yield _LOOK
