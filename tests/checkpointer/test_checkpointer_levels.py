@@ -108,16 +108,17 @@ def test_a_trainer_that_never_closes_ends_with_its_last_step_in_full(opened, tmp
 
 
 def test_intervals_that_are_left_out_are_chosen(tmp_path):
-    options = {"save_decision_policy": EVERY_TEN, "local_dir": tmp_path / "local", "mtbf": 10}
+    rarely = ocp.training.save_decision_policies.FixedIntervalPolicy(10**5)  # So snapshots pay.
+    options = {"save_decision_policy": rarely, "local_dir": tmp_path / "local", "mtbf": 10}
     with px.Checkpointer(tmp_path / "run", **options, max_overhead=0.5) as checkpointer:
-        numbers, end = (n for n in itertools.count(10) if n == 10 or n % 10), time.time() + 120
+        numbers, end = itertools.count(0), time.time() + 120
         saved = []
         while len(saved) < 3 and time.time() < end:
             if checkpointer.save(step := next(numbers), small(1)):
                 saved.append(step)
             time.sleep(0.01)
-        assert len(saved) == 3 and [x.step for x in checkpointer.checkpoints] == [10, saved[-1]]
-        assert [x.step for x in px.history(tmp_path / "run")] == [10]
+        assert len(saved) == 3 and [x.step for x in checkpointer.checkpoints] == [0, saved[-1]]
+        assert [x.step for x in px.history(tmp_path / "run")] == [0]
 
 
 def test_damage_is_passed_over_before_latest_is_known(opened, tmp_path):
