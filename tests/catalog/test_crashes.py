@@ -129,9 +129,10 @@ def test_a_hundred_saves_hold_no_more_arrays_or_files_than_twenty(tmp_path):
         return len(jax.live_arrays()), len(read_tree(tmp_path)), len(os.listdir("/dev/fd"))
 
     options = OPTIONS | {"full_every": 20, "patch_every": 2, "local_dir": tmp_path / "local"}
+    options |= {"snapshot_every": 2}  # An automatic one may have taken fewer by step 20.
     with px.Manager(tmp_path / "run", **options) as writer:
         usages = []
         for step in range(1, 101):
             writer.save(step, small(step))
             usages += [usage()] if step in (20, 100) else []
-    assert all(late <= early for early, late in zip(*usages, strict=True))
+    assert all(late <= early for early, late in zip(*usages, strict=True)), usages
