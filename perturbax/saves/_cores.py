@@ -5,7 +5,7 @@ import os
 import threading
 from collections.abc import Callable, Iterable
 
-from perturbax.threads import Threads
+from perturbax.storage import in_parallel
 
 # Jobs hold the GIL between their stages, so more threads than this would only wait for it.
 _MOST_THREADS = 16
@@ -23,19 +23,14 @@ def on_all_cores(jobs: Iterable[Callable[[], None]]) -> None:
                 return None
             return first.pop(0) if first else next(rest, None)
 
-    def work() -> None:
+    def work(_: int) -> None:
         try:
             while job := take():
                 job()
         finally:
             stop.set()
 
-    # This thread works too: each further one costs memory that the allocator keeps for it.
-    with Threads(count, "perturbax-cores") as threads:
-        others = [threads.submit(work) for _ in range(count - 1)]
-        work()
-    for other in others:
-        other.result()
+    in_parallel(work, range(count), count)
 
 
 def _num_cores() -> int:
