@@ -30,8 +30,8 @@ from perturbax.checkpoint.replay import Piece, replay_jobs
 from perturbax.health._finite import FiniteCheck
 from perturbax.layout.boxes import allocate
 from perturbax.layout.leaves import describe
-from perturbax.saves._cores import on_all_cores
 from perturbax.state._capture import Capturer, StateLayout
+from perturbax.threads import on_all_cores
 
 DELTA = 2.25 / 32  # The least that a patch of delta(2) can take, in states.
 

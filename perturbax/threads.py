@@ -3,7 +3,9 @@
 `ThreadPoolExecutor` refuses work from the moment that the main thread ends.
 """
 
+import itertools
 import math
+import os
 import queue
 import threading
 import time
@@ -13,6 +15,8 @@ from typing import Any, TypeVar
 
 _T = TypeVar("_T")
 _R = TypeVar("_R")
+# Jobs hold the GIL between their stages, so more threads than this would only wait for it.
+_MOST_THREADS = 16
 
 
 class Threads(Executor):
@@ -91,3 +95,31 @@ def in_parallel(call: Callable[[_T], _R], items: Iterable[_T], width: int = 64) 
         return list(map(call, items))
     with Threads(width, "perturbax-storage") as threads:
         return list(threads.map(call, items))
+
+
+def on_all_cores(jobs: Iterable[Callable[[], None]]) -> None:
+    """Do `jobs`, taking each only when a thread is free for it, and none after one has failed."""
+    rest, lock, stop = iter(jobs), threading.Lock(), threading.Event()
+    first = list(itertools.islice(rest, min(num_cores(), _MOST_THREADS)))
+    count = len(first)
+
+    def take() -> Callable[[], None] | None:
+        with lock:
+            if stop.is_set():
+                return None
+            return first.pop(0) if first else next(rest, None)
+
+    def work(_: int) -> None:
+        try:
+            while job := take():
+                job()
+        finally:
+            stop.set()
+
+    in_parallel(work, range(count), count)
+
+
+def num_cores() -> int:
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1

@@ -80,7 +80,7 @@ def route_to(history: History, chain: Sequence[Record]) -> Route:
     entries = [Entry(root.name, root.version, None, tuple(folders), root.items[0])]
     for patch in patches:
         folder = filenames.patch_folder(patch.name) if patch.version == 1 else ""
-        entries.append(Entry(patch.name, patch.version, patch.coding, (folder,), ""))
+        entries.append(Entry(patch.name, patch.version, patch.coding, (folder,), "", patch.size))
     return Route(tuple(entries))
 
 

@@ -4,7 +4,7 @@ import collections
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Literal
 
 import jax
@@ -16,7 +16,7 @@ from perturbax.checkpoint.quantise import can_quantise
 from perturbax.checkpoint.rows import row_size
 from perturbax.counts import share
 from perturbax.errors import InputError
-from perturbax.layout.blocks import BlockKind, Blocks, Cells, cut_blocks
+from perturbax.layout.blocks import BlockKind, Blocks, Cells, Slicing, cut_blocks
 from perturbax.layout.leaves import Leaf, PyTree, describe
 from perturbax.layout.ties import Family, TieInfo, Ties, find_ties
 
@@ -107,7 +107,13 @@ class BlockMap:
     bits: int | None
 
 
-def map_blocks(settings: Settings, state: PyTree, shardings: PyTree = None) -> BlockMap:
+def map_blocks(
+    settings: Settings,
+    state: PyTree,
+    shardings: PyTree = None,
+    slicings: Mapping[str, Slicing] | None = None,
+) -> BlockMap:
+    """With `slicings`, its cells are slices, and only a policy on the host can use it."""
     leaves = describe(state, shardings)
     ties = find_ties(state, leaves, settings.ties)
     exact = find_exact(settings.order, settings.exact, state, leaves, ties)
@@ -118,7 +124,7 @@ def map_blocks(settings: Settings, state: PyTree, shardings: PyTree = None) -> B
         leader, family = leaves[members[0]], families.get(members[0])
         by = settings.blocks(leader.path, leader) if callable(settings.blocks) else settings.blocks
         cut[members] = cut_blocks(
-            [leaves[i] for i in members], by, splits(family) if family else ()
+            [leaves[i] for i in members], by, splits(family) if family else (), slicings
         )
     if families:
         places = {members[0]: _place(blocks) for members, blocks in cut.items()}

@@ -289,7 +289,7 @@ class OpenRun:
         arrays = to_arrays(on_devices(template), peers.size)
         treedef, leaves = jax.tree.structure(arrays), describe_state(arrays)
         boxes = StateLayout.of(treedef, leaves, peers.rank, peers.size).boxes()
-        reader = TemplateReader(arrays, leaves, boxes, request.allow)
+        reader = TemplateReader(arrays, leaves, boxes, request.allow, peers=peers)
         recovery = Recovery(peers, Origin(job.catalog), request, reader)
         with self._exclusively(), jax.set_mesh(None), open_snapshots(job, recovery.look()) as stock:
             assert stock and job.snapshots

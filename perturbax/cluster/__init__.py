@@ -7,6 +7,7 @@ from perturbax.cluster._link import Fetch, Link
 from perturbax.cluster._listener import Offer
 from perturbax.cluster._members import HOST, Members, host_name, join
 from perturbax.cluster._peers import Peers
+from perturbax.cluster._runs import fetch_in_runs
 
 __all__ = [
     "ADDRESS",
@@ -20,6 +21,7 @@ __all__ = [
     "Offer",
     "Peers",
     "coordinator_address",
+    "fetch_in_runs",
     "host_name",
     "join",
 ]

@@ -123,8 +123,8 @@ class Link:
             self.fetch(greetings, seconds)
         except PeerError as error:
             raise PeerError(
-                f"{error} Snapshots need TCP connections between the hosts of a group: allow "
-                f"them, or set {ADDRESS} on each host to an address that the others reach."
+                f"{error} Hosts pass bytes to each other over TCP: allow such connections, "
+                f"or set {ADDRESS} on each host to an address that the others reach."
             ) from None
 
     def _connect(self, rank: int) -> "_Connection":

@@ -49,6 +49,7 @@ from perturbax.formats._seal import (
     unseal,
     version_of,
 )
+from perturbax.formats._slices import Shares, distinct_replicas, share_out
 from perturbax.formats._table import Table
 
 __all__ = [
@@ -76,6 +77,7 @@ __all__ = [
     "Record",
     "Rename",
     "Schema",
+    "Shares",
     "SnapshotHeader",
     "Stamp",
     "StoredBlockMap",
@@ -87,6 +89,7 @@ __all__ = [
     "Tally",
     "Wanted",
     "digest",
+    "distinct_replicas",
     "dotted_name",
     "find_hidden_keys",
     "find_renamed",
@@ -102,6 +105,7 @@ __all__ = [
     "pair_paths",
     "path_of",
     "seal",
+    "share_out",
     "stays_inside",
     "unseal",
     "version_of",

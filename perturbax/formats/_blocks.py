@@ -52,7 +52,8 @@ class StoredGroup(Struct, frozen=True, omit_defaults=True):
             sides = zip(shape, spec, strict=True)
             whole = tuple(n * math.prod(sizes[axis] for axis in axes) for n, axes in sides)
             require(
-                (whole, dtype) == (leaves[i].data_shape, leaves[i].data_dtype)
+                dtype == leaves[i].data_dtype
+                and all(n <= m <= 2 * n for n, m in zip(leaves[i].data_shape, whole, strict=True))
                 and width <= math.prod(shape)
                 and self.count == -(-math.prod(shape) // width)
                 and (j is None or (self.members[j][0] == shape and self.squares[j] is None)),
@@ -61,7 +62,7 @@ class StoredGroup(Struct, frozen=True, omit_defaults=True):
 
 
 class StoredPool(Struct, frozen=True):
-    """The groups that share cells. A cell is written by the rank of its first replica."""
+    """The groups that share cells. A cell is written by the first of its holders."""
 
     outer: Axes
     inner: Axes

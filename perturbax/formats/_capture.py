@@ -10,7 +10,7 @@ from msgspec import Meta, Struct, structs
 
 from perturbax.formats._fields import Count
 from perturbax.formats._schema import Schema
-from perturbax.layout.boxes import Box, Pieces, assemble, overlap, within
+from perturbax.layout.boxes import Box, Pieces, assemble, contains, within
 
 Wanted = Sequence[Sequence[Box]]  # For each leaf, the boxes that a rank needs.
 
@@ -66,19 +66,19 @@ class Capture:
     """This rank's shards at one step, in host memory that nothing else writes to."""
 
     schema: Schema
-    pieces: Sequence[Pieces]  # For each leaf, the shards that some level asked for.
+    pieces: Sequence[Pieces]  # For each leaf, the boxes that some level asked for.
     stamp: Stamp
     extra: str  # This rank's, as JSON.
     inherited: tuple[str, ...] | None = None  # As in a snapshot's `GroupMember`.
 
     def shard(self, i: int, n: int) -> np.ndarray:
-        return self.pieces[i][self.schema.leaves[i].box(n)]
+        return self.read(i, self.schema.leaves[i].box(n))
 
     def read(self, i: int, box: Box) -> np.ndarray:
-        """Any box of leaf `i` that its shards cover: a view, if one shard has it all."""
-        pieces = self.pieces[i]
+        """Any box of leaf `i` that its pieces cover: a view, if one piece has it all."""
+        pieces, leaf = self.pieces[i], self.schema.leaves[i]
         if box not in pieces:
             for outer, values in pieces.items():
-                if overlap(box, outer) == box:
+                if contains(outer, box):
                     return values[within(box, outer)]
-        return assemble(box, pieces, self.schema.leaves[i].numbers)
+        return assemble(box, pieces, leaf.numbers, leaf.data_shape)

@@ -106,8 +106,9 @@ class FullIndex(Struct, frozen=True):
     def __post_init__(self) -> None:
         require(all(stays_inside(file.path) for file in self.files), "a file is outside it")
         for leaf, chunk in zip(self.schema.leaves, self.chunks, strict=True):
-            sides = zip(leaf.shard_shape, chunk, strict=True)
-            require(all(n % size == 0 for n, size in sides), "a chunk does not divide its shard")
+            sides = zip(leaf.shard_shape, leaf.grid, chunk, strict=True)
+            fits = all(n % size == 0 or (parts == 1 and size < n) for n, parts, size in sides)
+            require(fits, "a chunk does not divide its shard")
         if self.blocks:
             self.blocks.check(self.schema)
 
@@ -125,7 +126,7 @@ class RankIndex(Struct, frozen=True):
 
     name: Name
     rank: Count
-    packs: tuple[File, ...]
+    packs: tuple[File, ...]  # They are checked by their chunks, so their own digests may be empty.
     shards: tuple[tuple[Count, Count, tuple[StoredChunk, ...]], ...]  # Leaf, shard, and its chunks.
     items: tuple[str, ...] = ()  # The one that each pack is in, unless all are in the first.
 

@@ -17,6 +17,8 @@ from perturbax.layout.boxes import Box, box_shape
 from perturbax.layout.leaves import Leaf
 from perturbax.layout.shards import grid_of
 
+_MOST_COUNTED = 4096  # Values in a leaf that counts as a counter.
+
 
 class Holders(Struct, frozen=True, array_like=True, dict=True):
     """The ranks that hold each shard: a row of `table` for each, with an entry for each replica."""
@@ -73,9 +75,12 @@ class StoredLeaf(Struct, frozen=True, array_like=True):
     data_dtype: TypeName
     grid: Sizes  # Shards along each dimension of the data.
     holders: Count = 0  # An index into `Schema.holders`.
+    # What the shards cover, if that is more than `data_shape`: slices are padded to be equal.
+    padded_shape: Shape = ()
 
     def __post_init__(self) -> None:
-        _check_leaf(self.shape, self.data_shape, self.dtype, self.data_dtype, self.grid)
+        shapes = self.shape, self.data_shape, self.padded_shape or self.data_shape
+        _check_leaf(*shapes, self.dtype, self.data_dtype, self.grid)
 
     @classmethod
     def of(cls, leaf: Leaf, grid: tuple[int, ...] = (), holders: int = 0) -> Self:
@@ -96,7 +101,7 @@ class StoredLeaf(Struct, frozen=True, array_like=True):
 
     @property
     def shard_shape(self) -> tuple[int, ...]:
-        return _shard_shape(self.data_shape, self.grid)
+        return _shard_shape(self.padded_shape or self.data_shape, self.grid)
 
     @property
     def nbytes(self) -> int:
@@ -104,22 +109,29 @@ class StoredLeaf(Struct, frozen=True, array_like=True):
 
     @property
     def shard_nbytes(self) -> int:
-        return self.nbytes // math.prod(self.grid)
+        return math.prod(self.shard_shape) * self.numbers.itemsize
+
+    @property
+    def is_counter(self) -> bool:
+        """Steps, schedules and keys: even a partial recovery must get them from the same step."""
+        is_discrete = not self.shape or not jnp.issubdtype(self.numbers, jnp.inexact)
+        return is_discrete and math.prod(self.data_shape) <= _MOST_COUNTED
 
     def box(self, shard: int) -> Box:
         """Where a shard lies. Shards are numbered in row-major order."""
-        return _box(self.data_shape, self.grid, shard)
+        return _box(self.padded_shape or self.data_shape, self.grid, shard)
 
     def touching(self, boxes: Iterable[Box]) -> list[int]:
         """The shards that meet any of `boxes`."""
-        return sorted({n for box in boxes for n in _touching(self.data_shape, self.grid, box)})
+        shape = self.padded_shape or self.data_shape
+        return sorted({n for box in boxes for n in _touching(shape, self.grid, box)})
 
     def view(self, data: np.ndarray) -> np.ndarray:
         """The bytes of a shard as its values."""
         return data.view(self.numbers).reshape(self.shard_shape)
 
 
-class Schema(Struct, frozen=True):
+class Schema(Struct, frozen=True, dict=True):
     """A state's leaves. Those that are split alike share their `Holders`."""
 
     num_ranks: NumRanks
@@ -156,9 +168,14 @@ class Schema(Struct, frozen=True):
         """The schema of leaves that are one shard each, and that one rank holds."""
         return cls(1, (Holders.of(np.zeros((1, 1), int)),), tuple(leaves))
 
-    @property
+    @functools.cached_property
     def nbytes(self) -> int:
         return sum(leaf.nbytes for leaf in self.leaves)
+
+    @property
+    def share(self) -> int:
+        """The bytes that one rank saves, on average."""
+        return self.nbytes // self.num_ranks
 
     def holders_of(self, i: int) -> Holders:
         return self.holders[self.leaves[i].holders]
@@ -181,7 +198,9 @@ def _describe_data(shape: tuple[int, ...], dtype: object) -> tuple[tuple[int, ..
 
 
 @functools.lru_cache(maxsize=4096)
-def _check_leaf(shape: Shape, data_shape: Shape, dtype: str, data_dtype: str, grid: Sizes) -> None:
+def _check_leaf(
+    shape: Shape, data_shape: Shape, padded: Shape, dtype: str, data_dtype: str, grid: Sizes
+) -> None:
     numbers, tail = _dtype(data_dtype), data_shape[len(shape) :]
     require(
         (numbers.kind == "b" or jnp.issubdtype(numbers, jnp.number))
@@ -189,7 +208,9 @@ def _check_leaf(shape: Shape, data_shape: Shape, dtype: str, data_dtype: str, gr
         and (len(tail) == 1 and tail[0] <= 64 if dtype != data_dtype else not tail),
         "a leaf's type and data differ",
     )
-    empty, sides = 0 in data_shape, zip(data_shape, grid, strict=True)
+    sides = zip(data_shape, padded, strict=True)
+    require(all(n <= length <= 2 * n for n, length in sides), "a leaf's padding is amiss")
+    empty, sides = 0 in data_shape, zip(padded, grid, strict=True)
     require(all(parts == 1 if empty else n % parts == 0 for n, parts in sides), "a grid is uneven")
 
 
@@ -212,7 +233,7 @@ def _touching(shape: tuple[int, ...], grid: tuple[int, ...], box: Box) -> list[i
     if 0 in shape:
         return []
     sides = [
-        range(start // (n // parts), -(-stop // (n // parts)))
+        range(start // (n // parts), min(-(-stop // (n // parts)), parts))
         for (start, stop), n, parts in zip(box, shape, grid, strict=True)
     ]
     strides = [math.prod(grid[d + 1 :]) for d in range(len(grid))]

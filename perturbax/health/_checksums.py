@@ -12,13 +12,14 @@ import numpy as np
 from jax import lax
 
 from perturbax.health._per_shard import PerShard, group_alike
+from perturbax.layout.boxes import as_bytes
 from perturbax.layout.leaves import Leaf, key_data
 from perturbax.layout.shards import grid_of
-from perturbax.state import StateLayout
+from perturbax.state import StateLayout, is_in_host_memory, to_host
 from perturbax.threads import Threads
 
 # Until the devices' programs are compiled, the host reads copies of up to so many bytes in all
-# itself. More would take it longer than the compiler needs.
+# itself, if they are in its memory. More would take it longer than the compiler needs.
 _MOST_READ_ON_HOST = 2**30
 _TINY = 256  # Bytes of like leaves, such as counters, that are as quickly fetched as checksums.
 _LARGE = 2**20  # Bytes in a shard that is worth a thread.
@@ -41,7 +42,7 @@ def find_families(layout: StateLayout, *, with_devices: bool = True) -> list[Fam
     """The same on all ranks, but for `own`."""
     by_sharding: dict[object, Family | None] = {}
     by_devices: dict[object, Family] = {}
-    size, stored = layout.schema.num_ranks, layout.schema.leaves
+    size, stored = layout.held.num_ranks, layout.held.leaves
     if size > 1 and (local := [i for i in sorted(layout.host_local) if stored[i].num_shards]):
         places = np.full((1, size), None), np.arange(size)[None]
         by_devices[None] = Family(local, *places, [(0, layout.rank)])
@@ -66,9 +67,10 @@ class Checksums:
     """Computes them for states of one layout. All ranks must choose the same place for that."""
 
     def __init__(self, layout: StateLayout, families: list[Family], compiler: Executor) -> None:
-        self._families, leaves, stored = families, layout.leaves, layout.schema.leaves
+        self._families, leaves, stored = families, layout.leaves, layout.held.leaves
         self._size = sum(stored[i].shard_nbytes * len(x.own) for x in families for i in x.leaves)
         self._layout = layout
+        self._is_on_host = all(is_in_host_memory(leaves[i]) for x in families for i in x.leaves)
         shared = (i for family in families for i in family.leaves if i not in layout.host_local)
         able = (i for i in shared if _devices_can_read(leaves[i]))
         groups = group_alike(leaves, able)
@@ -77,17 +79,15 @@ class Checksums:
 
     @property
     def prefers_devices(self) -> bool:
-        return self._size > _MOST_READ_ON_HOST or self._programs.is_compiled
+        is_quick_on_host = self._is_on_host and self._size <= _MOST_READ_ON_HOST
+        return self._programs.is_compiled or not is_quick_on_host
 
     def compute(self, values: Sequence[Any], *, on_devices: bool) -> list[np.ndarray]:
         """For each family, `uint64[own copies, leaves]`."""
         batches = self._programs.start(values) if on_devices else []
         rest = {i for x in self._families for i in x.leaves}.difference(*(x for x, _ in batches))
-        sums = [(batch, fetch_shards(result)) for batch, result in batches]
-        local = self._layout.host_local
-        copies = {
-            i: own_copies(values[i], True) if i in local else fetch_shards(values[i]) for i in rest
-        }
+        sums = [(batch, _fetch_shards(result)) for batch, result in batches]
+        copies = {i: own_copies(values[i], i in self._layout.host_local) for i in rest}
         found: dict[int, dict[Any, Any]] = {}
         for batch, shards in sums:
             rows = {device: np.asarray(x).view(np.uint64).tolist() for device, x in shards.items()}
@@ -105,12 +105,12 @@ class Checksums:
 def own_copies(x: Any, is_host_local: bool) -> dict[Any, Any]:
     """What each of this rank's devices holds of `x`; or under None, what the process holds."""
     if is_host_local:
-        return {None: np.asarray(key_data(x) if isinstance(x, jax.Array) else x)}
+        return {None: to_host(key_data(x) if isinstance(x, jax.Array) else x)}
     return {shard.device: shard.data for shard in key_data(x).addressable_shards}
 
 
-def fetch_shards(x: jax.Array) -> dict[Any, jax.Array]:
-    """As `own_copies`, and they start on their way to the host."""
+def _fetch_shards(x: jax.Array) -> dict[Any, jax.Array]:
+    """As `own_copies`, and they start on their way to the host. `x` is none of the user's."""
     for shard in (shards := own_copies(x, False)).values():
         shard.copy_to_host_async()
     return shards
@@ -155,7 +155,7 @@ def _coefficients(shape: tuple[int, ...], seed: int) -> jax.Array:
 
 def _checksum_on_host(shard: jax.Array) -> int:
     """CRC-32, which also changes with any change within one word."""
-    return zlib.crc32(np.ascontiguousarray(shard).reshape(-1).view(np.uint8).data)
+    return zlib.crc32(as_bytes(to_host(shard)).data)
 
 
 def _devices_can_read(leaf: Leaf) -> bool:

@@ -12,6 +12,7 @@ import numpy as np
 from perturbax.errors import InputError
 from perturbax.health._per_shard import PerShard, group_alike
 from perturbax.layout.leaves import Leaf
+from perturbax.state import to_host
 
 _PIECE, _MOST_PIECES = 2**18, 64  # What must be widened is searched in pieces, to bound memory.
 
@@ -56,7 +57,7 @@ def search_on_host(shards: Mapping[int, Iterable[Any]]) -> NotFinite:
     """Search these shards of some leaves."""
     found: NotFinite = {}
     for i, some in shards.items():
-        for piece in (piece for shard in some for piece in _pieces(np.asarray(shard))):
+        for piece in (piece for shard in some for piece in _pieces(to_host(shard))):
             if not (found.get(i) or np.isfinite(piece).all()):
                 found[i] = bool(np.isnan(piece).any())
     return found

@@ -18,9 +18,9 @@ from perturbax.cluster import ADDRESS, Fetch, Link, Members, Offer, coordinator_
 from perturbax.errors import InputError, PeerError, ReplicaError
 from perturbax.health._checksums import Checksums, Family, find_families, own_copies
 from perturbax.health._vote import Ballot, Choice, Outcome, vote
-from perturbax.layout.boxes import Pieces, allocate, as_bytes
+from perturbax.layout.boxes import Pieces, allocate, as_bytes, assemble, overlap
 from perturbax.layout.words import is_key
-from perturbax.state import StateLayout
+from perturbax.state import StateLayout, to_host
 
 Digests = list[tuple[int, int, int]]  # Each with the number of its family and its shard.
 OnMismatch = Literal["mend", "warn", "raise", "ignore"]
@@ -160,13 +160,18 @@ class Mending:
         Args:
             for_devices: Whether `on_devices` will be called, which needs all chosen copies.
         """
-        stored = self._layout.schema.leaves
-        wanted = [(i, n) for i, n in self._odd if for_devices or stored[i].box(n) in pieces[i]]
+        stored = self._layout.held.leaves
+        spoilt = {
+            (i, n): [box for box in pieces[i] if overlap(box, stored[i].box(n)) is not None]
+            for i, n in self._odd
+        }
+        wanted = [shard for shard, boxes in spoilt.items() if for_devices or boxes]
         if any(choice.donors for choice in self._choices):
             self._exchange(members, {shard for shard in wanted if shard not in self._good})
         for i, n in wanted:
-            if (box := stored[i].box(n)) in pieces[i]:
-                pieces[i][box] = self._copy(i, n)
+            good, leaf = {stored[i].box(n): self._copy(i, n)}, stored[i]
+            for box in spoilt[i, n]:
+                pieces[i][box] = assemble(box, good, leaf.numbers, leaf.data_shape)
 
     def on_devices(self) -> list[Any]:
         """The values, with new buffers in place of the odd ones, for a policy that runs there."""
@@ -178,7 +183,7 @@ class Mending:
                 values[i] = self._like(values[i], i) if (i, 0) in self._odd else values[i]
                 continue
             shards = own_copies(x := values[i], False)
-            for n in self._layout.schema.held_by(i, self._layout.rank):
+            for n in self._layout.held.held_by(i, self._layout.rank):
                 for device in self._odd.get((i, n), ()):
                     shards[device] = jax.device_put(self._copy(i, n), shards[device].sharding)
             # So that all ranks compile one program, none keeps a weak type.
@@ -194,7 +199,7 @@ class Mending:
     def _copy(self, i: int, n: int) -> np.ndarray:
         if (i, n) not in self._copies:
             self._copies[i, n] = self._blank(i)
-            np.copyto(self._copies[i, n], self._own(i)[self._good[i, n][0]])
+            np.copyto(self._copies[i, n], to_host(self._own(i)[self._good[i, n][0]]))
         return self._copies[i, n]
 
     def _own(self, i: int) -> dict[Any, Any]:
@@ -205,7 +210,7 @@ class Mending:
         return jax.device_put(copy, x.sharding) if isinstance(x, jax.Array) else copy
 
     def _blank(self, i: int) -> np.ndarray:
-        leaf = self._layout.schema.leaves[i]
+        leaf = self._layout.held.leaves[i]
         return allocate(leaf.shard_shape, leaf.numbers)
 
     def _exchange(self, members: Members, lacking: set[tuple[int, int]]) -> None:

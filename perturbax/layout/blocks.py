@@ -3,8 +3,8 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any, Literal
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -19,6 +19,15 @@ BlockKind = Literal["tile", "row", "leaf"]
 TILE = 256
 
 
+class Slicing(NamedTuple):
+    """How the replicas of a leaf's shards share them."""
+
+    grid: tuple[int, ...]  # Shards along each dimension,
+    parts: tuple[int, ...]  # and slices of a shard.
+    shape: tuple[int, ...]  # Of a slice. The last ones may be padded.
+    first: int  # The replica that takes the first slice. The following ones take the others.
+
+
 @dataclasses.dataclass(frozen=True)
 class Cells:
     """The shards of a mesh that hold different values; replicas count once.
@@ -31,6 +40,9 @@ class Cells:
     outer: Axes
     inner: Axes
     sizes: tuple[int, ...]  # Of `outer`, then `inner`.
+    # If cells are slices: the axes at the end of `outer` that no mesh has, and `Slicing.first`.
+    sliced: Axes = ()
+    first_replica: int = 0
 
     @property
     def axes(self) -> Axes:
@@ -119,10 +131,16 @@ class Blocks:
         )
 
 
-def cut_blocks(leaves: Sequence[Leaf], kind: BlockKind, others: Iterable[Leaf] = ()) -> Blocks:
+def cut_blocks(
+    leaves: Sequence[Leaf],
+    kind: BlockKind,
+    others: Iterable[Leaf] = (),
+    slicings: Mapping[str, Slicing] | None = None,
+) -> Blocks:
     """Cut a leader and its followers, along the shards of whichever is split most finely.
 
     If one of the `others`, which have the leader's shape, splits those shards further, along its.
+    If `slicings` has that leaf's path, along its slices, unless those would cut through blocks.
     """
     leader = leaves[0]
     if kind not in ("tile", "row", "leaf"):
@@ -146,6 +164,9 @@ def cut_blocks(leaves: Sequence[Leaf], kind: BlockKind, others: Iterable[Leaf] =
     cells = Cells(mesh, outer, inner, sizes)
 
     shard = [n // cells.split(axes) for n, axes in zip(leader.shape, spec, strict=True)]
+    slicing = slicings.get(finest.path) if slicings else None
+    if slicing and _can_follow(slicing, cells, spec, shared):
+        cells, spec, shard = *_slice_cells(cells, spec, slicing), list(slicing.shape)
     size = math.prod(shard)
     # A width that divides the shard spares a padded copy.
     tile = min(size, next((n for n in range(TILE, TILE // 2 - 1, -32) if size % n == 0), TILE))
@@ -153,11 +174,28 @@ def cut_blocks(leaves: Sequence[Leaf], kind: BlockKind, others: Iterable[Leaf] =
     members = []
     for leaf in leaves:
         own = spec if leaf.shape == leader.shape else spec[:shared]
+        shape = (*shard[: len(own)], *leaf.data.shape[len(own) :])
         own += ((),) * (leaf.data.ndim - len(own))
-        shape = tuple(n // cells.split(axes) for n, axes in zip(leaf.data.shape, own, strict=True))
         width = tile * math.prod(shape) // size if kind == "tile" else math.prod(shape) // count
         members.append(Member(shape, np.dtype(leaf.data.dtype), own, width))
     return Blocks(cells, tuple(members), count)
+
+
+def _can_follow(slicing: Slicing, cells: Cells, spec: tuple[Axes, ...], shared: int | None) -> bool:
+    is_of_cells = slicing.grid == tuple(map(cells.split, spec))
+    return is_of_cells and math.prod(slicing.parts[:shared]) == math.prod(slicing.parts)
+
+
+def _slice_cells(
+    cells: Cells, spec: tuple[Axes, ...], slicing: Slicing
+) -> tuple[Cells, tuple[Axes, ...]]:
+    """With one more axis for each dimension that is sliced, and the `spec` that uses them."""
+    cut = [d for d, parts in enumerate(slicing.parts) if parts > 1]
+    names = {d: f"perturbax slice {n}" for n, d in enumerate(cut)}
+    spec = tuple((*axes, names[d]) if d in names else axes for d, axes in enumerate(spec))
+    end, new = len(cells.outer), tuple(names.values())
+    sizes = (*cells.sizes[:end], *(slicing.parts[d] for d in cut), *cells.sizes[end:])
+    return Cells(cells.mesh, cells.outer + new, cells.inner, sizes, new, slicing.first), spec
 
 
 @functools.lru_cache(maxsize=2**14)

@@ -33,6 +33,15 @@ def overlap(a: Box, b: Box) -> Box | None:
     return box if all(start < stop for start, stop in box) else None
 
 
+def clip(box: Box, shape: tuple[int, ...]) -> Box:
+    """The part of `box` that lies in an array of this `shape`. It may be empty."""
+    return tuple((min(a, n), min(b, n)) for (a, b), n in zip(box, shape, strict=True))
+
+
+def contains(outer: Box, box: Box) -> bool:
+    return all(a <= x and y <= b for (a, b), (x, y) in zip(outer, box, strict=True))
+
+
 def within(box: Box, outer: Box) -> tuple[slice, ...]:
     """The index of `box` in an array that holds `outer`."""
     return tuple(slice(a - o, b - o) for (a, b), (o, _) in zip(box, outer, strict=True))
@@ -55,17 +64,31 @@ def allocate(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
     return np.ndarray(shape, dtype, raw, -raw.__array_interface__["data"][0] % _ALIGNMENT)
 
 
-def assemble(box: Box, pieces: Mapping[Box, np.ndarray], dtype: Any) -> np.ndarray:
-    """The values of `box`, from pieces that cover it and do not overlap each other."""
+def allocate_box(box: Box, shape: tuple[int, ...], dtype: Any) -> np.ndarray:
+    """Room for `box` of an array of this `shape`. What lies outside the array is zero."""
+    out = allocate(box_shape(box), dtype)
+    if clip(box, shape) != box:
+        as_bytes(out).fill(0)
+    return out
+
+
+def assemble(
+    box: Box, pieces: Mapping[Box, np.ndarray], dtype: Any, shape: tuple[int, ...] | None = None
+) -> np.ndarray:
+    """The values of `box`, from pieces that cover it and do not overlap each other.
+
+    Args:
+        shape: Of the array, if `box` may reach past its end.
+    """
     if box in pieces:
         return pieces[box]
-    out = allocate(box_shape(box), dtype)
-    filled = 0
+    shape = shape or tuple(stop for _, stop in box)
+    out, inside, filled = allocate_box(box, shape, dtype), clip(box, shape), 0
     for source, values in pieces.items():
-        if (part := overlap(box, source)) is not None:
+        if (part := overlap(inside, source)) is not None:
             out[within(part, box)] = values[within(part, source)]
             filled += math.prod(box_shape(part))
-    if filled != out.size:
+    if filled != math.prod(box_shape(inside)):
         raise AssertionError(f"The pieces {list(pieces)} do not cover {box} exactly once.")
     return out
 

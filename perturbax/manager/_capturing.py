@@ -29,7 +29,7 @@ from perturbax.health import (
 from perturbax.layout.boxes import Pieces
 from perturbax.layout.leaves import PyTree, key_data
 from perturbax.manager._job import JobContext
-from perturbax.saves import Items, Outline, Patcher, make_patcher, shards_to_write
+from perturbax.saves import Items, Outline, Patcher, boxes_to_write, make_patcher
 from perturbax.schedule import Call, Captured, Decided, Meet, Plan, Position, Status, Take, decide
 from perturbax.snapshots import Placement
 from perturbax.state import (
@@ -117,9 +117,9 @@ class _Prepared:
         self.search = FiniteCheck(leaves, compiler)
         self.replicas = Replicas(members, layout, settings.on_replica_mismatch, compiler)
         self.patcher = settings.policy and make_patcher(
-            settings.policy, arrays.tree, schema, peers.rank
+            settings.policy, arrays.tree, layout.held, layout.shares, peers.rank
         )
-        self.is_large = schema.nbytes > _MOST_SEARCHED_ON_HOST * schema.num_ranks
+        self.is_large = schema.share > _MOST_SEARCHED_ON_HOST
         self.orders: dict[tuple[Any, ...], Order] = {}
         alike = [(x.path, x.shape, x.dtype) for x in schema.leaves], sorted(self.replicas.leaves)
         self.shapes = digest(repr(alike).encode()) if peers.size > 1 else ""
@@ -191,7 +191,7 @@ class Capturing:
             overlaps=bool(taken.patcher and taken.patcher.reads_captures),
             lacks_room=self._job.lacks_room,
             seconds=time.perf_counter() - start,
-            size=schema.nbytes / schema.num_ranks,
+            size=schema.share,
         )
 
     def release(self) -> None:
@@ -299,15 +299,17 @@ class Capturing:
         on_devices = self._ready.can_search
         on_host = search.on_host if on_devices else search.floats
         if (key := (on_devices, *plan.levels)) not in prepared.orders:
-            shards = list(layout.held(on_host))
+            # Between them, the ranks search all that a full checkpoint would hold.
+            searched, own = set(on_host), list(boxes_to_write(layout.schema, layout.rank))
+            boxes = [(i, box) for i, box in own if i in searched]
             if patcher and (plan.reason or plan.parent):
-                shards += patcher.shards(starting=bool(plan.reason))
+                boxes += patcher.boxes(starting=bool(plan.reason))
             # With these, any capture can become a full checkpoint when the job ends.
             if plan.reason or plan.snapshot or (patcher and patcher.reads_captures):
-                shards += shards_to_write(layout.schema, layout.rank)
+                boxes += own
             if self._job.snapshots and placements:
-                shards += self._job.snapshots.taker.shards(*placements)
-            prepared.orders[key] = layout.order(shards)
+                boxes += self._job.snapshots.taker.boxes(*placements)
+            prepared.orders[key] = layout.order(boxes)
         finish = search.start_on_devices(values) if on_devices else dict
         pieces += self._capturer.copy(layout, prepared.orders[key], values)
         return finish() | search_on_host({i: pieces[i].values() for i in on_host})

@@ -41,7 +41,7 @@ def restore(
     template = on_devices(template)
     peers, treedef = job.peers, jax.tree.structure(template)
     layout = StateLayout.of(treedef, describe_state(template), peers.rank, peers.size)
-    reader = TemplateReader(template, layout.leaves, layout.boxes(), request.allow, init)
+    reader = TemplateReader(template, layout.leaves, layout.boxes(), request.allow, init, peers)
     recovery = Recovery(peers, Origin(job.catalog), request, reader)
     with jax.set_mesh(None):
         decision = _recover(job, recovery)
@@ -78,7 +78,8 @@ def restore(
         event = replace(
             event, chain=Chain(root, tip, len(tail.route.entries) - 1, is_restored=True)
         )
-        job.resumed = ResumedChain(tail, layout.schema, None if decision.ticket else reader.pieces)
+        pieces = None if decision.ticket else layout.own_share(reader.pieces)
+        job.resumed = ResumedChain(tail, layout.schema, pieces)
     job.seen, job.ever_approximate = recovery.seen, report.ever_approximate
     job.lacks_room = event.lacks_room
     return Recovered(state, report, decision, event)
@@ -147,7 +148,7 @@ def _protect(
     generation = Generation(*ticket.generation[:2], ticket.retake, tag)
     own = decision.extras_of(range(peers.rank, decision.num_ranks, peers.size))
     extras = (own[0], None) if decision.num_ranks == peers.size else ("null", own)
-    capture = Capture(layout.schema, reader.pieces, decision.stamp, *extras)
+    capture = Capture(layout.schema, layout.own_share(reader.pieces), decision.stamp, *extras)
     taken = Taken(capture, placement=placement, generation=generation, durable=ticket.durable)
     return None, Work(
         "snapshot", Name(generation.epoch, 0, "full", decision.stamp.step), payload=taken

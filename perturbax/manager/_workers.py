@@ -10,7 +10,7 @@ import numpy as np
 from perturbax.catalog import RemovedError, Writer
 from perturbax.errors import StorageError
 from perturbax.formats import Capture, Coding, Generation, Stamp
-from perturbax.layout.boxes import Box
+from perturbax.layout.boxes import Box, Pieces, contains
 from perturbax.manager._job import JobContext
 from perturbax.saves import ChainReader
 from perturbax.schedule import Amend, Failed, Finished, Plan, Work
@@ -70,11 +70,11 @@ class Workers:
         assert resumed is not None
 
         def set_references() -> None:
-            pieces = resumed.pieces
-            if pieces is None or resumed.schema != schema:
+            pieces, boxes = resumed.pieces, sorted(set(taken.patcher.boxes(starting=True)))
+            if not (pieces and resumed.schema == schema and _covers(pieces, boxes)):
                 wanted: list[list[Box]] = [[] for _ in schema.leaves]
-                for i, n in sorted(set(taken.patcher.shards(starting=True))):
-                    wanted[i].append(schema.leaves[i].box(n))
+                for i, box in boxes:
+                    wanted[i].append(box)
                 pieces = ChainReader(job.catalog.store, resumed.tail.route).read(wanted)
             stamp = Stamp(work.name.step, 0.0, False)
             taken.patcher.start(None)(Capture(schema, pieces, stamp, "null"))
@@ -145,6 +145,10 @@ class Workers:
             self._job.snapshots.taker.discard(work.name.epoch)
         except (OSError, StorageError) as error:
             _log.warning("Could not remove the snapshots of the finished job: %s", error)
+
+
+def _covers(pieces: Sequence[Pieces], boxes: Sequence[tuple[int, Box]]) -> bool:
+    return all(any(contains(outer, box) for outer in pieces[i]) for i, box in boxes)
 
 
 class _ChainLostError(Exception):

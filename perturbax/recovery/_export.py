@@ -107,7 +107,7 @@ class _Exporter(WithoutTemplate):
         return not self.only or any(_is_under(names, text) for text in self.only)
 
     def _convert(self, leaf: StoredLeaf) -> StoredLeaf:
-        leaf = msgspec.structs.replace(leaf, grid=(1,) * len(leaf.grid), holders=0)
+        leaf = msgspec.structs.replace(leaf, grid=(1,) * len(leaf.grid), holders=0, padded_shape=())
         is_float = jnp.issubdtype(leaf.numbers, jnp.floating) and leaf.kind != "python"
         if self.floats is None or not is_float:
             return leaf
@@ -125,7 +125,7 @@ def _read_in_batches(saved: Saved, parts: list[Part]) -> Iterator[tuple[int, np.
             found = saved.read(wanted)
         for n in batch:
             j, box = parts[n]
-            yield n, assemble(box, found[j], leaves[j].numbers)
+            yield n, assemble(box, found[j], leaves[j].numbers, leaves[j].data_shape)
         del found
 
 

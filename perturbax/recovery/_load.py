@@ -95,8 +95,8 @@ def load(
                 "arrays or `ShapeDtypeStruct`s; or no template, for all that was saved."
             )
         leaves = describe_state(arrays)
-        reader = TemplateReader(arrays, leaves, list(map(_own_boxes, leaves)), request.allow)
-        peers = _choose_peers(leaves, request)
+        peers, boxes = _choose_peers(leaves, request), list(map(_own_boxes, leaves))
+        reader = TemplateReader(arrays, leaves, boxes, request.allow, peers=peers)
         decision = _read(peers, directory, request, reader)
         state = from_arrays(template, reader.build(peers))
         report = reader.explain(decision.report(rank, size))

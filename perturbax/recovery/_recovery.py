@@ -12,7 +12,7 @@ from perturbax.formats import Schema, Wanted, pair_paths, path_of
 from perturbax.layout.boxes import Pieces, assemble
 from perturbax.recovery._decision import Decision, RestoreRequest
 from perturbax.recovery._judge import Judge
-from perturbax.saves import BadFileError, ChainReader, Fault, Node, open_plain
+from perturbax.saves import BadFileError, ChainReader, Fault, Node, Units, open_plain
 from perturbax.snapshots import Placement, Salvage, Stocktaker
 from perturbax.state import cast_values
 
@@ -31,6 +31,7 @@ class Saved(NamedTuple):
     nodes: Callable[[], list[Node]] = list  # Its tree as Orbax knows it, if Orbax does.
     tied: Sequence[Sequence[int]] = ()  # Leaves of which none can be read without the others.
     other_items: Sequence[str] = ()  # The paths of the arrays that were saved beside `schema`'s.
+    units: Callable[[], Units] | None = None  # Of a source in storage.
 
     @property
     def strings(self) -> tuple[str, ...]:
@@ -62,12 +63,19 @@ class Consumer(Protocol):
         """Read what it needs. After damage it is called again, with another state."""
         ...
 
+    def finish(self, peers: Peers) -> bool:
+        """Once all `peers` have consumed a state. False if all must consume it again."""
+        ...
+
 
 class WithoutTemplate:
     """The base of a `Consumer` that takes a state as it was saved."""
 
     def pair(self, saved: Sequence[str]) -> Sequence[int | None]:
         return ()
+
+    def finish(self, peers: Peers) -> bool:
+        return True
 
 
 @dataclasses.dataclass
@@ -101,7 +109,9 @@ class Recovery:
             stock = snapshots and snapshots[0].take_stock()
             decide = lambda stock=stock: self._judge.decide(stock)  # noqa: E731
             decision = self._lead("choose what to restore", decide, Decision)
-            if decision.source == "fresh" or self._read(decision, snapshots):
+            if decision.source == "fresh":
+                return decision
+            if self._read(decision, snapshots) and self.consumer.finish(self.peers):
                 return decision
             fruitless = 0 if len(decision.damage) > num_damaged else fruitless + 1
             num_damaged = len(decision.damage)
@@ -145,7 +155,8 @@ class Recovery:
                     reader.check_common_files()
                 blocks = reader.index.blocks if len(decision.route.entries) > 1 else None
                 tied = [x.leaves for pool in blocks.pools for x in pool.groups] if blocks else ()
-                consume(Saved(decision, reader.where, schema, reader.read, reader.read_nodes, tied))
+                saved = Saved(decision, reader.where, schema, reader.read, reader.read_nodes, tied)
+                consume(saved._replace(units=reader.units))
             except BadFileError as error:
                 return error.fault
             return None
@@ -165,7 +176,9 @@ class Recovery:
         def work() -> None:
             reader = open_plain(self.origin.catalog.store, plain, self.consumer.pair)
             saved = Saved(decision, reader.where, reader.schema, reader.read, reader.nodes.copy)
-            self.consumer.consume(saved._replace(other_items=reader.other_items))
+            self.consumer.consume(
+                saved._replace(other_items=reader.other_items, units=reader.units)
+            )
 
         try:
             self.peers.together("read its shards", self._guarded(work))
@@ -205,7 +218,7 @@ def _fill(schema: Schema, pieces: list[Pieces], lost: Wanted, older: Saved, may_
     for i, j in pairs:
         leaf = schema.leaves[i]
         for box in lost[i]:
-            values = assemble(box, found[j], olds[j].numbers)
+            values = assemble(box, found[j], olds[j].numbers, leaf.data_shape)
             pieces[i][box] = cast_values(values, leaf.numbers, leaf.path)
 
 

@@ -27,6 +27,7 @@ from perturbax.layout.leaves import Leaf, PyTree, describe, is_abstract
 from perturbax.layout.words import is_key
 from perturbax.recovery._decision import Report
 from perturbax.recovery._recovery import Saved
+from perturbax.recovery._sharing import Sharing
 from perturbax.state import build, cast_values, lay_out
 
 
@@ -60,6 +61,7 @@ class TemplateReader:
     Attributes:
         boxes: For each of the template's `leaves`, the shards that this rank has.
         init: Makes a state like the template, with values for abstract leaves that are missing.
+        peers: The ranks that share the reading.
         pieces: Once it has consumed a state: for each of `leaves`, the values of its `boxes`.
     """
 
@@ -68,9 +70,11 @@ class TemplateReader:
     boxes: Wanted
     allow: Allow
     init: Callable[[], PyTree] | None = None
+    peers: Peers | None = None
     match: Match = dataclasses.field(default=Match((), (), ()), init=False)
     pieces: list[Pieces] = dataclasses.field(default_factory=list, init=False)
     _stored: dict[int, StoredLeaf] = dataclasses.field(default_factory=dict, init=False)
+    _sharing: Sharing | None = dataclasses.field(default=None, init=False)
     _strings: tuple[str, ...] = dataclasses.field(default=(), init=False)
 
     def __post_init__(self) -> None:
@@ -98,20 +102,34 @@ class TemplateReader:
             )
         sources = {i: j for i, j in enumerate(match.sources) if j is not None}
         self._stored = {i: schema.leaves[j] for i, j in sources.items()}
+        self._sharing, boxes = self._share(saved, sources), list(self.boxes)
+        for i in self._sharing.leaves if self._sharing else ():
+            boxes[i] = self._sharing.to_read(i)  # type: ignore
         readers: dict[int, list[int]] = {}  # After a renaming, several leaves may read one.
         for i, j in sources.items():
-            if self.boxes[i]:
+            if boxes[i]:
                 readers.setdefault(j, []).append(i)
         wanted: list[Sequence[Box]] = [() for _ in saved.schema.leaves]
         for j, some in readers.items():
-            wanted[j] = list(dict.fromkeys(box for i in some for box in self.boxes[i]))
+            wanted[j] = list(dict.fromkeys(box for i in some for box in boxes[i]))
         found = saved.read(wanted)
         self.pieces = [{} for _ in self.leaves]
         for j, some in readers.items():
             for i in some:
-                own = {x: assemble(x, found[j], schema.leaves[j].numbers) for x in self.boxes[i]}
+                own = {x: assemble(x, found[j], schema.leaves[j].numbers) for x in boxes[i]}
                 self.pieces[i] = own if i == some[0] else {x: own[x].copy() for x in own}
             found[j].clear()
+
+    def finish(self, peers: Peers) -> bool:
+        """Get from the other ranks what they have read for this one."""
+        sharing, self._sharing = self._sharing, None
+        own = sharing.signature if sharing else ""
+        same = lambda found: found[0] if len(set(found)) == 1 else None  # noqa: E731
+        agreed = peers.agree("compare what it has read", lambda: own, same, (str, str | None))
+        if agreed == "" or (agreed and sharing and sharing.pass_on(peers, self.pieces)):
+            return True
+        self.peers = None
+        return False
 
     def build(self, peers: Peers, *, keep_pieces: bool = False) -> PyTree:
         """The state. All of `peers` call it, once."""
@@ -135,6 +153,13 @@ class TemplateReader:
             unused=self.match.unused + self._strings,
             cast=tuple(self.leaves[i].path for i in self.match.cast),
         )
+
+    def _share(self, saved: Saved, sources: dict[int, int]) -> Sharing | None:
+        if self.peers is None or self.peers.size == 1 or saved.units is None:
+            return None
+        held = Schema.of(self.leaves, self.peers.rank, self.peers.size)
+        stored = {i: j for i, j in sources.items() if j < len(saved.schema.leaves)}
+        return Sharing(self.peers.rank, held, saved.schema, saved.units(), stored)
 
     def _with_types(self, schema: Schema) -> Schema:
         """Another program's leaves, with what the template says and that program did not save."""

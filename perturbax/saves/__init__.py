@@ -9,7 +9,7 @@ from perturbax.saves._exporters import (
     write_safetensors,
 )
 from perturbax.saves._format1 import open_save
-from perturbax.saves._full import FullWriter, Written, item_names, shards_to_write
+from perturbax.saves._full import FullWriter, Written, boxes_to_write, item_names
 from perturbax.saves._patchers import Patcher, make_patcher
 from perturbax.saves._plain import (
     EXPORT,
@@ -27,7 +27,7 @@ from perturbax.saves._plain import (
 from perturbax.saves._read import ChainReader, Route
 from perturbax.saves._read_plain import PlainReader, open_plain, read_extras
 from perturbax.saves._safetensors import find_safetensors, is_safetensors, read_exported_step
-from perturbax.saves._stored import BadFileError, Entry, Fault, Stored
+from perturbax.saves._stored import BadFileError, Entry, Fault, Stored, Units
 from perturbax.saves._view import Items, Outline
 
 __all__ = [
@@ -50,7 +50,9 @@ __all__ = [
     "Rewriter",
     "Route",
     "Stored",
+    "Units",
     "Written",
+    "boxes_to_write",
     "copy_plain",
     "find_safetensors",
     "has_tree",
@@ -66,7 +68,6 @@ __all__ = [
     "read_extras",
     "read_notes",
     "read_object",
-    "shards_to_write",
     "trees",
     "write_orbax",
     "write_safetensors",

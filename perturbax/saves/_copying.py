@@ -15,7 +15,7 @@ from perturbax.layout.boxes import Box, Pieces, assemble
 from perturbax.saves import filenames
 from perturbax.saves._exporters import as_leaf
 from perturbax.saves._format1 import open_save
-from perturbax.saves._full import FullWriter, item_names, shards_to_write
+from perturbax.saves._full import FullWriter, boxes_to_write, item_names
 from perturbax.saves._plain import METRICS, Node, Plain, make_tree, parse_nodes, trees, unreadable
 from perturbax.saves._read import Route
 from perturbax.saves._view import Items, Outline, step_files
@@ -82,11 +82,12 @@ class Rewriter:
     def _read_part(self, rank: int) -> list[Pieces]:
         leaves = self._schema.leaves
         wanted: list[list[Box]] = [[] for _ in leaves]
-        for i, shard in shards_to_write(self._schema, rank):
-            wanted[self._order[i]].append(leaves[i].box(shard))
+        for i, box in boxes_to_write(self._schema, rank):
+            wanted[self._order[i]].append(box)
         found, pieces = self._read(wanted), []
         for leaf, j in zip(leaves, self._order, strict=True):
-            pieces.append({box: assemble(box, found[j], leaf.numbers) for box in wanted[j]})
+            kind = leaf.numbers, leaf.data_shape
+            pieces.append({box: assemble(box, found[j], *kind) for box in wanted[j]})
             found[j].clear()
         return pieces
 

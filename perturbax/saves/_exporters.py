@@ -17,12 +17,12 @@ import numpy as np
 
 from perturbax.errors import InputError
 from perturbax.formats import DEFAULT_ITEM, Schema, StoredLeaf, dotted_name, keys_of, names_of
-from perturbax.layout.boxes import Box, as_bytes
+from perturbax.layout.boxes import Box, as_bytes, box_shape, clip
 from perturbax.layout.leaves import Leaf
 from perturbax.saves import _chunks, _ocdbt, filenames
 from perturbax.saves._plain import EXPORT, STEP_FOLDER, Node, make_tree
 from perturbax.saves._safetensors import TYPE_CODES
-from perturbax.saves._view import Outline, step_files
+from perturbax.saves._view import Outline, describe_array, step_files
 from perturbax.storage import Buffer, Store, open_store
 
 _KEY_IMPLS = "threefry2x32", "rbg", "unsafe_rbg"
@@ -169,8 +169,12 @@ def write_safetensors(destination: Destination, contents: ExportContents) -> Non
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)
     chunks = _chunks.chunk_shapes(Schema.whole(leaves))
-    parts = [(i, box) for i in order for box in _chunks.chunk_boxes(leaves[i], 0, chunks[i])]
-    sizes = (math.prod(chunks[i]) * leaves[i].numbers.itemsize for i, _ in parts)
+    parts = [
+        (i, clip(box, leaves[i].data_shape))
+        for i in order
+        for box in _chunks.chunk_boxes(leaves[i], 0, chunks[i])
+    ]
+    sizes = (math.prod(box_shape(box)) * leaves[i].numbers.itemsize for i, box in parts)
     starts = list(itertools.accumulate(sizes, initial=8 + len(text)))
     with destination.file() as file:
         file.write(len(text).to_bytes(8, "little") + text)
@@ -189,10 +193,11 @@ def write_orbax(destination: Destination, contents: ExportContents, nodes: Seque
     schema = Schema.whole([contents.leaves[i] for i in order])
     outline = Outline(treedef, list(map(as_leaf, schema.leaves)))
     chunks = _chunks.chunk_shapes(schema)
-    parts, keys = [], []
-    for i, leaf, name, chunk in zip(order, schema.leaves, outline.names, chunks, strict=True):
+    parts, spans = [], []
+    for i, leaf, chunk in zip(order, schema.leaves, chunks, strict=True):
+        start = len(parts)
         parts += [(i, box) for box in _chunks.chunk_boxes(leaf, 0, chunk)]
-        keys += [f"{name}/{key}" for key in _chunks.chunk_keys(leaf, 0, chunk)]
+        spans.append(slice(start, len(parts)))
     view = step_files(None)
     label = json.loads(view[filenames.STEP_METADATA])
     label["item_handlers"] = label["item_handlers"][DEFAULT_ITEM]  # The folder is the item itself.
@@ -201,18 +206,45 @@ def write_orbax(destination: Destination, contents: ExportContents, nodes: Seque
     ).encode()
 
     with destination.folder() as store:
-        database = _ocdbt.RankDatabase()
-        found = ((keys[n], as_bytes(values)) for n, values in contents.fetch(parts))
-        for batch in _chunks.in_packs(found, schema):
-            for path, data in database.pack((key, x.tobytes()) for key, x in batch).items():
-                store.write(_PACKS + path, data)
-        headers = outline.array_headers(schema, chunks)
-        files = _ocdbt.join({_PACKS: database.keys()} if parts else {}, headers, "d/")
+        places = np.zeros((2, len(parts)), np.int64)
+        packs = _write_packs(store, contents.fetch(parts), places, _chunks.chunk_size(schema))
+        arrays = (
+            describe_array(name, leaf, chunk, *places[:, span])
+            for name, leaf, chunk, span in zip(
+                outline.names, schema.leaves, chunks, spans, strict=True
+            )
+            if leaf.num_shards
+        )
+        files = _ocdbt.make_database(arrays, packs, filenames.pack(0))
         files |= outline.files(schema, chunks, {})
         del files[filenames.SHARDINGS]
         files |= {file: view[file] for file in (filenames.STEP_METADATA, filenames.MARKER)}
         for path, data in files.items():  # In order: Orbax opens it only once the last are there.
             store.write(path, data)
+
+
+def _write_packs(
+    store: Store, chunks: Iterator[tuple[int, np.ndarray]], places: np.ndarray, least: int
+) -> list[str]:
+    """Returns their paths. `places` gets the pack and the offset of each chunk, by its number."""
+    paths, waiting = [], []
+
+    def flush() -> None:
+        paths.append(_PACKS + filenames.pack(len(paths)))
+        store.write(paths[-1], *waiting)
+        waiting.clear()
+
+    offset = 0
+    for n, values in chunks:
+        if offset >= least:
+            flush()
+            offset = 0
+        places[:, n] = len(paths), offset
+        waiting.append(as_bytes(values))
+        offset += values.nbytes
+    if waiting:
+        flush()
+    return paths
 
 
 def _structure(leaves: Sequence[StoredLeaf], nodes: Sequence[Node]) -> tuple[Any, list[int]]:

@@ -1,14 +1,13 @@
-"""The files of a full checkpoint: each rank's part, what rank 0 adds for all, and reading them."""
+"""The files of a full checkpoint: each rank's part, and what rank 0 adds for all."""
 
 import collections
 import dataclasses
 import functools
+import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import Future
 from typing import NamedTuple
 
-import msgspec
 import numpy as np
 from msgspec import Struct
 
@@ -23,18 +22,15 @@ from perturbax.formats import (
     Schema,
     StoredBlockMap,
     StoredChunk,
-    StoredLeaf,
-    Wanted,
     digest,
     seal,
 )
-from perturbax.layout.boxes import Box, Pieces, allocate, as_bytes, box_shape, overlap
+from perturbax.layout.boxes import Box, as_bytes
 from perturbax.saves import _chunks, _ocdbt, filenames
-from perturbax.saves._format1 import StoredFormat1
-from perturbax.saves._stored import Stored
-from perturbax.saves._view import Items, Outline, step_files
+from perturbax.saves._view import Items, Outline, describe_array, step_files
 from perturbax.storage import Store, in_parallel
-from perturbax.threads import Threads
+
+_PACKS_AT_A_TIME = 8
 
 
 class Written(Struct, array_like=True):
@@ -43,6 +39,24 @@ class Written(Struct, array_like=True):
     size: int
     content: str  # A digest of its values.
     files: list[File]  # Those that other items' handlers made.
+    packs: list[tuple[str, int]] = []  # The item and the size of each, in order.
+
+
+class _Chunk(NamedTuple):
+    leaf: int
+    shard: int
+    box: Box
+    size: int
+
+
+class _Pack(NamedTuple):
+    item: str
+    path: str
+    chunks: list[_Chunk]
+
+    @property
+    def size(self) -> int:
+        return sum(chunk.size for chunk in self.chunks)
 
 
 @dataclasses.dataclass
@@ -71,63 +85,47 @@ class FullWriter:
         return item_names(self.items)[0]
 
     def write_part(self, rank: int, give_way: Callable[[], object] = lambda: None) -> Written:
-        """Write the shards that are this rank's to write, and their index.
+        """Write the shards that are this rank's to write, straight from the capture, and an index.
 
         Args:
             give_way: Called before each pack, to let a more urgent write go first.
         """
-        packs: list[File] = []
-        owners, shards, databases = [], [], {}
-        for item, outline in self._trees.items():
-            database, digests = _ocdbt.RankDatabase(), collections.defaultdict(list)
-            part = self.folder + filenames.rank_part(self.name, item, rank)
-            chunks = self._own_chunks(outline, rank, digests)
-            if not (new := self._write_packs(part, database, chunks, give_way)):
-                continue
-            numbers, places = (
-                {x.path: n for n, x in enumerate(new, len(packs))},
-                database.locations(),
-            )
-            for (i, shard), found in digests.items():
-                stored = (
-                    StoredChunk(numbers[places[key][0]], places[key][1], x) for key, x in found
-                )
-                shards.append((i, shard, tuple(stored)))
-            packs, owners = packs + new, owners + [item] * len(new)
-            databases[item] = database.keys()
-        items = () if set(owners) <= {self._home} else tuple(owners)
-        index = seal(RankIndex(self.name, rank, tuple(packs), tuple(shards), items))
+        packs = [pack for item in self._trees for pack in self._plan_packs(item, rank)]
+
+        def write(pack: _Pack) -> list[str]:
+            parts = [as_bytes(self.capture.read(x.leaf, x.box)) for x in pack.chunks]
+            digests = list(map(digest, parts))
+            give_way()
+            folder = self.folder + filenames.rank_part(self.name, pack.item, rank)
+            self.store.write(folder + pack.path, *parts)
+            return digests
+
+        digests, shards = in_parallel(write, packs, _PACKS_AT_A_TIME), collections.defaultdict(list)
+        for n, (pack, found) in enumerate(zip(packs, digests, strict=True)):
+            offsets = itertools.accumulate((x.size for x in pack.chunks), initial=0)
+            for chunk, offset, text in zip(pack.chunks, offsets, found, strict=False):
+                shards[chunk.leaf, chunk.shard].append(StoredChunk(n, offset, text))
+        listed = tuple((*key, tuple(shards[key])) for key in sorted(shards))
+        files = tuple(File(pack.path, pack.size, "") for pack in packs)
+        items = tuple(pack.item for pack in packs)
+        index = seal(RankIndex(self.name, rank, files, listed, items * ({*items} != {self._home})))
         others = self._in_view(self.items.files if self.items else {})
-        own = {filenames.rank_index(self.name, self._home, rank): index}
-        self._write(others | own | {self._keys_file(rank): msgspec.msgpack.encode(databases)})
+        self._write(others | {filenames.rank_index(self.name, self._home, rank): index})
         size = len(index) + sum(pack.size for pack in packs) + sum(map(len, others.values()))
-        content = digest(*(x.digest.encode() for _, _, chunks in shards for x in chunks))
-        return Written(size, content, _describe(others))
+        content = digest(*(x.digest.encode() for _, _, chunks in listed for x in chunks))
+        return Written(size, content, _describe(others), [(x.item, x.size) for x in packs])
 
     def write_common(self, blocks: StoredBlockMap | None, parts: Sequence[Written]) -> int:
         """On rank 0, once all `parts` are written: write the index, and what Orbax needs."""
-        name, schema, store = self.name, self.capture.schema, self.store
-        handed = [self.folder + self._keys_file(rank) for rank in range(schema.num_ranks)]
-        if None in (found := in_parallel(store.read, handed)):
-            raise StorageError(
-                f"Rank 0 does not see the files that rank {found.index(None)} wrote in "
-                f"{store.root}. It must be one directory that all hosts share."
-            )
-        databases = [msgspec.msgpack.decode(data or b"") for data in found]
+        name, schema = self.name, self.capture.schema
+        self._check_shared()
         view, files = step_files(self.items), {}
         for item, outline in self._trees.items():
-            start = len(item) + 1
-            ranks = {
-                filenames.rank_part(name, item, rank)[start:]: keys[item]
-                for rank, keys in enumerate(databases)
-                if item in keys
-            }
-            headers = outline.array_headers(schema, self._shapes)
-            joined = _ocdbt.join(ranks, headers, filenames.common_part(name, item)[start:] + "d/")
+            database = self._make_database(item, parts)
             own = outline.files(schema, self._shapes, self.items.strings if self.items else {})
-            own[filenames.MANIFEST] = joined.pop(filenames.MANIFEST)
+            own[filenames.MANIFEST] = database.pop(filenames.MANIFEST)
             view |= {f"{item}/{path}": data for path, data in own.items()}
-            files |= {f"{item}/{path}": data for path, data in joined.items()}
+            files |= {f"{item}/{path}": data for path, data in database.items()}
         files |= self._in_view(view)
         # If the handlers of two ranks wrote different bytes to one path, either may be there.
         written = dict.fromkeys(file for part in parts for file in part.files)
@@ -136,29 +134,52 @@ class FullWriter:
         listed |= {file.path: file for file in _describe(files)}
         index = FullIndex(name, schema, self._shapes, blocks, tuple(listed.values()))
         self._write(files := files | {filenames.full_index(name, self._home): seal(index)})
-        in_parallel(store.delete, handed)
         return sum(map(len, files.values()))
 
-    def _write_packs(
-        self,
-        part: str,
-        database: _ocdbt.RankDatabase,
-        chunks: Iterator[_chunks.Chunk],
-        give_way: Callable[[], object],
-    ) -> list[File]:
-        packs, width = [], _chunks.num_in_flight(self.capture.schema)
-        with Threads(width, "perturbax-storage") as threads:
-            writes: collections.deque[Future[None]] = collections.deque()
-            for batch in _chunks.in_packs(chunks, self.capture.schema):
-                for path, data in database.pack((key, x.tobytes()) for key, x in batch).items():
-                    packs.append(File(path, len(data), digest(data)))
-                    give_way()
-                    writes.append(threads.submit(self.store.write, part + path, data))
-                while len(writes) >= width:
-                    writes.popleft().result()
-            for write in writes:
-                write.result()
-        return packs
+    def _plan_packs(self, item: str, rank: int) -> list[_Pack]:
+        schema, stream = self.capture.schema, []
+        own = _chunks.written_by(schema, rank)
+        for i in _chunks.stream_order(schema, self._trees[item].span):
+            leaf, shape = schema.leaves[i], self._shapes[i]
+            size = math.prod(shape) * leaf.numbers.itemsize
+            for n in own[i]:
+                stream += (_Chunk(i, n, box, size) for box in _chunks.chunk_boxes(leaf, n, shape))
+        sizes = [chunk.size for chunk in stream]
+        spans = _chunks.cut_into_packs(sizes, is_first_item=item == self._home)
+        return [
+            _Pack(item, filenames.pack(n), stream[x.start : x.stop]) for n, x in enumerate(spans)
+        ]
+
+    def _make_database(self, item: str, parts: Sequence[Written]) -> dict[str, bytes]:
+        """Its files, by their paths in `item`."""
+        schema, outline, paths, sizes = self.capture.schema, self._trees[item], [], []
+        totals = np.zeros(len(parts), np.int64)
+        for rank, part in enumerate(parts):
+            own = [size for owner, size in part.packs if owner == item]
+            folder = filenames.rank_part(self.name, item, rank).removeprefix(f"{item}/")
+            paths += [folder + filenames.pack(n) for n in range(len(own))]
+            sizes += own
+            totals[rank] = sum(own)
+        # With all streams end to end: where each pack starts, and each rank's first.
+        starts, firsts = np.cumsum([0, *sizes]), totals.cumsum() - totals
+        arrays = []
+        for i, writers, offsets in _chunks.locate_chunks(schema, self._shapes, outline.span):
+            places = (firsts[writers, None] + offsets).ravel()
+            packs = np.searchsorted(starts, places, "right") - 1
+            known_as = outline.names[i - outline.first]
+            parts_of = schema.leaves[i], self._shapes[i], packs, places - starts[packs]
+            arrays.append(describe_array(known_as, *parts_of))
+        path = filenames.common_part(self.name, item).removeprefix(f"{item}/") + filenames.pack(0)
+        return _ocdbt.make_database(arrays, paths, path)
+
+    def _check_shared(self) -> None:
+        ranks = range(1, self.capture.schema.num_ranks)
+        keys = [self.folder + filenames.rank_index(self.name, self._home, rank) for rank in ranks]
+        if None in (found := in_parallel(lambda key: self.store.read(key, 0, 1), keys)):
+            raise StorageError(
+                f"Rank 0 does not see the files that rank {ranks[found.index(None)]} wrote in "
+                f"{self.store.root}. It must be one directory that all hosts share."
+            )
 
     def _write(self, files: Mapping[str, bytes]) -> None:
         in_parallel(lambda path: self.store.write(self.folder + path, files[path]), files)
@@ -168,118 +189,16 @@ class FullWriter:
         above = "" if self.store.can_move else filenames.view_copies(self.name, self._home)
         return {above + path: data for path, data in files.items()}
 
-    def _keys_file(self, rank: int) -> str:
-        """By which a rank hands the keys of its databases to rank 0."""
-        return filenames.rank_part(self.name, self._home, rank) + "keys"
-
-    def _own_chunks(
-        self, outline: Outline, rank: int, digests: dict[tuple[int, int], list[tuple[str, str]]]
-    ) -> Iterator[_chunks.Chunk]:
-        """The chunks that `rank` writes of one item. Each shard's keys and `digests` are noted."""
-        schema = self.capture.schema
-        own = _chunks.written_by(schema, rank)[outline.span]
-        for i, (known_as, shards) in enumerate(zip(outline.names, own, strict=True), outline.first):
-            leaf, shape = schema.leaves[i], self._shapes[i]
-            for shard in shards:
-                data = as_bytes(self.capture.shard(i, shard))
-                rows = data.reshape(-1, math.prod(shape) * leaf.numbers.itemsize)
-                for place, row in zip(_chunks.chunk_keys(leaf, shard, shape), rows, strict=True):
-                    digests[i, shard].append((f"{known_as}/{place}", digest(row)))
-                    yield f"{known_as}/{place}", row
-
 
 def item_names(items: Items | None) -> tuple[str, ...]:
     return tuple(items.handlers) if items else (DEFAULT_ITEM,)
 
 
-def shards_to_write(schema: Schema, rank: int) -> Iterator[tuple[int, int]]:
-    """The leaf and shard of each that `rank` needs for a full checkpoint."""
-    return ((i, n) for i, some in enumerate(_chunks.written_by(schema, rank)) for n in some)
+def boxes_to_write(schema: Schema, rank: int) -> Iterator[tuple[int, Box]]:
+    """The leaf and box of each shard that `rank` needs for a full checkpoint."""
+    pairs = enumerate(_chunks.written_by(schema, rank))
+    return ((i, schema.leaves[i].box(n)) for i, some in pairs for n in some)
 
 
 def _describe(files: Mapping[str, bytes]) -> list[File]:
     return [File(path, len(data), digest(data)) for path, data in files.items()]
-
-
-class _Wanted(NamedTuple):
-    """A chunk in a pack, and the memory that it is read into."""
-
-    offset: int
-    digest: str
-    out: np.ndarray
-
-
-def read_boxes(stored: Stored, index: FullIndex, wanted: Wanted) -> list[Pieces]:
-    """For each leaf, pieces that cover its `wanted` boxes. It reads the chunks that meet those."""
-    pairs = zip(index.schema.leaves, wanted, strict=True)
-    shards = [leaf.touching(boxes) for leaf, boxes in pairs]
-    if isinstance(stored, StoredFormat1):
-        return stored.read_shards(shards)
-    return read_shards(stored, index, shards, wanted)
-
-
-def read_shards(
-    stored: Stored, index: FullIndex, shards: Sequence[Sequence[int]], within: Wanted | None = None
-) -> list[Pieces]:
-    """These shards of each leaf, or as much of them as covers `within`.
-
-    It reads only their bytes, and their writers' indices.
-    """
-    schema = index.schema
-    by_rank = collections.defaultdict(list)
-    for i, some in enumerate(shards):
-        for shard in some:
-            by_rank[_chunks.writer_of(schema, i, shard)].append((i, shard))
-    pieces: list[Pieces] = [{} for _ in schema.leaves]
-    packs: dict[str, list[_Wanted]] = collections.defaultdict(list)
-
-    def find(rank: int) -> None:
-        own = stored.rank_index(rank)
-        chunks = {(i, shard): some for i, shard, some in own.shards}
-        paths = [pack.path for pack in stored.packs(own)]
-        for i, shard in by_rank[rank]:
-            leaf, found = schema.leaves[i], chunks.get((i, shard), ())
-            if len(found) * math.prod(index.chunks[i]) != math.prod(leaf.shard_shape):
-                raise stored.fault(
-                    stored.rank_index_path(rank), f"lacks chunks of state{leaf.path}"
-                )
-            part_of = _some_chunks(leaf, shard, index.chunks[i], within[i]) if within else None
-            for box, numbers in part_of or [(leaf.box(shard), range(len(found)))]:
-                pieces[i][box] = values = allocate(box_shape(box), leaf.numbers)
-                for n, out in zip(numbers, as_bytes(values).reshape(len(numbers), -1), strict=True):
-                    packs[paths[found[n].pack]].append(
-                        _Wanted(found[n].offset, found[n].digest, out)
-                    )
-
-    def read(path: str) -> None:
-        for run in _runs(packs[path]):
-            stored.read_into(path, run[0].offset, [each.out for each in run])
-            if any(digest(each.out) != each.digest for each in run):
-                raise stored.fault(path, "does not match its digest")
-
-    in_parallel(find, by_rank, width=8)
-    in_parallel(read, packs, width=max(_chunks.num_in_flight(schema), 4))
-    return pieces
-
-
-def _some_chunks(
-    leaf: StoredLeaf, shard: int, chunk: tuple[int, ...], boxes: Sequence[Box]
-) -> list[tuple[Box, Sequence[int]]] | None:
-    """The box and the number of each of a shard's chunks that meets `boxes`; None if all do."""
-    if (own := leaf.box(shard)) in boxes:
-        return None
-    near = [box for box in boxes if overlap(box, own) is not None]
-    chunks = list(_chunks.chunk_boxes(leaf, shard, chunk))
-    some = [(x, [n]) for n, x in enumerate(chunks) if any(overlap(x, box) for box in near)]
-    return list(some) if len(some) < len(chunks) else None
-
-
-def _runs(chunks: list[_Wanted]) -> list[list[_Wanted]]:
-    """Chunks that follow each other in a pack are read with one request."""
-    runs: list[list[_Wanted]] = []
-    for chunk in sorted(chunks, key=lambda chunk: chunk.offset):
-        if runs and runs[-1][-1].offset + len(runs[-1][-1].out) == chunk.offset:
-            runs[-1].append(chunk)
-        else:
-            runs.append([chunk])
-    return runs

@@ -1,98 +1,138 @@
-"""Orbax's container for chunks of arrays: an OCDBT database for each rank, and one over them all.
+"""Orbax's container for chunks of arrays: an OCDBT database that points into the ranks' packs.
 
-TensorStore builds them in memory, and their files go to the store like any other. So every byte
-has a digest before it is written, and the same code serves folders, GCS and S3.
+The format is TensorStore's, and lets a value be any range of any file. TensorStore's own writer
+would have to be handed every byte, so the tree of keys is encoded here. The layout is described at
+https://google.github.io/tensorstore/kvstore/ocdbt/.
 """
 
-from collections.abc import Iterable, Mapping
-from typing import Any
+import secrets
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
 
-import msgspec
-import tensorstore as ts
+import google_crc32c
+import numpy as np
+import zstandard
 
-_MANIFEST = "manifest.ocdbt"
-_PACKS, _NODES = "d/", "n/"
-_NODE_BYTES = 10**8  # As in Orbax. A rank's keys all fit in one node.
+from perturbax.saves import filenames
 
-
-class _Memory:
-    def __init__(self) -> None:
-        self.context = ts.Context()
-        self.files = ts.KvStore.open("memory://", context=self.context).result()
-
-    def open(self, folder: str, **options: Any) -> Any:
-        spec = {"driver": "ocdbt", "base": {"driver": "memory", "path": folder}, **options}
-        return ts.KvStore.open(spec, context=self.context)
-
-    def list(self, folder: str) -> list[str]:
-        return [folder + key.decode() for key in (self.files / folder).list().result()]
-
-    def read(self, key: str) -> bytes:
-        return self.files.read(key).result().value
-
-    def write(self, key: str, data: bytes | None) -> None:
-        self.files.write(key, data).result()
+_MANIFEST_MAGIC, _NODE_MAGIC = 0x0CDB3A2A, 0x0CDB20DE
+_ZSTANDARD, _ARITY_LOG2 = 1, 4
+_MOST_INLINE, _MOST_NODE_BYTES = 1024, 10**8  # As Orbax sets them.
+_KEYS_IN_NODE = 2**15  # A node is closed after the array with which it gets so many.
 
 
-class RankDatabase:
-    """One rank's chunks. They are put into *packs*, files that hold nothing else."""
+class StoredArray(NamedTuple):
+    """A Zarr array. The last three have an entry for each chunk."""
 
-    def __init__(self) -> None:
-        self._memory = _Memory()
-        self._database = self._memory.open(
-            "",
-            config={"max_inline_value_bytes": 0, "max_decoded_node_bytes": _NODE_BYTES},
-            value_data_prefix=_PACKS,
-            btree_node_data_prefix=_NODES,
-            version_tree_node_data_prefix="v/",
-        ).result()
-
-    def pack(self, chunks: Iterable[tuple[str, bytes]]) -> dict[str, bytes]:
-        """Add chunks by their keys, and hand over the packs that they make, by path."""
-        memory, transaction = self._memory, ts.Transaction(atomic=True)
-        outdated, database = memory.list(_NODES), self._database.with_transaction(transaction)
-        for key, data in chunks:
-            database.write(key, data).result()
-        transaction.commit_sync()
-        packs = {path: memory.read(path) for path in memory.list(_PACKS)}
-        for path in [*packs, *outdated]:
-            memory.write(path, None)
-        return packs
-
-    def locations(self) -> dict[str, tuple[str, int]]:
-        """The pack and offset of each chunk."""
-        files, context = self._memory.files, self._memory.context
-        root = ts.ocdbt.dump(files, context=context).result()["versions"][-1]["root"]
-        entries = ts.ocdbt.dump(files, root["location"], context=context).result()["entries"]
-        places = {entry["key"].decode(): entry["indirect_value"].split(":") for entry in entries}
-        return {key: (path, int(offset)) for key, (_, _, path, offset, _) in places.items()}
-
-    def keys(self) -> bytes:
-        """What `join` needs of this database: all but its packs."""
-        paths = [_MANIFEST, *self._memory.list(_NODES)]
-        return msgspec.msgpack.encode({path: self._memory.read(path) for path in paths})
+    name: str
+    header: bytes
+    chunk_bytes: int
+    keys: np.ndarray  # Of bytes, within the array.
+    packs: np.ndarray
+    offsets: np.ndarray
 
 
-def join(ranks: Mapping[str, bytes], small: Mapping[str, bytes], folder: str) -> dict[str, bytes]:
-    """The files, by path, of one database that points into every rank's packs.
+def make_database(
+    arrays: Iterable[StoredArray], packs: Sequence[str], path: str
+) -> dict[str, bytes]:
+    """The files of a database: its nodes, at `path`, and then its manifest.
 
     This is the part of a full checkpoint whose cost grows with the job, as it does in Orbax.
 
     Args:
-        ranks: The `keys` of each rank's database, by the folder that its packs are in.
-        small: More values to hold, by key.
-        folder: Where to put all files but the manifest.
+        packs: The paths that the arrays' numbers of packs stand for.
     """
-    memory = _Memory()
-    for parent, keys in ranks.items():
-        for path, data in msgspec.msgpack.decode(keys).items():
-            memory.write(parent + path, data)
-    config = {"max_inline_value_bytes": 1024, "max_decoded_node_bytes": _NODE_BYTES}
-    prefixes = {f"{kind}_data_prefix": folder for kind in ("value", "btree_node")}
-    transaction = ts.Transaction(atomic=True)
-    joined = memory.open("", config=config, **prefixes).result().with_transaction(transaction)
-    copies = [memory.open(parent).result().experimental_copy_range_to(joined) for parent in ranks]
-    for future in copies + [joined.write(key, data) for key, data in small.items()]:
-        future.result()
-    transaction.commit_sync()
-    return {path: memory.read(path) for path in [*memory.list(folder), _MANIFEST]}
+    firsts, nodes, totals = [], [], []
+    for some in _in_nodes(arrays):
+        first, node = _leaf_node(some, packs)
+        firsts.append(first)
+        nodes.append(node)
+        totals.append(
+            (
+                sum(1 + len(x.keys) for x in some),
+                len(node),
+                sum(x.chunk_bytes * len(x.keys) for x in some),
+            )
+        )
+    if not nodes:
+        return {filenames.MANIFEST: _manifest("", 0, [2**64 - 1, 2**64 - 1, 0, 0, 0])}
+    (num_keys, sizes, values), zeros = np.array(totals).T, [0] * len(nodes)
+    root = _frame(
+        _NODE_MAGIC,
+        b"\1" + _file_table([path]),
+        _varints([len(nodes), *zeros[1:], *map(len, firsts), *zeros]),
+        *firsts,
+        _varints(np.concatenate([zeros, sizes.cumsum() - sizes, sizes, num_keys, sizes, values])),
+    )
+    place = [sizes.sum(), len(root), num_keys.sum(), sizes.sum() + len(root), values.sum()]
+    return {path: b"".join([*nodes, root]), filenames.MANIFEST: _manifest(path, 1, place)}
+
+
+def _in_nodes(arrays: Iterable[StoredArray]) -> Iterator[list[StoredArray]]:
+    """Arrays whose keys may interleave, such as "a" and "a/0", share a node."""
+    node, count, outer = [], 0, None
+    for array in sorted(arrays, key=_prefix):
+        if outer is None or not _prefix(array).startswith(outer):
+            outer = _prefix(array)
+            if count >= _KEYS_IN_NODE:
+                yield node
+                node, count = [], 0
+        node.append(array)
+        count += 1 + len(array.keys)
+    if node:
+        yield node
+
+
+def _prefix(array: StoredArray) -> bytes:
+    return f"{array.name}/".encode() if array.name else b""
+
+
+def _leaf_node(arrays: Sequence[StoredArray], packs: Sequence[str]) -> tuple[bytes, bytes]:
+    """Its first key, and its bytes. Headers are inline. No key shares a prefix with another."""
+    names = np.array([_prefix(x) + b".zarray" for x in arrays])
+    keys = np.concatenate([names, *(np.strings.add(_prefix(x), x.keys) for x in arrays)])
+    sizes = np.repeat([x.chunk_bytes for x in arrays], [len(x.keys) for x in arrays])
+    sizes = np.concatenate([[len(x.header) for x in arrays], sizes])
+    order = np.argsort(keys, kind="stable")
+    is_chunk = order >= len(arrays)
+    chunks, keys = order[is_chunk] - len(arrays), keys[order].tolist()
+    used, files = np.unique(np.concatenate([x.packs for x in arrays])[chunks], return_inverse=True)
+    offsets = np.concatenate([x.offsets for x in arrays])[chunks]
+    return keys[0], _frame(
+        _NODE_MAGIC,
+        b"\0" + _file_table([packs[n] for n in used]),
+        _varints([len(keys)]) + bytes(len(keys) - 1) + _varints(list(map(len, keys))),
+        b"".join(keys),
+        _varints(np.concatenate([sizes[order], is_chunk, files, offsets])),
+        *(arrays[n].header for n in order[~is_chunk]),
+    )
+
+
+def _manifest(path: str, height: int, root: Sequence[Any]) -> bytes:
+    """Of one version. `root` is its node's offset and size, then its keys, nodes and values."""
+    limits = _varints([0, _MOST_INLINE, _MOST_NODE_BYTES])  # After the kind: a single file.
+    config = secrets.token_bytes(16) + limits + bytes([_ARITY_LOG2, _ZSTANDARD]) + bytes(4)
+    version = bytes([1, 1, height, 0]) + _varints(root) + time.time_ns().to_bytes(8, "little")
+    return _frame(_MANIFEST_MAGIC, config, _file_table([path]), version, b"\0")
+
+
+def _file_table(paths: Sequence[str]) -> bytes:
+    texts, zeros = [path.encode() for path in paths], [0] * len(paths)
+    return _varints([len(paths), *zeros[1:], *map(len, texts), *zeros]) + b"".join(texts)
+
+
+def _frame(magic: int, *parts: bytes) -> bytes:
+    body = bytes([0, _ZSTANDARD]) + zstandard.compress(b"".join(parts), 1)
+    data = magic.to_bytes(4, "big") + (len(body) + 16).to_bytes(8, "little") + body
+    return data + google_crc32c.value(data).to_bytes(4, "little")
+
+
+def _varints(numbers: Any) -> bytes:
+    """Seven bits in each byte, lowest first. The top bit says that more follow."""
+    numbers = np.asarray(numbers, np.uint64)
+    width = max(-(-int(numbers.max(initial=0)).bit_length() // 7), 1)
+    rests = numbers[:, None] >> np.arange(0, 7 * width, 7, dtype=np.uint64)
+    is_used = rests > 0
+    is_used[:, 0] = True
+    return ((rests & 127).astype(np.uint8) | (rests > 127).astype(np.uint8) << 7)[is_used].tobytes()

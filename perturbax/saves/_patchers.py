@@ -24,16 +24,18 @@ from perturbax.formats import (
     Coding,
     Holders,
     Schema,
+    Shares,
     StoredBlockMap,
     StoredGroup,
     StoredPool,
+    distinct_replicas,
     is_host_local,
 )
-from perturbax.layout.boxes import as_bytes
+from perturbax.layout.boxes import Box, as_bytes, contains
 from perturbax.layout.leaves import PyTree
 from perturbax.layout.shards import grid_on_mesh
-from perturbax.saves._cores import on_all_cores
 from perturbax.saves._packing import Contents, Packing, Shard
+from perturbax.threads import on_all_cores
 
 _log = logging.getLogger("perturbax")
 # The patches that wait behind a full checkpoint take at most this share of a rank's state.
@@ -47,7 +49,7 @@ class Patcher(abc.ABC):
     is done in the background, in order.
     """
 
-    reads_captures = True  # Whether it works from captures of all that this rank writes.
+    reads_captures = True  # Whether it works from captures of all that this rank saves.
 
     def __init__(self, contents: Contents, rank: int) -> None:
         self.blocks, self.coding = contents.blocks, contents.coding
@@ -57,11 +59,12 @@ class Patcher(abc.ABC):
         self._digests: dict[Shard, Digests] = {}
         self._largest = 1
 
-    def shards(self, *, starting: bool) -> Iterator[Shard]:
-        """Those that the capture for `start`, or else for `update`, must have."""
-        yield from self._contents.whole(self._rank)
+    def boxes(self, *, starting: bool) -> Iterator[tuple[int, Box]]:
+        """The leaf and box of each that the capture for `start`, or else `update`, must have."""
+        leaves = self._contents.schema.leaves
+        yield from ((i, leaves[i].box(n)) for i, n in self._contents.whole(self._rank))
         if self.reads_captures or (starting and not self.coding.bits):
-            yield from (shard for site in self._packing.sites for shard in self._held(site))
+            yield from ((site.leaf, site.box) for site in self._packing.sites if self._holds(site))
 
     @abc.abstractmethod
     def start(self, state: PyTree) -> Callable[[Capture], None]:
@@ -83,7 +86,7 @@ class Patcher(abc.ABC):
                 yield from (functools.partial(differ.remember, data, x) for x in differ.rows.pieces)
             for site in () if self.coding.bits else self._packing.sites:
                 self._digests[site.key] = digests = Digests(site.rows.count)
-                if self._held(site):
+                if self._holds(site):
                     blocks = site.cut(capture.read(site.leaf, site.box))
                     for piece in site.rows.pieces:
                         yield functools.partial(digests.remember, blocks, piece)
@@ -114,16 +117,13 @@ class Patcher(abc.ABC):
         small = (capture.shard(*shard).tobytes() for shard in self._packing.small)
         pieces = self._packing.pack(small, runs)
         self._largest = max(self._largest, sum(map(len, pieces)))
-        own = capture.schema.nbytes / capture.schema.num_ranks
-        self.most_waiting = min(int(_WAITING_SHARE * own / self._largest), _MOST_WAITING)
+        room = _WAITING_SHARE * capture.schema.share
+        self.most_waiting = min(int(room / self._largest), _MOST_WAITING)
         return pieces
 
-    def _held(self, site: Site) -> list[Shard]:
-        """The shards that cover a site, or none if this rank lacks one of them."""
-        schema, i = self._contents.schema, site.leaf
-        needed = schema.leaves[i].touching([site.box])
-        is_held = self.reads_captures or set(needed) <= set(schema.held_by(i, self._rank))
-        return [(i, n) for n in needed] * is_held
+    def _holds(self, site: Site) -> bool:
+        """Whether a capture can have the site."""
+        return True
 
 
 class _OnHost(Patcher):
@@ -151,9 +151,9 @@ class _OnHost(Patcher):
 class _OnDevices(Patcher):
     reads_captures = False
 
-    def __init__(self, policy: Policy, contents: Contents, rank: int) -> None:
+    def __init__(self, policy: Policy, contents: Contents, held: Schema, rank: int) -> None:
         super().__init__(contents, rank)
-        self._policy = policy
+        self._policy, self._held = policy, held
         self._carry: PolicyState | None = None
 
     def start(self, state: PyTree) -> Callable[[Capture], None]:
@@ -179,6 +179,10 @@ class _OnDevices(Patcher):
 
         return functools.partial(self._pack, find)
 
+    def _holds(self, site: Site) -> bool:
+        leaf, shards = self._held.leaves[site.leaf], self._held.held_by(site.leaf, self._rank)
+        return any(contains(leaf.box(n), site.box) for n in shards)
+
     def _fetch_changes(self, patch: Patch) -> Iterator[tuple[Site, RowChanges]]:
         for site in self._packing.sites:
             count = self.blocks.pools[site.pool].cells.count
@@ -200,30 +204,39 @@ class _OnDevices(Patcher):
                     yield site, RowChanges(ids, blocks)
 
 
-def make_patcher(policy: Policy, state: PyTree, schema: Schema, rank: int) -> Patcher:
-    """A patcher for states like `state`, which may be abstract."""
-    settings = settings_of(policy)
-    block_map = map_blocks(settings, state)
-    pools = tuple(_store_pool(pool, rank, schema.num_ranks) for pool in block_map.pools)
+def make_patcher(policy: Policy, state: PyTree, held: Schema, shares: Shares, rank: int) -> Patcher:
+    """A patcher for states like `state`, which may be abstract, and is `held` so by the devices."""
+    settings, size = settings_of(policy), held.num_ranks
     coding = Coding(settings.bits, settings.order == "all", settings.order == "lossless")  # type: ignore
-    contents = Contents(schema, StoredBlockMap(pools, block_map.whole), coding)
-    if settings.offload is False and pools:
-        return _OnDevices(policy, contents, rank)
-    rest = block_map, contents.blocks, schema, rank
-    if schema.num_ranks > 1 and (reason := _why_ranks_must_talk(settings, *rest)):
+
+    def describe(block_map: BlockMap) -> Contents:
+        pools = tuple(_store_pool(pool, rank, size) for pool in block_map.pools)
+        return Contents(shares.schema, StoredBlockMap(pools, block_map.whole), coding)
+
+    contents = describe(block_map := map_blocks(settings, state))
+    if settings.offload is False and block_map.pools:
+        return _OnDevices(policy, contents, held, rank)
+    rest = block_map, contents.blocks, held, rank
+    if size > 1 and (reason := _why_ranks_must_talk(settings, *rest)):
         level = logging.DEBUG if rank else logging.WARNING
         _log.log(level, "The policy runs on the devices while the loop waits, because %s.", reason)
-        return _OnDevices(policy, contents, rank)
+        return _OnDevices(policy, contents, held, rank)
+    if shares.slicings and not (settings.is_ranked and settings.scope == "global"):
+        contents = describe(block_map := map_blocks(settings, state, slicings=shares.slicings))
     return _OnHost(settings, block_map, contents, rank)
 
 
 def _store_pool(pool: Pool, rank: int, num_ranks: int) -> StoredPool:
-    cells, ranks = pool.cells, np.zeros((pool.cells.count, 1), int)
+    cells, count = pool.cells, pool.cells.split(pool.cells.sliced)
+    ranks = np.broadcast_to(np.arange(num_ranks), (cells.count // count, num_ranks))
     if isinstance(cells.mesh, Mesh):
-        found = grid_on_mesh(cells.mesh, (cells.axes,)).ranks
-        ranks = ranks if num_ranks > 1 and (found == rank).all() else found[:, :1]
+        axes = tuple(axis for axis in cells.axes if axis not in cells.sliced)
+        found = grid_on_mesh(cells.mesh, (axes,)).ranks
+        ranks = ranks if num_ranks > 1 and (found == rank).all() else distinct_replicas(found)
+    owners = ranks[:, cells.first_replica :][:, :count]
+    owners = owners.reshape(cells.num_outer // count, -1, count).swapaxes(1, 2).reshape(-1, 1)
     groups = tuple(map(StoredGroup.of, pool.groups))
-    return StoredPool(cells.outer, cells.inner, cells.sizes, Holders.of(ranks), groups)
+    return StoredPool(cells.outer, cells.inner, cells.sizes, Holders.of(owners), groups)
 
 
 def _why_ranks_must_talk(

@@ -12,16 +12,15 @@ from perturbax.checkpoint.sites import Site
 from perturbax.formats import FullIndex, Wanted
 from perturbax.layout.boxes import Box, Pieces, assemble, box_shape
 from perturbax.saves import filenames
-from perturbax.saves._cores import on_all_cores
 from perturbax.saves._format1 import StoredFormat1, open_save
-from perturbax.saves._full import read_boxes
 from perturbax.saves._packing import Contents, Shard
 from perturbax.saves._plain import Node, parse_nodes
+from perturbax.saves._read_full import read_boxes
 from perturbax.saves._read_patches import Batches
 from perturbax.saves._replay import Format1, Format2, Replayer
-from perturbax.saves._stored import Entry, Stored
+from perturbax.saves._stored import Entry, Stored, Units
 from perturbax.storage import Store, in_parallel
-from perturbax.threads import Threads
+from perturbax.threads import Threads, on_all_cores
 
 
 class Route(NamedTuple):
@@ -40,6 +39,17 @@ class ChainReader:
     @functools.cached_property
     def index(self) -> FullIndex:
         return self._full.full_index()
+
+    def units(self) -> Units:
+        """Patches are replayed on whole shards and cells."""
+        index = self.index
+        if not (self._patches and index.blocks):
+            return Units(index.chunks)
+        shapes = [leaf.shard_shape for leaf in index.schema.leaves]
+        for group in (group for pool in index.blocks.pools for group in pool.groups):
+            for i, (shape, *_) in zip(group.leaves, group.members, strict=True):
+                shapes[i] = shape
+        return Units(shapes, sum(patch.entry.size for patch in self._patches))
 
     def read_nodes(self) -> list[Node]:
         """The state's tree as Orbax knows it, if it is one item."""
@@ -114,7 +124,7 @@ class ChainReader:
         base, left = read_boxes(self._full, self.index, needed), list(map(len, needed))
         uses, found = list(map(collections.Counter, needed)), {}
         for (i, n), box in boxes.items():
-            x = assemble(box, base[i], leaves[i].numbers)
+            x = assemble(box, base[i], leaves[i].numbers, leaves[i].data_shape)
             found[i, n] = x.copy() if uses[i][box] > 1 else x
             left[i] -= 1
             if not left[i]:

@@ -33,6 +33,7 @@ from perturbax.saves._plain import (
     unreadable,
 )
 from perturbax.saves._safetensors import SafetensorsReader, is_safetensors
+from perturbax.saves._stored import Units
 from perturbax.storage import Store, in_parallel
 
 # For each leaf of a template, the index of its own among the saved paths that it is given.
@@ -81,6 +82,13 @@ class PlainReader:
             self.schema = Schema.whole(map(_describe, arrays, self._arrays))
         except (ValueError, KeyError, TypeError) as error:
             raise unreadable(self.where, error) from error
+
+    def units(self) -> Units:
+        chunks = (
+            x.shape if isinstance(x, np.ndarray) else x.chunk_layout.read_chunk.shape
+            for x in self._arrays
+        )
+        return Units([tuple(max(n, 1) for n in shape) for shape in chunks])
 
     def read(self, wanted: Wanted) -> list[Pieces]:
         """For each leaf of `schema`, its `wanted` boxes."""

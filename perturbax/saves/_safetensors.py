@@ -17,7 +17,9 @@ import numpy as np
 from perturbax.errors import DamageError, InputError
 from perturbax.formats import Keys, Schema, StoredLeaf, Wanted, path_of, stays_inside
 from perturbax.layout.boxes import Box, Pieces, allocate, as_bytes, box_shape
+from perturbax.saves._chunks import chunk_shapes
 from perturbax.saves._plain import Node
+from perturbax.saves._stored import Units
 from perturbax.storage import Store, in_parallel
 
 SUFFIX, INDEX_SUFFIX = ".safetensors", ".safetensors.index.json"
@@ -109,6 +111,10 @@ class SafetensorsReader:
         self._tensors, paths = list(tensors.values()), _split(list(tensors))
         self.nodes = [Node(keys, "np.ndarray", True) for keys in paths]
         self.schema = Schema.whole(map(_describe, paths, self._tensors))
+
+    def units(self) -> Units:
+        """Any range can be read, so these are just of a size that repays a request."""
+        return Units(chunk_shapes(self.schema))
 
     def read(self, wanted: Wanted) -> list[Pieces]:
         """For each leaf of `schema`, pieces that cover its `wanted` boxes."""

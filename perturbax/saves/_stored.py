@@ -1,8 +1,9 @@
 """One committed save's files: finding them, checking them, and saying which is at fault."""
 
+import collections
 import contextlib
 import dataclasses
-import functools
+import itertools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple, TypeVar
 
@@ -17,6 +18,7 @@ from perturbax.formats import (
     Name,
     PatchHeader,
     RankIndex,
+    StoredChunk,
     digest,
     header_size,
     unseal,
@@ -53,6 +55,14 @@ class Entry(NamedTuple):
     coding: Coding | None
     folders: tuple[str, ...]  # Where its files may be, the likeliest first: a writer may move it.
     item: str  # Of a full checkpoint: the one that has its indices.
+    size: int = 0  # Of a patch, with all ranks' parts.
+
+
+class Units(NamedTuple):
+    """The least that a source can read at a time."""
+
+    shapes: Sequence[tuple[int, ...]]  # For each leaf: of the cells of a regular grid.
+    patch_bytes: int = 0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -95,8 +105,7 @@ class Stored:
 
     def check(self, file: File, *, quick: bool) -> None:
         if quick and file.size > _SMALL_FILE:
-            if len(self.read(file.path, file.size - 1, file.size + 1)) != 1:
-                raise self.fault(file.path, f"does not have {file.size:,} bytes")
+            self._check_size(file)
         elif digest(self.read(file.path, limit=file.size)) != file.digest:
             raise self.fault(file.path, "does not match its digest")
 
@@ -123,8 +132,11 @@ class Stored:
         if self.entry.name.is_patch:
             self._check_patch(rank, quick=quick)
         else:
-            packs = self.packs(self.rank_index(rank))
-            in_parallel(functools.partial(self.check, quick=quick), packs, width=4)
+            index, chunks = self.rank_index(rank), collections.defaultdict(list)
+            for chunk in (chunk for _, _, some in index.shards for chunk in some):
+                chunks[chunk.pack].append(chunk)
+            check = lambda x: self._check_pack(x[1], chunks[x[0]], quick=quick)  # noqa: E731
+            in_parallel(check, enumerate(self.packs(index)), width=4)
 
     def rank_index(self, rank: int) -> RankIndex:
         index = self._index(path := self.rank_index_path(rank), RankIndex)
@@ -144,6 +156,20 @@ class Stored:
         if digest(body) != expected:
             raise self.fault(path, "does not match its digest")
         return body
+
+    def _check_pack(self, pack: File, chunks: list[StoredChunk], *, quick: bool) -> None:
+        """It holds nothing but its `chunks`."""
+        self._check_size(pack)
+        if quick and pack.size > _SMALL_FILE:
+            return
+        starts = sorted((chunk.offset, chunk.digest) for chunk in chunks)
+        for (start, expected), (stop, _) in itertools.pairwise([*starts, (pack.size, "")]):
+            if digest(self.read(pack.path, start, stop)) != expected:
+                raise self.fault(pack.path, "does not match its digest")
+
+    def _check_size(self, file: File) -> None:
+        if len(self.read(file.path, max(file.size - 1, 0), file.size + 1)) != 1:
+            raise self.fault(file.path, f"does not have {file.size:,} bytes")
 
     def _find_body(self, rank: int, data: bytes) -> tuple[str | None, int]:
         """The digest of the body of a rank's part of a patch, and where that starts."""

@@ -4,6 +4,7 @@ import base64
 import dataclasses
 import functools
 import json
+import math
 import time
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -19,6 +20,8 @@ from perturbax.formats import DEFAULT_ITEM, Schema, StoredLeaf, nest, stays_insi
 from perturbax.layout.leaves import Leaf
 from perturbax.layout.words import is_key
 from perturbax.saves import filenames
+from perturbax.saves._chunks import chunk_keys
+from perturbax.saves._ocdbt import StoredArray
 
 _Path = tuple[Any, ...]
 _MOST_LISTED = 256  # Devices.
@@ -101,16 +104,6 @@ class Outline:
             return nodes
         return [((SequenceKey(i),), i) for i in range(len(self.leaves))]
 
-    def array_headers(self, schema: Schema, chunks: Sequence[tuple[int, ...]]) -> dict[str, bytes]:
-        """Zarr's description of each array, by its key in the database."""
-        return {
-            f"{name}/.zarray": _zarr_header(leaf.data_shape, chunk, leaf.numbers)
-            for name, leaf, chunk in zip(
-                self.names, schema.leaves[self.span], chunks[self.span], strict=True
-            )
-            if leaf.num_shards
-        }
-
     def files(
         self, schema: Schema, chunks: Sequence[tuple[int, ...]], strings: Mapping[str, str]
     ) -> dict[str, bytes]:
@@ -147,6 +140,15 @@ class Outline:
         if texts:
             contents[filenames.STRINGS] = nest(list(texts), texts.values())
         return {file: json.dumps(body).encode() for file, body in contents.items()}
+
+
+def describe_array(
+    name: str, leaf: StoredLeaf, chunk: tuple[int, ...], packs: np.ndarray, offsets: np.ndarray
+) -> StoredArray:
+    """A leaf for Orbax's database, given where each chunk of each shard is."""
+    header, size = _zarr_header(leaf.data_shape, chunk, leaf.numbers), math.prod(chunk)
+    keys = chunk_keys(leaf, chunk).ravel()
+    return StoredArray(name, header, size * leaf.numbers.itemsize, keys, packs, offsets)
 
 
 def _name(path: _Path) -> str:

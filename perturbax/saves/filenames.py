@@ -64,6 +64,11 @@ def common_part(name: Name, item: str) -> str:
     return f"{item}/perturbax/{name}/"
 
 
+def pack(number: int) -> str:
+    """Within a part."""
+    return f"d/{number}"
+
+
 def rank_index(name: Name, item: str, rank: int) -> str:
     return rank_part(name, item, rank) + "index"
 

@@ -11,19 +11,16 @@ All of it is worked out for one rank at a time, from a rule that is as small for
 import collections
 import dataclasses
 import functools
-import math
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import NamedTuple
 
-import jax.numpy as jnp
 import numpy as np
 
 from perturbax import codes
 from perturbax.codes.stripes import Piece, Stripe, Stripes, group_members
-from perturbax.formats import PlacementRule, Schema, StoredLeaf, Table
+from perturbax.formats import PlacementRule, Schema, Table
 
 _ALIGNMENT = 16
-_MOST_COUNTED = 4096  # Values in a leaf that counts as a counter.
 _SLICES_PER_RANK, _LEAST_SLICE, _MOST_SLICE = 256, 2**18, 2**23
 Shard = tuple[int, int]  # A leaf's index, and the number of one of its shards.
 _Kind = tuple[int, int]  # A leaf's holders and turn.
@@ -85,11 +82,11 @@ def make_rule(
     """Replicas take turns by the leader's index, which spreads the load and keeps ties together."""
     span = max(group_size, tolerate + 1)
     turns = tuple(
-        None if _is_counter(leaf) else leaders.get(i, i) % span
+        None if leaf.is_counter else leaders.get(i, i) % span
         for i, leaf in enumerate(schema.leaves)
     )
     num_groups = count_groups(int(hosts.values.max()) + 1, tolerate, group_size)
-    share = schema.nbytes // schema.num_ranks // _SLICES_PER_RANK
+    share = schema.share // _SLICES_PER_RANK
     slice_size = min(max(share, _LEAST_SLICE), _MOST_SLICE)
     return PlacementRule(schema, turns, hosts, tolerate, num_groups, span, slice_size)
 
@@ -259,9 +256,3 @@ def _teams(hosts: list[list[int]]) -> Iterator[list[int]]:
 
 def _padded(size: int) -> int:
     return size + -size % _ALIGNMENT
-
-
-def _is_counter(leaf: StoredLeaf) -> bool:
-    """Steps, schedules and keys: even a partial recovery must get them from the same step."""
-    is_discrete = not leaf.shape or not jnp.issubdtype(leaf.numbers, jnp.inexact)
-    return is_discrete and math.prod(leaf.data_shape) <= _MOST_COUNTED

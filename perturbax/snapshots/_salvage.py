@@ -10,12 +10,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from perturbax.cluster import Fetch, Link, Offer, Peers
+from perturbax.cluster import Fetch, Link, Offer, Peers, fetch_in_runs
 from perturbax.formats import Counters, Generation, Wanted, digest
 from perturbax.layout.boxes import Box, Pieces, allocate, as_bytes
 from perturbax.snapshots._folder import SnapshotFile
 from perturbax.snapshots._placement import Checksum, Placement, Shard, SizedStripe, rank_of
-from perturbax.snapshots._runs import fetch_in_runs
 from perturbax.snapshots._stock import Servers, Stocktaker
 from perturbax.snapshots._taker import matrix_text, segment_slice
 

@@ -24,7 +24,7 @@ from perturbax.formats import (
     SnapshotHeader,
     frame,
 )
-from perturbax.layout.boxes import as_bytes
+from perturbax.layout.boxes import Box, as_bytes
 from perturbax.snapshots._folder import HostFolder, body_of
 from perturbax.snapshots._placement import Checksum, Placement, SizedStripe
 
@@ -51,9 +51,10 @@ class Taker:
         """Go on from a recovery, whose generation stays until the next is whole."""
         self._whole, self._inherited = whole, self.folder.generations()
 
-    def shards(self, placement: Placement) -> list[tuple[int, int]]:
-        """The leaf and shard of each that a capture must have."""
-        return [*placement.offsets(self._peers.rank), *placement.counters(self._peers.rank)]
+    def boxes(self, placement: Placement) -> list[tuple[int, Box]]:
+        """The leaf and box of each shard that a capture must have."""
+        shards = *placement.offsets(self._peers.rank), *placement.counters(self._peers.rank)
+        return [(i, placement.rule.schema.leaves[i].box(n)) for i, n in shards]
 
     def check_room(self, placement: Placement) -> None:
         """Raise unless this host has room for two generations."""

@@ -18,7 +18,7 @@ from perturbax.state._arrays import (
     wait_for_values,
 )
 from perturbax.state._building import build, cast_values, lay_out
-from perturbax.state._capture import Capturer, Order, StateLayout
+from perturbax.state._capture import Capturer, Order, StateLayout, is_in_host_memory, to_host
 from perturbax.state._extra import decode_extra
 
 __all__ = [
@@ -40,8 +40,10 @@ __all__ = [
     "decode_extra",
     "describe_state",
     "from_arrays",
+    "is_in_host_memory",
     "lay_out",
     "list_per_host",
     "to_arrays",
+    "to_host",
     "wait_for_values",
 ]

@@ -14,7 +14,7 @@ from perturbax.errors import DamageError, InputError
 from perturbax.storage._client import RETRIES, Address, RangeError, this_process
 from perturbax.storage._store import Buffer
 
-PART_BYTES = 2**25  # A larger file is uploaded in parts.
+PART_BYTES = 2**27  # A larger file is uploaded in parts. Each counts as a write.
 _MOST_PARTS = 10_000  # Of one upload, on both services.
 _PARTS_AT_A_TIME = 4
 _PIECE_BYTES = 2**20  # A download is held in pieces of about this size, one at a time.

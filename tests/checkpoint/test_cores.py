@@ -5,7 +5,7 @@ import threading
 
 import pytest
 
-from perturbax.saves._cores import on_all_cores
+from perturbax.threads import on_all_cores
 
 
 @pytest.fixture(params=[1, 3])

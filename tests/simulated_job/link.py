@@ -10,11 +10,11 @@ import numpy as np
 
 from perturbax.cluster import Link
 from perturbax.cluster._listener import LARGEST_REPLY, Request
+from perturbax.cluster._runs import cover, find_runs
 from perturbax.formats import GroupMember, Table
 from perturbax.layout.boxes import as_bytes
 from perturbax.layout.ties import find_ties
 from perturbax.snapshots import Placement, Salvage, Servers, make_rule
-from perturbax.snapshots._runs import cover, find_runs
 from perturbax.snapshots._taker import _Card, segment_slice
 from simulated_job.state import extra_of, host_of, true_values
 

@@ -5,7 +5,7 @@ import numpy as np
 from hypothesis import strategies as st
 
 from perturbax.cluster import Fetch
-from perturbax.snapshots._runs import fetch_in_runs
+from perturbax.cluster._runs import fetch_in_runs
 
 DATA = np.random.default_rng(0).integers(256, size=(2, 2**23), dtype=np.uint8)
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from perturbax.cluster import Fetch, Link
+from perturbax.cluster._link import Fetch, Link
 
 _SMALL, _LONGEST_RUN = 2**16, 2**18  # A larger part repays a request, and is not worth a copy.
 _MOST_STAGED = 2**20  # Bytes that wait to be copied to their places.
