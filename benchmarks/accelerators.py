@@ -27,6 +27,8 @@ from jax.experimental.topologies import get_topology_desc
 from jax.sharding import Mesh, NamedSharding, SingleDeviceSharding
 
 from perturbax import checkpoint, codes, faults, layout
+from perturbax.health._checksums import checksum
+from perturbax.health._finite import _may_not_be_finite
 
 TEMPORARIES, ACCESSED, SECONDS = 1.5, 4, 15  # The targets.
 DTYPES = "float32", "bfloat16", "int8"
@@ -158,6 +160,12 @@ def from_words(place):
     return Case(by_shard(undo, place), (words,), words)
 
 
+def summary(function, place):
+    """What the Manager computes of each shard at every save."""
+    run = by_shard(lambda x: function(x).reshape(-1), place)
+    return Case(run, (place.leaf(),), place.leaf())
+
+
 def encode(code, place):
     return Case(code.encode, (place.leaf(code.num_data),), place.leaf(code.num_data))
 
@@ -200,6 +208,8 @@ def transforms():
     for name, make in FAULTS.items():
         places = ("mesh",) if name in ("lose_devices", "lose_hosts") else anywhere
         yield f"faults.{name}", bind(fault, make, stack=(2,) if name == "stale" else ()), places
+    yield "search for NaN", bind(summary, _may_not_be_finite), anywhere
+    yield "checksum of a replica", bind(summary, checksum), anywhere
     yield "to_words", to_words, anywhere
     yield "from_words", from_words, anywhere
     for make in codes.exact, codes.gaussian:
@@ -229,7 +239,7 @@ FOR_INTEGERS = "faults.rollback", "faults.lose_devices", "faults.lose_hosts"
 
 
 def applies(name, dtype):
-    return dtype != "int8" or not name.startswith("faults") or name in FOR_INTEGERS
+    return dtype != "int8" or not name.startswith(("faults", "search")) or name in FOR_INTEGERS
 
 
 def measure(case, compiler, dump):

@@ -100,7 +100,7 @@ def in_parallel(call: Callable[[_T], _R], items: Iterable[_T], width: int = 64) 
 def on_all_cores(jobs: Iterable[Callable[[], None]]) -> None:
     """Do `jobs`, taking each only when a thread is free for it, and none after one has failed."""
     rest, lock, stop = iter(jobs), threading.Lock(), threading.Event()
-    first = list(itertools.islice(rest, min(num_cores(), _MOST_THREADS)))
+    first = list(itertools.islice(rest, num_cores()))
     count = len(first)
 
     def take() -> Callable[[], None] | None:
@@ -120,6 +120,6 @@ def on_all_cores(jobs: Iterable[Callable[[], None]]) -> None:
 
 
 def num_cores() -> int:
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1
+    """How many `on_all_cores` uses."""
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return min(allowed or 1, _MOST_THREADS)

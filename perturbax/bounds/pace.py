@@ -10,16 +10,17 @@ from perturbax.bounds._quantities import seconds, show_time
 
 __all__ = ["Measured", "Pace", "PatchCosts", "choose_pace", "seconds", "show_time"]
 
-# A restore replays at most so many patches. Reading and decoding them adds at most this share to
-# the time of the full checkpoint, which is taken to be read as fast as it was written.
-_MOST_PATCHES, _MOST_SHARE = 6, 0.45
+_MOST_PATCHES = 6  # That a restore replays.
+# Writing costs money and wears disks, so it must gain so many seconds for each byte that a rank
+# writes, and for each save to durable storage.
+_BYTE_PRICE, _SAVE_PRICE = 5e-9, 0.01
 # Into how many equal parts patches may divide a given interval between full checkpoints.
 _PARTS = np.array([1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64])
 # A gain of less than this share of the wall time is not worth more work in the background.
 _NEGLIGIBLE = 5e-4
 _SHORTEST = 0.01  # Seconds between saves.
 # Seconds for a chain; the bytes of a rank's state that a dense patch is replayed on in a second.
-_COMPILING, _REPLAY_RATE = 0.3, 7e8
+_COMPILING, _REPLAY_RATE = 0.3, 2e9
 _DENSE = 1 / 16  # A patch of a smaller share of the state is taken to leave some of it alone.
 
 
@@ -55,30 +56,32 @@ def choose_pace(
     rounding: float | None,
     with_snapshots: bool,
     max_overhead: float,
+    snapshots_wear: bool = False,
     full_every: float | None = None,
     patch_every: float | None = None,
     snapshot_every: float | None = None,
 ) -> Pace:
-    """The intervals that lose least time, and hold up the loop for at most `max_overhead` of it.
+    """The intervals that cost least, and hold up the loop for at most `max_overhead` of the time.
 
     Args:
         rounding: As in `PatchCosts`; None without a policy.
+        snapshots_wear: Whether they go to a disk.
         full_every: Seconds, if that interval is given; likewise the other two.
     """
     m, job = measured, _as_job(measured)
-    each = m.patch_share + _decoding(m) / max(m.full_write, 1e-9)
-    most = min(_MOST_PATCHES, int(_MOST_SHARE / each)) if rounding is not None else 0
+    most = _MOST_PATCHES if rounding is not None else 0
     if full_every:
         lengths = _PARTS if rounding is not None else np.ones(1)
         lengths = np.array([max(full_every / patch_every, 1)]) if patch_every else lengths
         patches = lengths[:, None, None] - 1
         every = np.maximum(full_every / m.step / (patches + 1), 1)
-        job = dataclasses.replace(job, replay=_COMPILING + _decoding(m) * patches / 2)
     else:
         # A full checkpoint does not take the place of a patch, so a chain has one more than this.
         lengths = np.arange(1, max(most, 2)) if patch_every else np.arange(max(most, 1))
         every, patches = _steps(m, patch_every, 64)[:, None, None], lengths[None, :, None]
+    job = dataclasses.replace(job, replay=_COMPILING + _decoding(m) * (patches + 1) / 2)
     work = every * m.step
+    written = m.size * (1 + patches * m.patch_share) / ((patches + 1) * work)  # In a second.
     fits = (patches + 1) * work >= m.full_write + patches * m.patch_write
     fits |= bool(full_every) & (patches == 0)
     fits &= (patches == 0) | (work >= m.patch_write)
@@ -95,15 +98,17 @@ def choose_pace(
         is_free = not tolerate or bool(snapshot_every)
         keeps_up = fits & (is_free | ((often <= every) & (often * m.step >= m.snapshot_write)))
         effort = (1 + patches / 2) / (every * (patches + 1)) + tolerate / (2 * often)
-        columns = found.lost, paused, keeps_up, effort, every, patches, often * tolerate
+        local = tolerate * snapshots_wear * m.size / (often * m.step)
+        cost = found.lost + _BYTE_PRICE * (written + local) + _SAVE_PRICE / work
+        columns = cost, found.lost, paused, keeps_up, effort, every, patches, often * tolerate
         rows.append(np.stack([x.ravel() for x in np.broadcast_arrays(*columns)]))
-    lost, paused, keeps_up, effort, *settings = np.concatenate(rows, axis=1)
+    cost, lost, paused, keeps_up, effort, *settings = np.concatenate(rows, axis=1)
 
     allowed = np.ones(len(lost), bool)
     for rule in keeps_up > 0, paused <= max_overhead:  # A given interval may break either.
         allowed = allowed & rule if (allowed & rule).any() else allowed
-    least = lost[allowed].min()
-    allowed &= lost <= least + _NEGLIGIBLE * abs(1 - least)
+    least = cost[allowed].min()
+    allowed &= cost <= least + _NEGLIGIBLE * abs(1 - least)
     best = np.where(allowed, effort, np.inf).argmin()
     steps, count, snapshot = (float(x[best]) for x in settings)
     times = steps * (count + 1) * m.step, steps * m.step * (count > 0), snapshot * m.step
@@ -147,5 +152,4 @@ def _as_job(m: Measured) -> Job:
         patch_pause=m.pause,
         snapshot_pause=m.pause,
         patch_cost=None,
-        replay=_COMPILING + _decoding(m) * _MOST_PATCHES / 2,
     )

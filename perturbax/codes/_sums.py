@@ -36,7 +36,16 @@ def encode(matrix: Any, rows: Rows) -> Any:
             sums = sums.write(j, start, total)
         return sums
 
-    sums = parts.sweep(chunk, rows.zeros(len(matrix), parts.width, parts.dtype))
+    def swept() -> Rows:
+        return parts.sweep(chunk, rows.zeros(len(matrix), parts.width, parts.dtype))
+
+    def at_once() -> Rows:
+        return Rows.of(jnp.concatenate(parts.sums(rows, 0, parts.width)), len(matrix))
+
+    # XLA gives a CPU's loop one core, and this one fusion all of them.
+    is_fused = parts.exact and parts.is_written_out and parts.whole == parts.width > 0
+    is_fused &= not isinstance(rows.array, np.ndarray)
+    sums = lax.platform_dependent(cpu=at_once, default=swept) if is_fused else swept()
     if parts.whole < parts.width:
         at = sums.index(*np.mgrid[: len(matrix), parts.whole : parts.width])
         sums = Rows(sums.array.at[at].set(parts.edge_sums(rows)), sums.count)
@@ -103,6 +112,11 @@ class _Parts:
             whole = rows.length - (self.count - 1) * self.width
             self.whole = whole if whole > _SMALL else 0
 
+    @property
+    def is_written_out(self) -> bool:
+        known = isinstance(self.matrix, np.ndarray)
+        return (np.count_nonzero(self.matrix) if known else self.matrix.size) <= _MAX_WRITTEN_OUT
+
     def sweep(self, chunk: Callable[[Any, int, Rows], Rows], rows: Rows) -> Rows:
         """Pass `rows` through `chunk` for all the whole columns."""
         if isinstance(rows.array, np.ndarray):
@@ -122,9 +136,7 @@ class _Parts:
             starts = [part * self.width + start for part in range(self.count)]
             return [self._terms(row, rows.read(row, at, size)) for at in starts]
 
-        known = isinstance(self.matrix, np.ndarray)
-        num_terms = np.count_nonzero(self.matrix) if known else self.matrix.size
-        if num_terms <= _MAX_WRITTEN_OUT or isinstance(rows.array, np.ndarray):
+        if self.is_written_out or isinstance(rows.array, np.ndarray):
             terms = [term for row in range(rows.count) for term in read(row)]
             return [_dot(weights, terms) for weights in self.matrix]
 

@@ -8,13 +8,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from perturbax.errors import InputError
 from perturbax.health._per_shard import PerShard, group_alike
 from perturbax.layout.leaves import Leaf
 from perturbax.state import to_host
 
-_PIECE, _MOST_PIECES = 2**18, 64  # What must be widened is searched in pieces, to bound memory.
+_PIECE = 2**18  # Values that the host searches at a time, to bound memory.
 
 
 # For each leaf that has a value which is not finite: whether it has NaN.
@@ -85,20 +86,14 @@ def _is_inexact(dtype: Any) -> bool:
 
 @jax.jit  # So that the leaves of a batch are traced once.
 def _may_not_be_finite(x: jax.Array) -> jax.Array:
-    """A sum is the one reduction that runs at memory speed without a temporary.
+    """One pass at memory speed, without a temporary.
 
-    Large values make it infinite too, so the host takes a second look.
+    Large values make a sum infinite too, so the host takes a second look.
     """
-    if x.dtype.itemsize >= 4 or x.size <= _PIECE:
-        return ~jnp.isfinite(jnp.sum(x.astype(jnp.float32) if x.dtype.itemsize < 4 else x))
-    x = x.reshape(-1) if x.size < 2**31 else x  # Indices have 32 bits.
-    count = min(-(-x.size // _PIECE), _MOST_PIECES, len(x))
-    length = -(-len(x) // count)
-    starts = np.minimum(np.arange(count) * length, len(x) - length).astype(np.int32)
-
-    def piece(start: jax.Array) -> jax.Array:
-        return ~jnp.isfinite(
-            jnp.sum(jax.lax.dynamic_slice_in_dim(x, start, length).astype(jnp.float32))
-        )
-
-    return jax.lax.map(piece, starts).any()
+    if x.dtype.itemsize >= 4:
+        return ~jnp.isfinite(jnp.sum(x))
+    # Even on a CPU, a reduction of two arrays of integers is fused with what makes them.
+    bits, zero = lax.bitcast_convert_type(x.astype(jnp.float32), jnp.uint32), np.uint32(0)
+    most = lambda a, b: (lax.max(a[0], b[0]), lax.max(a[1], b[1]))  # noqa: E731
+    size, signed = lax.reduce((bits & 0x7FFFFFFF, bits), (zero, zero), most, range(x.ndim))
+    return jnp.maximum(size, signed & 0x7FFFFFFF) >= 0x7F800000

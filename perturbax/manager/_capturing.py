@@ -11,7 +11,7 @@ from typing import Any
 import jax
 import numpy as np
 from msgspec import Struct
-from msgspec.structs import replace
+from msgspec.structs import astuple, replace
 
 from perturbax.catalog import claim_directory
 from perturbax.cluster import Members
@@ -28,9 +28,22 @@ from perturbax.health import (
 )
 from perturbax.layout.boxes import Pieces
 from perturbax.layout.leaves import PyTree, key_data
+from perturbax.manager._budget import RESERVE, Demand, find_shortage
 from perturbax.manager._job import JobContext
+from perturbax.memory import free_memory
 from perturbax.saves import Items, Outline, Patcher, boxes_to_write, make_patcher
-from perturbax.schedule import Call, Captured, Decided, Meet, Plan, Position, Status, Take, decide
+from perturbax.schedule import (
+    Call,
+    Captured,
+    Decided,
+    Meet,
+    Plan,
+    Position,
+    Rules,
+    Status,
+    Take,
+    decide,
+)
 from perturbax.snapshots import Placement
 from perturbax.state import (
     Arrays,
@@ -91,6 +104,10 @@ class _Readiness(Struct, array_like=True):
     shapes: str | None = None  # A digest of what must be alike on all ranks.
 
 
+_Report = tuple[Status, _Readiness, Demand]
+_Answer = tuple[Decided, _Readiness, str]  # With what the script is to hear of a shortage.
+
+
 class _Findings(Struct, array_like=True):
     digests: Digests
     not_finite: NotFinite
@@ -108,21 +125,29 @@ class _Prepared:
     """What is worked out once for each layout."""
 
     def __init__(
-        self, job: JobContext, members: Members, arrays: Arrays, compiler: Executor
+        self, job: JobContext, members: Members, arrays: Arrays, compiler: Executor, rules: Rules
     ) -> None:
         peers, settings = job.peers, job.settings
+        policy = settings.policy if "patch" in rules.intervals else None
         treedef, leaves = jax.tree.structure(arrays.tree), check_not_empty(arrays.leaves)
         self.layout = layout = StateLayout.of(treedef, leaves, peers.rank, peers.size)
         self.outline, schema = Outline(treedef, leaves), layout.schema
         self.search = FiniteCheck(leaves, compiler)
         self.replicas = Replicas(members, layout, settings.on_replica_mismatch, compiler)
-        self.patcher = settings.policy and make_patcher(
-            settings.policy, arrays.tree, layout.held, layout.shares, peers.rank
+        self.patcher = policy and make_patcher(
+            policy, arrays.tree, layout.held, layout.shares, peers.rank
         )
         self.is_large = schema.share > _MOST_SEARCHED_ON_HOST
         self.orders: dict[tuple[Any, ...], Order] = {}
         alike = [(x.path, x.shape, x.dtype) for x in schema.leaves], sorted(self.replicas.leaves)
         self.shapes = digest(repr(alike).encode()) if peers.size > 1 else ""
+
+    @functools.cached_property
+    def capture_size(self) -> int:
+        schema, rank = self.layout.schema, self.layout.rank
+        return sum(
+            x.shard_nbytes * len(schema.held_by(i, rank)) for i, x in enumerate(schema.leaves)
+        )
 
     def readiness(self) -> _Readiness:
         can_search = self.is_large or self.search.is_compiled
@@ -142,6 +167,7 @@ class Capturing:
         self._of_chain: _Prepared | None = None  # That of the last durable save.
         self._ready = _Readiness()
         self._told = ""  # The last difference between replicas that the script was warned of.
+        self._shortages: list[str] = []  # That it has yet to be warned of.
         self.bad_hosts: tuple[str, ...] = ()
 
     def meet(self, meeting: Meet) -> Decided:
@@ -149,23 +175,28 @@ class Capturing:
         if call.kind == "end" and not call.is_clean:
             peers = dataclasses.replace(peers, timeout=min(peers.timeout, PATIENCE))
 
-        def report() -> tuple[Status, _Readiness]:
+        def report() -> _Report:
             status = meeting.status
-            if not self._look_at(call):
-                return replace(status, has_state=False), _Readiness()
+            if not self._look_at(call, meeting.run.rules):
+                return replace(status, has_state=False), _Readiness(), Demand()
             assert self._prepared is not None
-            return replace(status, fits_chain=self._fits_chain()), self._prepared.readiness()
+            status = replace(status, fits_chain=self._fits_chain())
+            return status, self._prepared.readiness(), self._demand(meeting, self._prepared)
 
-        def judge(reports: list[tuple[Status, _Readiness]]) -> tuple[Decided, _Readiness]:
-            statuses, ready = zip(*reports, strict=True)
+        def judge(reports: list[_Report]) -> _Answer:
+            statuses, ready, demands = zip(*reports, strict=True)
+            without, message = astuple(find_shortage(demands, self._members))
             shapes = {each.shapes for each in ready} - {None}
             able = all(x.can_search for x in ready), all(x.can_compare for x in ready)
-            verdict = decide(meeting.run, statuses, time.monotonic())
-            return verdict, _Readiness(*able, None if len(shapes) > 1 else "")
+            verdict = decide(meeting.run, statuses, time.monotonic(), without)
+            return verdict, _Readiness(*able, None if len(shapes) > 1 else ""), message
 
-        types = tuple[Status, _Readiness], tuple[Decided, _Readiness]
         with _as_caller(call.payload):
-            decided, self._ready = peers.agree("reach the next save", report, judge, types)
+            answer = peers.agree("reach the next save", report, judge, (_Report, _Answer))
+        decided, self._ready, shortage = answer
+        self._shortages += filter(None, [shortage])
+        if self._prepared and "patch" in decided.without:
+            self._prepared.patcher = self._job.resumed = None
         return decided
 
     def take(self, order: Take) -> Captured:
@@ -203,7 +234,7 @@ class Capturing:
         self._compiler.shutdown(cancel_futures=True)
         self.release()
 
-    def _look_at(self, call: Call) -> bool:
+    def _look_at(self, call: Call, rules: Rules) -> bool:
         """Prepare for the call's state. False if it has none, or none that a job could end with."""
         if call.kind == "object" or not call.has_state:
             return False
@@ -218,13 +249,32 @@ class Capturing:
                 with contextlib.suppress(Exception):  # The state matters more than its metrics.
                     request.metrics = call.payload.arguments.fetch_metrics(is_ending=True)
             if self._prepared is None or self._prepared.layout.leaves != arrays.leaves:
-                self._prepared = _Prepared(self._job, self._members, arrays, self._compiler)
+                self._prepared = _Prepared(self._job, self._members, arrays, self._compiler, rules)
         except Exception as error:
             if call.kind != "end":
                 raise
             request.warnings.append(str(error))
             return False
         return True
+
+    def _demand(self, meeting: Meet, prepared: _Prepared) -> Demand:
+        """All that a layout needs, before its first capture; later, only a second capture."""
+        rules, layout, snapshots = meeting.run.rules, prepared.layout, self._job.snapshots
+        may_overlap = rules.may_overlap and len(rules.intervals) > 1
+        if prepared.orders and not (may_overlap and meeting.run.queue):
+            return Demand()
+        # Patches that wait behind a full checkpoint take up to half as much again.
+        second = may_overlap * prepared.capture_size * (3 if prepared.patcher else 2) // 2
+        if prepared.orders:
+            return Demand(free_memory(), 0, {"overlap": RESERVE + second})
+        demand = Demand(free_memory(), RESERVE, {"overlap": second})
+        demand.capture += max(prepared.capture_size - self._capturer.nbytes, 0)
+        if prepared.patcher:
+            demand.extras["patch"] = prepared.patcher.memory
+        if snapshots and "snapshot" in rules.intervals:
+            placement = snapshots.place(layout, meeting.call.payload.arrays.tree)
+            demand.extras["snapshot"] = snapshots.taker.memory(placement)
+        return demand
 
     def _fits_chain(self) -> bool:
         prepared, resumed = self._prepared, self._job.resumed
@@ -239,6 +289,8 @@ class Capturing:
         arrays, layout, patcher = request.arrays, prepared.layout, prepared.patcher
         if self._ready.shapes is None:
             self._explain_shapes(layout)
+        request.warnings += self._shortages
+        self._shortages = []
         if plan.reason:
             job.resumed = self._of_chain = None  # Frees the old references first.
         pieces, sums, placements = [], [], []

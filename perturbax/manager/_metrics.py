@@ -26,7 +26,7 @@ class Metrics:
         keys += [f"lost/{what}" for what in ("saving", "restarting", "repeating", "failures")]
         keys += [f"plan/{kind}_every" for kind in _WRITES]
         keys += [f"plan/{what}_seconds" for what in ("step", "pause", "write")]
-        keys += ["plan/mtbf", "plan/overhead", "plan/time_lost"]
+        keys += ["plan/mtbf", "plan/overhead", "plan/time_lost", "plan/bytes_a_day"]
         keys += [f"replicas/{what}" for what in ("count", "seconds", "mismatches")]
         self._logged: dict[str, float] = {}  # The intervals of the last plan that was logged.
         steps = [f"{kind}/step" for kind in (*_WRITES, "restore", "replicas")]
@@ -73,7 +73,8 @@ class Metrics:
         ]
         unused = " or ".join(f"a {_WRITES[level]}" for level, steps in every.items() if not steps)
         line = (
-            f"Saving {', '.join(saves)}{unused and f'; {unused} would not pay'}. A step takes "
+            f"Saving {', '.join(saves)}{unused and f'; {unused} would not pay'}. That writes "
+            f"{found['bytes_a_day'] / 1e9:,.1f} GB a day to durable storage. A step takes "
             f"{show_time(step)}, a save pauses for {show_time(found['pause_seconds'])}, a full "
             f"checkpoint is written in {show_time(found['write_seconds'])}, and a failure is "
             f"expected every {show_time(found['mtbf'])} ({tally.failures} so far). The run has "

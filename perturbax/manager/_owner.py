@@ -67,7 +67,7 @@ class Owner:
         progress: Callable[[], Mark | None],
         on_end: Callable[[], None],
     ) -> None:
-        self.run = Run(rules=job.settings.rules(job.peers.rank))
+        self.run = Run(rules=job.settings.rules(job.peers.rank, job.peers.size))
         self.capturing, self._workers = Capturing(job), Workers(job)
         self._job, self._gate = job, gate
         self._summon, self._progress, self._on_end = summon, progress, on_end

@@ -13,8 +13,10 @@ from perturbax.catalog import Origin
 from perturbax.errors import InputError, StorageError
 from perturbax.formats import Capture, Generation, Name, Tally
 from perturbax.layout.leaves import PyTree, describe, is_abstract
+from perturbax.manager._budget import RESERVE, Demand, find_shortage
 from perturbax.manager._capturing import Taken
 from perturbax.manager._job import JobContext, ResumedChain
+from perturbax.memory import free_memory
 from perturbax.recovery import (
     Decision,
     Recovery,
@@ -131,17 +133,20 @@ def _protect(
     assert snapshots is not None
     placement = snapshots.place(layout, state)
 
-    def check() -> str | None:
+    def check() -> tuple[str | None, Demand]:
         snapshots.taker.begin_after(ticket and ticket.generation)
-        return snapshots.lack_of_room(placement)
+        needed = {"snapshot": RESERVE + layout.schema.share + snapshots.taker.memory(placement)}
+        return snapshots.lack_of_room(placement), Demand(free_memory(), 0, needed)  # type: ignore
 
-    def judge(lacks: list[str | None]) -> tuple[str | None, str]:
-        return next(filter(None, lacks), None), secrets.token_hex(4)
+    def judge(found: list[tuple[str | None, Demand]]) -> tuple[str | None, bool, str]:
+        lacks, demands = zip(*found, strict=True)
+        is_short = bool(find_shortage(demands, job.members).without)
+        return next(filter(None, lacks), None), is_short, secrets.token_hex(4)
 
-    types = str | None, tuple[str | None, str]
-    lack, tag = peers.agree("check its room for snapshots", check, judge, types)
+    types = tuple[str | None, Demand], tuple[str | None, bool, str]
+    lack, is_short, tag = peers.agree("check its room for snapshots", check, judge, types)
     is_as_saved = decision.exact and reader.match.is_whole
-    if lack or not (ticket and snapshots.tolerate and is_as_saved):
+    if lack or is_short or not (ticket and snapshots.tolerate and is_as_saved):
         return lack, None
     if not ticket.servers.absent and ticket.rule == placement.rule:
         return None, None

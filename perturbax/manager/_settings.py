@@ -6,6 +6,7 @@ import math
 import numbers
 import os
 from datetime import timedelta
+from pathlib import Path
 from typing import Any, get_args
 
 import jax
@@ -18,6 +19,7 @@ from perturbax.checkpoint.policy import settings_of
 from perturbax.counts import whole_number
 from perturbax.errors import InputError
 from perturbax.health import OnMismatch
+from perturbax.memory import is_in_memory
 from perturbax.schedule import Interval, Level, Rules
 from perturbax.storage import is_url
 
@@ -96,14 +98,16 @@ class ManagerSettings:
             found["snapshot"] = self.snapshot_every
         return found
 
-    def rules(self, rank: int) -> Rules:
+    def rules(self, rank: int, num_ranks: int = 1) -> Rules:
         return Rules(
             intervals=self.intervals,
             is_leader=rank == 0,
+            num_ranks=num_ranks,
             fulls_fall_due=self.fulls_fall_due,
             mtbf=self.mtbf,
             max_overhead=self.max_overhead,
             patches=self.policy and _expected_of(self.policy),
+            snapshots_wear=self.local_dir is not None and not is_in_memory(Path(self.local_dir)),
         )
 
     @property

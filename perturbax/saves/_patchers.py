@@ -35,11 +35,12 @@ from perturbax.layout.boxes import Box, as_bytes, contains
 from perturbax.layout.leaves import PyTree
 from perturbax.layout.shards import grid_on_mesh
 from perturbax.saves._packing import Contents, Packing, Shard
-from perturbax.threads import on_all_cores
+from perturbax.threads import num_cores, on_all_cores
 
 _log = logging.getLogger("perturbax")
 # The patches that wait behind a full checkpoint take at most this share of a rank's state.
 _WAITING_SHARE, _MOST_WAITING = 0.5, 64
+_WORKING_MEMORY = 40 * 2**20  # For the programs, and again for each core.
 
 
 class Patcher(abc.ABC):
@@ -50,6 +51,7 @@ class Patcher(abc.ABC):
     """
 
     reads_captures = True  # Whether it works from captures of all that this rank saves.
+    _part_held = 0.3  # Of the leaves that are cut into blocks: a patch of `delta`, at its largest.
 
     def __init__(self, contents: Contents, rank: int) -> None:
         self.blocks, self.coding = contents.blocks, contents.coding
@@ -65,6 +67,14 @@ class Patcher(abc.ABC):
         yield from ((i, leaves[i].box(n)) for i, n in self._contents.whole(self._rank))
         if self.reads_captures or (starting and not self.coding.bits):
             yield from ((site.leaf, site.box) for site in self._packing.sites if self._holds(site))
+
+    @property
+    def memory(self) -> int:
+        """The most bytes that it holds on the host, with one patch."""
+        leaves = self._contents.schema.leaves
+        whole = sum(leaves[i].shard_nbytes for i, _ in self._packing.large)
+        cut = sum(x.rows.count * x.rows.width * x.rows.dtype.itemsize for x in self._packing.sites)
+        return 2 * whole + int(cut * self._part_held) + _WORKING_MEMORY * (1 + num_cores())
 
     @abc.abstractmethod
     def start(self, state: PyTree) -> Callable[[Capture], None]:
@@ -133,6 +143,8 @@ class _OnHost(Patcher):
         super().__init__(contents, rank)
         cells = [pool.holders.led_by(rank) for pool in contents.blocks.pools]
         self._policy = HostPolicy(settings, block_map, cells, on_all_cores)
+        has_copy = bool(settings.bits) or settings.order == "copy"
+        self._part_held = has_copy + settings.fraction * (settings.bits or 30) / 30
 
     def start(self, state: PyTree) -> Callable[[Capture], None]:
         def begin(capture: Capture) -> None:

@@ -18,6 +18,7 @@ from perturbax.formats import Name
 from perturbax.schedule._costs import inherit_costs, note_progress, note_save, note_write
 from perturbax.schedule._due import (
     bounds_of,
+    give_up,
     goes_back,
     is_in_flight,
     saved_in_full,
@@ -78,7 +79,7 @@ def _take_in(run: Run, event: Event, now: float, jobs: list[Job]) -> Run:
             return replace(run, summons="agreed")
         case Decided():
             run = replace(run, is_stopping=run.is_stopping or event.is_noticed)
-            return _follow_verdict(run, event.verdict)
+            return _follow_verdict(give_up(run, event.without), event.verdict)
         case Captured():
             return _start_save(run, event, now)
         case Refused():
@@ -286,7 +287,7 @@ def _restart(run: Run, event: Restored, now: float) -> Run:
         step=event.step,
         reached=event.reached,
         last=last,
-        chain=event.chain,
+        chain=event.chain if "patch" in run.rules.intervals else None,
         follows=event.step,
         lacks_room=event.lacks_room,
         calls=run.calls,

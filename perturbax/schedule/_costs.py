@@ -16,6 +16,7 @@ _RESOLUTION = 1.2  # By this factor a measurement must change to make another pl
 # Assumed until they have been measured: seconds, and bytes a second.
 _LATENCY, _COPY_RATE, _WORK_RATE, _QUICK_STEP = 0.002, 2e9, 3e8, 0.01
 _USUAL_OUTAGES, _USUAL_RESTART = 0.25, 60.0
+_DAY = 86400
 
 
 # Measuring.
@@ -165,6 +166,8 @@ def plan_figures(run: Run) -> dict[str, float]:
     found = {f"{x}_every": math.ceil(getattr(pace, x) / m.step - 1e-6) for x in run.rules.intervals}
     found |= {"mtbf": m.mtbf, "step_seconds": m.step, "pause_seconds": m.pause}
     found |= {"write_seconds": m.full_write, "overhead": pace.paused, "time_lost": pace.lost}
+    patches = pace.patch and m.patch_share * (1 / pace.patch - 1 / pace.full)
+    found["bytes_a_day"] = _DAY * m.size * run.rules.num_ranks * (1 / pace.full + patches)
     return {key: float(value) for key, value in found.items()}
 
 
@@ -195,7 +198,12 @@ def _plan(run: Run) -> tuple[Measured, Pace]:
             given[level] = interval * measured.step
     if not rules.fulls_fall_due and "full" not in given:
         given["full"] = _rounded(_usual(run, "full/gap", rules.mtbf))
-    settings = rules.patches, "snapshot" in rules.intervals, rules.max_overhead
+    settings = (
+        rules.patches,
+        "snapshot" in rules.intervals,
+        rules.max_overhead,
+        rules.snapshots_wear,
+    )
     return found, _choose(measured, *settings, tuple(given.items()))
 
 
@@ -209,6 +217,7 @@ def _choose(
     patches: PatchCosts | None,
     with_snapshots: bool,
     max_overhead: float,
+    snapshots_wear: bool,
     given: tuple[tuple[Level, float], ...],
 ) -> Pace:
     return choose_pace(
@@ -216,5 +225,6 @@ def _choose(
         rounding=patches.rounding if patches else None,
         with_snapshots=with_snapshots,
         max_overhead=max_overhead,
+        snapshots_wear=snapshots_wear,
         **{f"{level}_every": seconds for level, seconds in given},
     )

@@ -19,6 +19,8 @@ from perturbax.schedule._run import (
     Call,
     Chain,
     Decided,
+    Extra,
+    Interval,
     Level,
     Pass,
     Plan,
@@ -53,7 +55,7 @@ def work_in_the_way(run: Run, level: Level) -> list[Work]:
 
     So patches overtake a full checkpoint, and snapshots overtake the reading of a restored chain.
     """
-    if level == "full":
+    if level == "full" or not run.rules.may_overlap:
         return list(run.queue)
     is_reading = level == "snapshot" and any(work.kind == "resume" for work in run.queue)
     workers = ("snapshot",) if is_reading else ("snapshot", "encode")
@@ -117,14 +119,29 @@ def status_of(run: Run, call: Call) -> Status:
     )
 
 
-def decide(run: Run, statuses: Sequence[Status], now: float) -> Decided:
+def give_up(run: Run, without: tuple[Extra, ...]) -> Run:
+    """Go on without these. What is in flight is finished."""
+    rules = run.rules
+    intervals: dict[Level, Interval] = {
+        k: x for k, x in rules.intervals.items() if k not in without
+    }
+    rules = replace(rules, intervals=intervals, may_overlap=rules.may_overlap and not without)
+    if "patch" in intervals:
+        return replace(run, rules=rules)
+    return replace(run, rules=replace(rules, patches=None), chain=None, next_chain=None)
+
+
+def decide(
+    run: Run, statuses: Sequence[Status], now: float, without: tuple[Extra, ...] = ()
+) -> Decided:
     """Rank 0's verdict. `run` is its own, as it was when it came to the meeting."""
+    run = give_up(run, without)
     is_noticed = run.is_stopping or any(status.is_noticed for status in statuses)
     if refusal := _find_refusal(run, statuses, is_noticed):
-        return Decided(refusal, is_noticed)
+        return Decided(refusal, is_noticed, without)
     if statuses[0].kind == "end":
-        return Decided(_decide_end(run, statuses, is_noticed, now), is_noticed)
-    return Decided(_decide_save(run, statuses, is_noticed, now), is_noticed)
+        return Decided(_decide_end(run, statuses, is_noticed, now), is_noticed, without)
+    return Decided(_decide_save(run, statuses, is_noticed, now), is_noticed, without)
 
 
 def _find_refusal(run: Run, statuses: Sequence[Status], is_noticed: bool) -> Refuse | None:

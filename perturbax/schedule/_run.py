@@ -13,6 +13,8 @@ from perturbax.bounds.pace import PatchCosts
 from perturbax.formats import Name, Reason, Tally
 
 Level = Literal["full", "patch", "snapshot"]
+# What takes memory and can be done without. To overlap is to hold two captures at a time.
+Extra = Literal["overlap", "patch", "snapshot"]
 Interval = int | timedelta | None  # Steps, a time, or automatic.
 Samples = dict[str, tuple[float, ...]]  # The last few measurements of each cost.
 
@@ -22,10 +24,13 @@ class Rules(Struct, frozen=True, kw_only=True):
 
     intervals: dict[Level, Interval]  # Of each level that is set up.
     is_leader: bool = True  # Whether this is rank 0, whose clock and verdicts count.
+    num_ranks: int = 1
     fulls_fall_due: bool = True  # If not, the front forces them, at about their interval.
     mtbf: float = 21600.0
     max_overhead: float = 0.02
     patches: PatchCosts | None = None  # What is expected of the policy.
+    may_overlap: bool = True
+    snapshots_wear: bool = False  # Whether they go to a disk.
 
 
 class Mark(NamedTuple):
@@ -251,6 +256,7 @@ class Summoned(Struct, frozen=True):
 class Decided(Struct, frozen=True):
     verdict: Verdict
     is_noticed: bool = False  # On any rank.
+    without: tuple[Extra, ...] = ()  # What the job gives up from now on.
 
 
 class Captured(Struct, frozen=True, kw_only=True):

@@ -60,11 +60,14 @@ class HostFolder:
         existing = next(path for path in (self.path, *self.path.parents) if path.exists())
         if not os.access(existing, os.W_OK | os.X_OK):
             raise PermissionError(f"{existing} may not be written to")
+        return shutil.disk_usage(existing).free + self.used()
+
+    def used(self) -> int:
         used = 0
         for *_, path in self._entries():
             with contextlib.suppress(FileNotFoundError):
                 used += path.stat().st_size
-        return shutil.disk_usage(existing).free + used
+        return used
 
     @contextlib.contextmanager
     def drafting(self, generation: Generation, rank: int) -> Iterator[IO[bytes]]:

@@ -25,6 +25,7 @@ from perturbax.formats import (
     frame,
 )
 from perturbax.layout.boxes import Box, as_bytes
+from perturbax.memory import is_in_memory
 from perturbax.snapshots._folder import HostFolder, body_of
 from perturbax.snapshots._placement import Checksum, Placement, SizedStripe
 
@@ -69,6 +70,13 @@ class Taker:
                 f"Two generations of snapshots need {needed:,} bytes in {where}, which has room "
                 f"for {room:,}. Free some, or choose another `local_dir`."
             )
+
+    def memory(self, placement: Placement) -> int:
+        """The host memory that two generations of this rank's would take, beyond those there."""
+        if not is_in_memory(self.folder.path):
+            return 0
+        there = self.folder.used() // len(self._members.neighbours)
+        return max(2 * placement.body_size(self._peers.rank) - there, 0)
 
     def take(
         self, placement: Placement, capture: Capture, generation: Generation, durable: Name | None

@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import functools
+import gc
 import math
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -153,11 +154,20 @@ class Capturer:
             )
         return pieces
 
+    @property
+    def nbytes(self) -> int:
+        """What it holds, and would use again."""
+        return len(self._arena)
+
     def release(self) -> None:
         self._arena = np.empty(0, np.uint8)
 
     def _rent(self, size: int) -> np.ndarray:
         """Every view of the result keeps it alive, so its death shows that the arena is free."""
+        if self._lease() is not None:
+            gc.collect(
+                0
+            )  # JAX lets go of a program's NumPy arguments only then, or at a next call.
         if self._lease() is not None or len(self._arena) < size:
             self.release()
             self._arena = allocate((size,), np.uint8)

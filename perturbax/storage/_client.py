@@ -19,8 +19,9 @@ from typing import Any, NamedTuple, TypeVar
 
 from perturbax.storage._credentials import GcsCredentials, S3Credentials
 
-# A request that is throttled, fails or is cut off is sent again, for about a minute in all.
-RETRIES = {"max_retries": 8, "initial_delay": "0.25s", "max_delay": "16s"}
+# A request that is throttled, fails or is cut off is sent again, for about a minute in all. Longer
+# delays would leave a bucket idle that a large job has just swamped.
+RETRIES = {"max_retries": 20, "initial_delay": "0.25s", "max_delay": "4s"}
 _GROWTH = 6  # Each delay is drawn evenly from the first one up to this multiple of the last.
 _SILENCE = datetime.timedelta(minutes=5)  # Sending a request's body counts as silence.
 _VARIABLES = "AWS_", "GOOGLE_", "CLOUDSDK_", "TENSORSTORE_GCS_HTTP_URL"

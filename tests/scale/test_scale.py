@@ -61,9 +61,9 @@ def test_rank_0_makes_no_request_for_each_rank(runs, phase):
     assert len({run.first[phase].requests.total() for run in runs.values()}) == 1
 
 
-def test_rank_0_makes_two_requests_for_each_rank_in_a_full_checkpoint(runs):
+def test_rank_0_makes_one_request_for_each_rank_in_a_full_checkpoint(runs):
     for size, run in runs.items():
-        assert run.first["full"].requests.total() <= 2 * size + 100
+        assert run.first["full"].requests.total() <= size + 100
 
 
 @pytest.mark.parametrize(("phases", "seconds"), [(["patch"], 1), (["full", "clean-up"], 6)])

@@ -40,7 +40,7 @@ class _Counting:
 class Leading(_Counting):
     """For rank 0. The stand-ins report like it, and leave and delete files like it.
 
-    Their files are empty, so rank 0 reads each one's `keys` but joins only its own.
+    Their files are empty.
     """
 
     def __init__(self, size, meter, store, snapshots, watched):
@@ -48,7 +48,7 @@ class Leading(_Counting):
         # By channel: each round's answer, after the reports of the `watched` ranks.
         self.rounds = collections.defaultdict(list)
         self._store, self._snapshots, self._watched = store, snapshots, watched
-        self._mirrored, self._no_keys = set(), store.blobs.add([msgpack.encode({})])
+        self._mirrored = set()
 
     def _answer(self, channel, purpose, report, judge):
         if purpose in ("write its shards", "clean up"):
@@ -95,9 +95,8 @@ class Leading(_Counting):
             before, after = _RANK_0.split(key)
             others = (f"{before}{rank}{after}" for rank in range(1, self.size))
             if key in own:
-                place = self._no_keys if key.endswith("/keys") else (0, 0)
-                places.update(dict.fromkeys(others, place))
-            elif not key.endswith("/keys"):  # Those are for rank 0 to delete.
+                places.update(dict.fromkeys(others, (0, 0)))
+            else:
                 collections.deque(map(places.pop, others), maxlen=0)
         self._mirrored = own
 

@@ -22,7 +22,7 @@ from perturbax.manager._restore import restore
 from perturbax.manager._settings import ManagerSettings
 from perturbax.manager._workers import Workers
 from perturbax.recovery import RestoreRequest
-from perturbax.saves import FullWriter, Outline, shards_to_write
+from perturbax.saves import FullWriter, Outline, boxes_to_write, filenames
 from perturbax.schedule import Finished
 from simulated_job.coordinators import Following, Leading
 from simulated_job.engine import Engine
@@ -86,6 +86,13 @@ class Simulation(contextlib.ExitStack):
         self.enter_context(mock.patch.dict(os.environ, {ADDRESS: "127.0.0.1"}))
         self.enter_context(mock.patch("jax.devices", lambda: self.state.devices))
         self.enter_context(mock.patch("perturbax.manager._capturing.check_alive", lambda *_: None))
+        for module in "_capturing", "_restore":  # The ranks' reports must be alike.
+            self.enter_context(mock.patch(f"perturbax.manager.{module}.free_memory", dict))
+        # Orbax's tree of all ranks' keys is measured apart.
+        database = lambda *_: {filenames.MANIFEST: b"", "d/0": b""}  # noqa: E731
+        self.enter_context(mock.patch.object(FullWriter, "_make_database", database))
+        # What ranks pass on of a restore is counted in `shapes`.
+        self.enter_context(mock.patch("perturbax.recovery._sharing.Sharing.leaves", ()))
         self.enter_context(mock.patch("perturbax.health._replicas.Checksums", Checksums))
         self.enter_context(mock.patch("perturbax.manager._capturing.FiniteCheck", FiniteCheck))
 
@@ -256,7 +263,7 @@ def _write_part(state, store, name, rank):
     """Write a rank's part of a full checkpoint with the real code."""
     layout, capturer = state.layout(rank), Capturer()
     capturer.step = name.step
-    pieces = capturer.copy(layout, layout.order(shards_to_write(layout.schema, rank)), None)
+    pieces = capturer.copy(layout, layout.order(boxes_to_write(layout.schema, rank)), None)
     capture = Capture(layout.schema, pieces, Stamp(name.step, 0.0, False), json.dumps(None))
     outline = Outline(layout.treedef, layout.leaves)
     FullWriter(store, name, f"{name.step}/", capture, outline).write_part(rank)

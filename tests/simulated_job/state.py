@@ -107,11 +107,11 @@ class FiniteCheck:
 class Capturer:
     """Copies what the devices would hold at `step`."""
 
-    step = 0
+    step = nbytes = 0
 
     def copy(self, layout, order, _values):
         return [
-            {box: true_values(self.step, i, leaf, box).copy() for box, _ in boxes}
+            {box: true_values(self.step, i, leaf, box).copy() for box, _, _ in boxes}
             for i, (leaf, boxes) in enumerate(zip(layout.schema.leaves, order, strict=True))
         ]
 
