@@ -13,8 +13,8 @@ import sys
 from pathlib import Path
 
 SIZED = "kernels", "memory", "speed", "codes", "overhead", "lossless", "load", "replicas"
-TRAINING = "detector", "headline", "restarts", "recoveries", "rework"
-NAMES = *SIZED, "capture", "scale", "simulated", "planner", "safety", *TRAINING
+TRAINING = "detector", "healing", "headline", "restarts", "recoveries", "rework"
+NAMES = *SIZED, "capture", "simulated", "planner", "safety", *TRAINING
 
 
 def commands(name, megabytes):

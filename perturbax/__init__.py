@@ -6,6 +6,7 @@ from perturbax.checkpointer import Checkpointer
 from perturbax.errors import (
     DamageError,
     DamageWarning,
+    DivergedError,
     InputError,
     PeerError,
     PerturbaxError,
@@ -13,15 +14,18 @@ from perturbax.errors import (
     StorageError,
     SupersededError,
 )
+from perturbax.formats import Incident
 from perturbax.launch import initialize
 from perturbax.manager import Manager
-from perturbax.recovery import Report, fork, history, load
+from perturbax.recovery import Report, fork, history, incidents, load
 from perturbax.state import PerHost
 
 __all__ = [
     "Checkpointer",
     "DamageError",
     "DamageWarning",
+    "DivergedError",
+    "Incident",
     "InputError",
     "Manager",
     "PeerError",
@@ -38,6 +42,7 @@ __all__ = [
     "faults",
     "fork",
     "history",
+    "incidents",
     "initialize",
     "layout",
     "load",

@@ -17,6 +17,21 @@ class InputError(PerturbaxError, ValueError):
     """An argument, a state or a user's file cannot be used as given."""
 
 
+class DivergedError(InputError):
+    """Training has gone wrong: the state holds NaN, or a watched metric has not come back.
+
+    The step was not saved. `restore` now goes back as far as is needed, in this job or the next.
+    """
+
+
+class GivenUpError(DivergedError, SystemExit):
+    """Rollbacks do not help. Unless it is caught, the process exits with `DIVERGED_STATUS`."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(message)
+        self.code = DIVERGED_STATUS
+
+
 class StorageError(PerturbaxError):
     """A checkpoint could not be written or read. What was committed before is untouched."""
 

@@ -10,6 +10,7 @@ from perturbax.catalog._inspect import (
     inspect_directory,
     list_saves,
 )
+from perturbax.catalog._journal import Journal
 from perturbax.catalog._origin import (
     Origin,
     Tail,
@@ -30,6 +31,7 @@ __all__ = [
     "Catalog",
     "DirectoryInfo",
     "History",
+    "Journal",
     "Keep",
     "Listing",
     "Origin",

@@ -124,13 +124,13 @@ class Catalog:
         Of two jobs that claim at once, at least one sees the other and gives up.
         """
         epoch = f"{listing.last_claim + 1:06d}-{secrets.token_hex(4)}"
-        self._check_unchanged(self.scan(), listing)
+        self.check_unchanged(self.scan(), listing)
         try:
             self.store.write(filenames.claim(epoch), b"")
             if filenames.BEACON not in listing.keys:
                 self.store.write(filenames.BEACON, b"", replace=False)
             now = self.scan().keys - {filenames.claim(epoch)}
-            self._check_unchanged(Listing(now), listing)
+            self.check_unchanged(Listing(now), listing)
             # An earlier writer finds this in its own claim, even where listings are stale.
             earlier = [key for key in map(filenames.claim, listing.epochs) if key in now]
             in_parallel(lambda key: self.store.write(key, epoch.encode()), earlier)
@@ -211,7 +211,7 @@ class Catalog:
         self.store.delete(filenames.pending(record.name))
         return len(sealed)
 
-    def _check_unchanged(self, listing: Listing, seen: Listing) -> None:
+    def check_unchanged(self, listing: Listing, seen: Listing) -> None:
         if listing.has_moved_on_from(seen):
             raise SupersededError(
                 f"Another job has written to {self.where()} since this one looked, so saving "

@@ -66,6 +66,19 @@ class History:
         records = reversed(self.records.values())
         return [r for r in records if not r.name.is_patch and r.name not in self.aside]
 
+    @property
+    def has_ended(self) -> bool:
+        """Whether the last job to write here is known to have ended cleanly, or there was none."""
+        if not self.records:
+            return not self.listing.epochs
+        last = self.records[max(self.records)]
+        is_end = last.is_final and (last.stamp.tally is None or last.stamp.tally.cause == "forced")
+        # A job that begins by saving the last step again takes over its `is_final`.
+        if last.name.serial == 1 and self.listing.last_claim > 1:
+            is_end = False
+        is_last = all(name <= last.name for name in self.listing.names("pending"))
+        return is_end and is_last and last.name.epoch == max(self.listing.epochs)
+
 
 class _Unlisted(NamedTuple):
     strays: list[Name]

@@ -37,18 +37,6 @@ class Pruning:
     keep: Keep
     saves: Sequence[Judged]
 
-    @property
-    def has_ended(self) -> bool:
-        """Whether the last job to write here is known to have ended cleanly."""
-        history = self.history
-        last = history.records[max(history.records)]
-        is_end = last.is_final and (last.stamp.tally is None or last.stamp.tally.cause == "forced")
-        # A job that begins by saving the last step again takes over its `is_final`.
-        if last.name.serial == 1 and history.listing.last_claim > 1:
-            is_end = False
-        is_last = all(name <= last.name for name in history.listing.names("pending"))
-        return is_end and is_last and last.name.epoch == max(history.listing.epochs)
-
     def carry_out(self, *, take_over: bool) -> None:
         """Become the run's writer, and delete what does not stay.
 
@@ -62,7 +50,7 @@ class Pruning:
         if all(save.verdict.stays for save in self.saves):
             return
         self._check_sound()
-        if not (self.has_ended or take_over):
+        if not (history.has_ended or take_over):
             raise InputError(
                 f"The last job in {where} is not known to have ended, so it may still be running, "
                 "and could save no more after this. If it is over, add --take-over."
@@ -77,7 +65,7 @@ class Pruning:
                 raise StorageError(f"Could not remove step {left[0].step} from {where}.")
         finally:
             # With this claim gone, a job that has restored and not yet saved can still claim.
-            if self.has_ended:
+            if history.has_ended:
                 with contextlib.suppress(OSError):
                     catalog.store.delete(filenames.claim(epoch))
 

@@ -95,7 +95,10 @@ class OpenRun:
                     job.snapshots.taker.begin_after(newest.ticket and newest.ticket.generation)
                 job.seen, job.ever_approximate = found.seen, newest.stamp.ever_approximate
                 job.settings.keep = None if found.has_unasked else self._keep
-                self.engine.restart(restart_event(newest, is_rollback=not is_first))
+                event = restart_event(newest, is_rollback=not is_first)
+                if job.peers.rank == 0:
+                    job.chronicle.recovered(newest, event, process.deaths, is_first=is_first)
+                self.engine.restart(event)
         self._keep.steps, self._newest = found.steps, newest
         if damage := "; ".join(newest.damage):
             message = f"The latest step is {newest.stamp.step}, in spite of damage: {damage}."

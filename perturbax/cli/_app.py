@@ -14,8 +14,10 @@ from perturbax.cli import (
     _inspect,
     _plan,
     _prune,
+    _report,
     _reproduce_codes,
     _reproduce_faults,
+    _rewind,
     _run,
     _soak,
 )
@@ -49,7 +51,7 @@ app = typer.Typer(
 reproduce = typer.Typer(help="Repeat an experiment from the two papers.", no_args_is_help=True)
 reproduce.add_typer(_reproduce_faults.app)
 reproduce.add_typer(_reproduce_codes.app)
-for module in _demo, _run, _inspect, _export, _fork, _prune, _plan, _soak:
+for module in _demo, _run, _inspect, _report, _export, _fork, _rewind, _prune, _plan, _soak:
     app.add_typer(module.app)
 app.add_typer(reproduce, name="reproduce")
 

@@ -9,7 +9,9 @@ from rich.filesize import decimal
 from rich.progress import MofNCompleteColumn, Progress, TimeElapsedColumn
 from rich.table import Table
 
+from perturbax.cli._report import write_report
 from perturbax.errors import InputError
+from perturbax.recovery import read_account
 
 app = typer.Typer()
 
@@ -35,7 +37,7 @@ def demo(
         ),
     ] = None,
 ) -> None:
-    """Train a transformer, really kill its processes, and compare with plain Orbax."""
+    """Train a transformer, really kill its processes, compare with Orbax, and poison a batch."""
     from perturbax.experiments import demo as experiment
 
     if hosts not in (None, 1, 4):
@@ -54,6 +56,8 @@ def demo(
     ours, clean = results["losses"][-1][1], results["fault_free"][-1][1]
     console.print(f"Final held-out loss: {ours:.3f}, and {clean:.3f} without failures.")
     console.print(f"Loss curves: {out / 'loss.png'}", soft_wrap=True)
+    write_report(read_account(out / "checkpoints"), page := out / "report.html")
+    console.print(f"Every incident, on a timeline: {page}", soft_wrap=True)
 
 
 def _table(results: dict[str, Any]) -> Table:

@@ -65,7 +65,7 @@ def _show_run(pruning: Pruning) -> None:
     )
     show_table(["Step", "Kind", "Size", "Verdict", "Because it"], rows)
     if not all(save.verdict.stays for save in pruning.saves):
-        ending = "ended cleanly" if pruning.has_ended else "may still be running"
+        ending = "ended cleanly" if pruning.history.has_ended else "may still be running"
         say(f"Deleting stops any job from saving to this run. Its last job {ending}.")
 
 

@@ -1,5 +1,6 @@
 """One rank of the demo's job: an ordinary training script, with plain Orbax saving beside it."""
 
+import functools
 import json
 import logging
 from collections.abc import Callable
@@ -46,7 +47,8 @@ def _flat_model(trainer: Trainer, mesh: Mesh) -> tuple[Callable[[], Any], Callab
     return init, jax.shard_map(loss, mesh=mesh, in_specs=specs, out_specs=jax.P())
 
 
-def main(out: Path, num_steps: int, orbax_every: int, num_hosts: int) -> None:
+def main(out: Path, num_steps: int, orbax_every: int, num_hosts: int, poisoned: int = 0) -> None:
+    """The batch of the step that is `poisoned` has a weight in the loss that overflows."""
     jax.config.update("jax_num_cpu_devices", 8 // num_hosts)
     if num_hosts > 1:
         jax.config.update("jax_platforms", "cpu")
@@ -65,11 +67,30 @@ def main(out: Path, num_steps: int, orbax_every: int, num_hosts: int) -> None:
     shardings = shard(shapes, mesh)
     template = jax.tree.map(lambda x, s: x.update(sharding=s), shapes, shardings)
     held_out = corpus.held_out()
-    step = jax.jit(
-        lambda state, batch: trainer.update(state, jax.grad(loss)(state["params"], batch)),
-        out_shardings=shardings,
-        donate_argnums=0,
-    )
+
+    @functools.partial(jax.jit, out_shardings=(shardings, None), donate_argnums=0)
+    def step(state: Any, batch: jax.Array, weight: jax.Array) -> tuple[Any, jax.Array]:
+        value, gradient = jax.value_and_grad(lambda x: weight[0] ** 2 * loss(x, batch))(
+            state["params"]
+        )
+        return trainer.update(state, gradient), value
+
+    def train(state: Any, first: int) -> None:
+        for done in range(first, num_steps + 1):
+            if manager.skips(done):
+                continue
+            weight = np.ones(1, np.float32)
+            if done == poisoned:
+                weight = np.asarray(px.faults.poison_batch(scale=1e30)(jax.random.key(0), weight))
+            state, value = jax.block_until_ready(step(state, corpus.batch(done - 1), weight))
+            if done % EVALUATE_EVERY == 0:
+                record(step=done, loss=float(evaluate(state)))
+            if orbax_every and done % orbax_every == 0:  # It skips the steps that it already has.
+                plain.save(done, args=ocp.args.StandardSave(state))
+                plain.wait_until_finished()
+            manager.save(done, state, metrics={"loss": value})
+        manager.close()
+
     evaluate = jax.jit(lambda state: loss(state["params"], held_out))
     with (
         ocp.CheckpointManager(out / "orbax") as plain,
@@ -82,15 +103,13 @@ def main(out: Path, num_steps: int, orbax_every: int, num_hosts: int) -> None:
             local_dir=out / "snapshots" if num_hosts > 1 else None,
             snapshot_every=1,
             tolerate=1,
+            watch="loss",
         ) as manager,
     ):
-        state, report = manager.restore(template, init=jax.jit(init, out_shardings=shardings))
-        record(resumed=report.step, source=report.source, orbax=plain.latest_step() or 0)
-        for done in range(report.step + 1, num_steps + 1):
-            state = jax.block_until_ready(step(state, corpus.batch(done - 1)))
-            if done % EVALUATE_EVERY == 0:
-                record(step=done, loss=float(evaluate(state)))
-            if done % orbax_every == 0:  # It skips the steps that it already has.
-                plain.save(done, args=ocp.args.StandardSave(state))
-                plain.wait_until_finished()
-            manager.save(done, state)
+        while True:
+            state, report = manager.restore(template, init=jax.jit(init, out_shardings=shardings))
+            record(resumed=report.step, source=report.source, orbax=plain.latest_step() or 0)
+            try:
+                return train(state, report.step + 1)
+            except px.DivergedError as error:
+                record(diverged=str(error))

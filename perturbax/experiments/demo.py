@@ -1,4 +1,4 @@
-"""The demo: train a transformer, kill its processes, and compare with plain Orbax."""
+"""The demo: train a transformer, kill its processes, compare with Orbax, and poison a batch."""
 
 import json
 import math
@@ -24,6 +24,7 @@ _LARGEST_TEXT = 2**26
 _MARKER = ".perturbax-demo"
 _WORK = ("checkpoints", "orbax", "snapshots", "events.jsonl", "ranks.log", "text.txt")
 _FAILURES = (0.29, 0.58, 0.87)  # As shares of the run.
+_POISONED_AFTER, _MORE_STEPS = 14, 60
 _PATCH_SHARE, _ORBAX_SHARE = 0.07, 0.94  # Of the state's bytes, to aim Orbax's interval.
 
 
@@ -70,14 +71,45 @@ def run_demo(
     size = 1 + num_steps // FULL_EVERY + _PATCH_SHARE * num_patches
     size += 1  # The last step is saved in full.
     orbax_every = max(num_steps // round(size / _ORBAX_SHARE), 1)
-    launch = forked(out / "ranks.log", _demo_worker.main, out, num_steps, orbax_every, num_hosts)
-    events: list[dict[str, Any]] = []
+    events = _run_job(out, num_hosts, kills, (num_steps, orbax_every, num_hosts), say, progress)
+    written = {
+        name: size_on_disk(out / x)
+        for name, x in (("perturbax", "checkpoints"), ("orbax", "orbax"))
+    }
 
+    poisoned, last = num_steps + _POISONED_AFTER, num_steps + _MORE_STEPS
+    say(f"Training on to step {last}, with a poisoned batch at step {poisoned}.")
+    _run_job(out, num_hosts, [], (last, 0, num_hosts, poisoned), say, lambda _: None)
+
+    say("Training once more without failures, for the plot.")
+    results = _summarise(events, kills, num_hosts) | {
+        "orbax_every": orbax_every,
+        "bytes": written,
+        "fault_free": _train_without_faults(out, num_steps),
+    }
+    write_results(out, "demo", results)
+    _plot(out, results)
+    return results
+
+
+def _run_job(
+    out: Path,
+    num_hosts: int,
+    kills: list[Kill],
+    arguments: tuple[int, ...],
+    say: Callable[[str], None],
+    progress: Callable[[int], None],
+) -> list[dict[str, Any]]:
+    """Returns the events that its rank 0 recorded."""
+    launch, events = forked(out / "ranks.log", _demo_worker.main, out, *arguments), []
     with (out / "events.jsonl").open("w+") as feed:
 
         def follow() -> None:
             for event in map(json.loads, feed.readlines()):
                 events.append(event)
+                if "diverged" in event:
+                    say(event["diverged"])
+                    continue
                 progress(event.get("step") or event["resumed"])
                 if event.get("source", "fresh") != "fresh":
                     say(f"Resumed at step {event['resumed']} from {event['source']}.")
@@ -89,19 +121,7 @@ def run_demo(
         raise KeyboardInterrupt
     if status:
         raise PerturbaxError(f"The demo's job failed. Its output is in {out / 'ranks.log'}.")
-
-    say("Training once more without failures, for the plot.")
-    results = _summarise(events, kills, num_hosts) | {
-        "orbax_every": orbax_every,
-        "bytes": {
-            "perturbax": size_on_disk(out / "checkpoints"),
-            "orbax": size_on_disk(out / "orbax"),
-        },
-        "fault_free": _train_without_faults(out, num_steps),
-    }
-    write_results(out, "demo", results)
-    _plot(out, results)
-    return results
+    return events
 
 
 def _prepare(out: Path) -> None:

@@ -13,6 +13,7 @@ from perturbax.formats._headers import (
     PlacementRule,
     SnapshotHeader,
 )
+from perturbax.formats._journal import Healing, Incident, Kind, LogEntry, Span, Trace, Trouble
 from perturbax.formats._matching import (
     Allow,
     Match,
@@ -65,9 +66,13 @@ __all__ = [
     "FullIndex",
     "Generation",
     "GroupMember",
+    "Healing",
     "HiddenKeys",
     "Holders",
+    "Incident",
     "Keys",
+    "Kind",
+    "LogEntry",
     "Match",
     "Name",
     "PatchHeader",
@@ -79,6 +84,7 @@ __all__ = [
     "Schema",
     "Shares",
     "SnapshotHeader",
+    "Span",
     "Stamp",
     "StoredBlockMap",
     "StoredChunk",
@@ -87,6 +93,8 @@ __all__ = [
     "StoredPool",
     "Table",
     "Tally",
+    "Trace",
+    "Trouble",
     "Wanted",
     "digest",
     "distinct_replicas",

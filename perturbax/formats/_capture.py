@@ -41,9 +41,12 @@ class Stamp(Struct, frozen=True):
     measured: str = "null"  # The `metrics` as JSON text, which unlike a record can hold NaN.
     tally: Tally | None = None
     not_finite: tuple[str, ...] = ()  # The paths of the leaves that hold an infinity or NaN.
+    watch: str | None = None  # Of a watched run, as JSON: the metric's name, its detector's state,
+    is_suspect: bool = False  # and whether that had doubts. Then no recovery chooses the save.
 
     def __post_init__(self) -> None:
         json.loads(self.measured)
+        _, _, _ = json.loads(self.watch or "[0, 0, 0]")
 
     @property
     def metrics(self) -> Any:

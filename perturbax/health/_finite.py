@@ -10,9 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from perturbax.errors import InputError
 from perturbax.health._per_shard import PerShard, group_alike
-from perturbax.layout.leaves import Leaf
+from perturbax.layout.leaves import Leaf, OwnRow
 from perturbax.state import to_host
 
 _PIECE = 2**18  # Values that the host searches at a time, to bound memory.
@@ -47,11 +46,17 @@ class FiniteCheck:
             for batch, flags in running:
                 hits = np.any([np.asarray(s.data) for s in flags.addressable_shards], axis=0)
                 suspects.update(batch[n] for n in np.flatnonzero(hits))
-            return search_on_host(
-                {i: [s.data for s in values[i].addressable_shards] for i in suspects}
-            )
+            return search_on_host({i: _own_shards(values[i]) for i in suspects})
 
         return finish
+
+    def search_alone(self, values: Sequence[Any]) -> NotFinite:
+        """Search this rank's shards, whether or not other ranks do."""
+        on_host = set(self.on_host)
+        shards = {i: _own_shards(values[i]) for i in self.floats if i not in on_host}
+        flags = {i: list(map(_may_not_be_finite, some)) for i, some in shards.items()}
+        suspects = {i: shards[i] for i, some in flags.items() if any(some)}
+        return search_on_host(suspects | {i: _own_shards(values[i]) for i in on_host})
 
 
 def search_on_host(shards: Mapping[int, Iterable[Any]]) -> NotFinite:
@@ -64,14 +69,16 @@ def search_on_host(shards: Mapping[int, Iterable[Any]]) -> NotFinite:
     return found
 
 
-def refuse_nan(step: int, leaves: Sequence[Leaf], found: NotFinite) -> None:
-    """Raise if NaN was `found` in any leaves."""
-    if paths := [f"state{leaves[i].path}" for i in sorted(found) if found[i]]:
-        more = f" and {len(paths) - 3} more leaves" if len(paths) > 3 else ""
-        raise InputError(
-            f"Step {step} has NaN in {', '.join(paths[:3])}{more}, so it was not saved and earlier "
-            "checkpoints stay. Restore one, or pass allow_nan=True if NaN belongs in this state."
-        )
+def describe_nan(leaves: Sequence[Leaf], found: NotFinite) -> str:
+    """The leaves in which NaN was `found`; empty if there are none."""
+    paths = [f"state{leaves[i].path}" for i in sorted(found) if found[i]]
+    return ", ".join(paths[:3]) + (f" and {len(paths) - 3} more leaves" if len(paths) > 3 else "")
+
+
+def _own_shards(x: Any) -> list[Any]:
+    if isinstance(x, jax.Array):
+        return [shard.data for shard in x.addressable_shards]
+    return [x.row() if isinstance(x, OwnRow) else x]
 
 
 def _pieces(x: np.ndarray) -> Iterator[np.ndarray]:

@@ -75,12 +75,14 @@ class Board:
         note = self._peers.get(_ALARM)
         return None if note is None else int(note)
 
-    def make_survey(self) -> None:
-        """On rank 0: sum up where all ranks are."""
+    def make_survey(self) -> list[str]:
+        """On rank 0: sum up where all ranks are. Returns the hosts that lag behind the others."""
         notes = (self._peers.get(f"rank/{rank}") for rank in range(self._peers.size))
         positions = [msgpack.decode(x, type=StuckAt | None) if x else None for x in notes]
         text = summarise(positions, self._members.host_of)
         self._peers.put(_SURVEY, text.encode())
+        first, *others = _group(positions).values()
+        return sorted(set(map(self._members.host_of, first))) if others else []
 
     def survey(self) -> str | None:
         note = self._peers.get(_SURVEY)
@@ -93,10 +95,7 @@ def summarise(positions: Sequence[StuckAt | None], host_of: Callable[[int], str]
     Ranks that wait in a collective have often passed the same step as the one that they wait for.
     So those at one step are told apart by their line of Python, and the fewest come first.
     """
-    groups: dict[StuckAt | None, list[int]] = collections.defaultdict(list)
-    for rank, position in enumerate(positions):
-        groups[position].append(rank)
-    order = sorted(groups, key=lambda x: (x.step if x else -2, len(groups[x])))
+    order = list(groups := _group(positions))
     lines = ["The ranks, those furthest behind first:"]
     for position in order[:_MOST_GROUPS]:
         ranks = groups[position]
@@ -107,3 +106,10 @@ def summarise(positions: Sequence[StuckAt | None], host_of: Callable[[int], str]
     if rest := sum(len(groups[position]) for position in order[_MOST_GROUPS:]):
         lines.append(f"  and {rest} more, which are no further behind")
     return "\n".join(lines)
+
+
+def _group(positions: Sequence[StuckAt | None]) -> dict[StuckAt | None, list[int]]:
+    groups: dict[StuckAt | None, list[int]] = collections.defaultdict(list)
+    for rank, position in enumerate(positions):
+        groups[position].append(rank)
+    return dict(sorted(groups.items(), key=lambda x: (x[0].step if x[0] else -2, len(x[1]))))

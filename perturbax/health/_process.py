@@ -24,6 +24,7 @@ from types import FrameType
 from typing import Any, Protocol
 
 import jax
+from msgspec import Struct
 
 from perturbax.errors import STOPPED_STATUS
 from perturbax.health._watchdog import flush_streams
@@ -31,6 +32,15 @@ from perturbax.health._watchdog import flush_streams
 _log = logging.getLogger("perturbax")
 _LEAST_PATIENCE, _NUM_STEPS = 20.0, 3  # For the loop's next call after a notice.
 _LOOK = 0.1  # Seconds between looks at that.
+
+
+class Death(Struct, frozen=True):
+    """What ended an earlier start of this job."""
+
+    time: float
+    cause: str
+    hosts: tuple[str, ...] = ()
+    step: int = -1  # The last that was passed to `save`, if that is known.
 
 
 class Watched(Protocol):
@@ -67,6 +77,7 @@ class _Handler:
 class _Process:
     def __init__(self) -> None:
         self._is_hooked = False
+        self.deaths: list[Death] = []  # Since the last save, as a keeper or a supervisor saw them.
         self._forget()
 
     def _forget(self) -> None:

@@ -10,7 +10,7 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 from perturbax.cluster import Members
 from perturbax.errors import HANG_STATUS, PeerError
@@ -41,7 +41,10 @@ class Watchdog:
         timeout: float,
         members: Members,
         is_writing: Callable[[], bool],
+        record: Callable[[int, str, Sequence[str]], None] = lambda *_: None,
     ) -> None:
+        """`record` is given a hang's step, its cause, and the hosts to blame. It may block."""
+        self._record = record
         self._timeout = hang_timeout or math.inf
         self._slow_timeout = _SLOW * self._timeout + timeout
         self._members, self._is_writing, self._pid = members, is_writing, os.getpid()
@@ -55,6 +58,7 @@ class Watchdog:
         self._lock = threading.RLock()  # So that it either fires or is called off.
         self._alarm: int | None = None  # Another rank that has given up.
         self._survey: str | None = None
+        self._culprits: Sequence[str] = ()
         if hang_timeout is None:
             self._stop.set()
             return
@@ -153,7 +157,9 @@ class Watchdog:
             self._surveyed.wait(for_survey)
             unknown = "cannot tell where the others are: rank 0 is frozen, dead, or not stuck."
             self._say(f"has asked the others. {self._survey}" if self._survey else unknown)
-        while self._is_writing() and time.monotonic() < now + patience:
+        recording = threading.Thread(target=self._record_once, daemon=True)
+        recording.start()
+        while (self._is_writing() or recording.is_alive()) and time.monotonic() < now + patience:
             time.sleep(_QUICK_TICK)
         flushing.join(1.0)
         lost = f"gives up on its writes after {patience:g} s, and " if self._is_writing() else ""
@@ -163,6 +169,15 @@ class Watchdog:
         )
         if peers.rank == 0 and peers.size > 1:
             time.sleep(_LONGEST_TICK)  # Once the coordinator is gone, JAX aborts all others.
+
+    def _record_once(self) -> None:
+        """Rank 0 does it, or rank 1 if that gives no answer."""
+        members, place = self._members, place_of(self._caller)
+        if members.peers.rank == int(members.peers.size > 1 and not self._survey):
+            alone = f"Rank 0 gives no answer to rank 1, which is stuck in {place}."
+            alone = alone if members.peers.rank else f"The loop is stuck in {place}."
+            hosts = self._culprits if members.peers.size > 1 else [members.host]
+            self._record(self._step, self._survey or alone, hosts)
 
     def _talk(self) -> None:
         """While the loop runs, this sends nothing."""
@@ -186,7 +201,7 @@ class Watchdog:
             board.raise_alarm()
         if self._members.peers.rank == 0:
             time.sleep(max(2 * self._tick, _LONGEST_TICK))  # For the others to hear the alarm.
-            board.make_survey()
+            self._culprits = board.make_survey()
         while (survey := board.survey()) is None:
             time.sleep(min(self._tick, _LONGEST_TICK / 4))
         return survey

@@ -15,7 +15,7 @@ from types import TracebackType
 import psutil
 
 from perturbax.cluster import host_name
-from perturbax.errors import SupersededError
+from perturbax.errors import DivergedError, SupersededError
 from perturbax.launch._forking import fork
 from perturbax.launch._messages import Failure
 from perturbax.manager import Progress
@@ -32,6 +32,7 @@ class _Notes(ctypes.Structure):
         ("error", ctypes.c_char * 400),  # An uncaught exception's type and text,
         ("place", ctypes.c_char * 400),  # and its type and line.
         ("is_superseded", ctypes.c_bool),
+        ("has_diverged", ctypes.c_bool),
         ("bad_hosts", ctypes.c_char * 2048),  # Those named for a bad replica, each on a line.
     )
 
@@ -71,6 +72,11 @@ class Child:
         if not self.pid:
             random.setstate(draws)  # Python seeds it anew in a child, which would undo `seed`.
             _begin(keeper, self._notes)
+
+    @property
+    def step(self) -> int:
+        """Of its last `save`, or -1."""
+        return self._notes.step
 
     @property
     def has_saved(self) -> bool:
@@ -113,7 +119,9 @@ class Child:
         else:
             cause = f"failed{when} with {error}" if error else f"exited with status {status}{when}"
         # An error's text may hold addresses or times, so its place and step are the witnesses.
-        symptom = "" if status == -signal.SIGKILL else f"{status} {place}{when}"
+        symptom = f"{status} {place}{when}"
+        if status == -signal.SIGKILL or notes.has_diverged:  # `max_rollbacks` limits the latter.
+            symptom = ""
         code = status if status > 0 else 128 - status
         # A rank aborts when it loses JAX's coordinator, which says nothing about its own host.
         is_hosts_fault = status < 0 and -status not in (signal.SIGABRT, signal.SIGTERM)
@@ -142,6 +150,7 @@ def _begin(keeper: int, notes: _Notes) -> None:
         notes.error = _field(f"{kind.__name__}: {text}" if text else kind.__name__)
         notes.place = _field(" ".join([kind.__name__, *lines]))
         notes.is_superseded = isinstance(error, SupersededError)
+        notes.has_diverged = isinstance(error, DivergedError)
         report(kind, error, trace)
 
     sys.excepthook = hook

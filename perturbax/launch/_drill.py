@@ -10,6 +10,7 @@ from pathlib import Path
 import jax
 import msgspec
 
+from perturbax.health import Death
 from perturbax.launch._schedulers import Seat
 from perturbax.manager import Progress
 
@@ -35,6 +36,7 @@ class Drill(msgspec.Struct):
     supervisor: int  # Its process id.
     restarts: int  # In place, for a script that asks for none.
     sizes: tuple[int, ...] = ()  # For a script that passes none.
+    death: Death | None = None  # What ended the start before, if all ranks have started anew.
 
     @property
     def seat(self) -> Seat:

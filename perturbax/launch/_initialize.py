@@ -70,6 +70,7 @@ def initialize(
         return
     if drill := find_drill():
         restarts, allowed = restarts or drill.restarts, allowed or drill.sizes
+        process.deaths += filter(None, [drill.death])
     if allowed and not restarts:
         raise InputError("`sizes` needs restarts in place. Pass `restarts` too, such as 20.")
     if restarts:

@@ -8,6 +8,7 @@ import contextlib
 import os
 import signal
 import sys
+import time
 from collections.abc import Callable
 from typing import NoReturn
 
@@ -15,6 +16,7 @@ import psutil
 
 from perturbax.catalog import remember_claims
 from perturbax.errors import HANG_STATUS
+from perturbax.health import Death, process
 from perturbax.launch import _rules
 from perturbax.launch._child import Child
 from perturbax.launch._compile_cache import CompileCache
@@ -94,7 +96,12 @@ class Keeper:
             if isinstance(outcome, Done):
                 self._end_child()
                 self._exit(0)
-            tally = self._recover(go, outcome)
+            struck, tally = time.time(), self._recover(go, outcome)
+            if child and child.has_saved:  # That child has put the earlier ones on record.
+                process.deaths.clear()
+            if not outcome.is_planned:
+                hosts, step = (outcome.host,) * bool(outcome.host), child.step if child else -1
+                process.deaths.append(Death(struck, str(outcome), hosts, step))
             bad_hosts = child.bad_hosts if child else ()
             ready = Ready(tally, go.start, go.rank, bad_hosts, go.size)
 

@@ -20,6 +20,7 @@ import msgspec
 
 from perturbax.cluster import HOST
 from perturbax.errors import InputError
+from perturbax.health import Death
 from perturbax.launch._drill import JOB, Drill, Kill, stage
 from perturbax.launch._keeper import RESTART
 
@@ -92,12 +93,14 @@ def running(
     *,
     in_place: int = 0,
     sizes: tuple[int, ...] = (),
+    death: Death | None = None,
 ) -> Iterator[tuple[Ranks, Path]]:
     """A rank for each host, and the folder of their status files. Leaving kills all that live.
 
     Args:
         in_place: The `restarts` of a script that passes none to `px.initialize`.
         sizes: The `sizes` of a script that passes none.
+        death: What ended the job before.
     """
     with tempfile.TemporaryDirectory(prefix="perturbax-run-", ignore_cleanup_errors=True) as status:
         with socket.create_server(("127.0.0.1", 0)) as probe:
@@ -105,7 +108,7 @@ def running(
         job = secrets.token_hex(16)
 
         def start(rank: int, restart: int) -> Rank:
-            drill = Drill(rank, len(hosts), port, job, status, os.getpid(), in_place, sizes)
+            drill = Drill(rank, len(hosts), port, job, status, os.getpid(), in_place, sizes, death)
             own = {JOB: msgspec.json.encode(drill).decode(), RESTART: str(restart)}
             return launch({**os.environ, **own, HOST: hosts[rank]})
 

@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Literal
 
 from perturbax.errors import DIVERGED_STATUS, InputError
+from perturbax.health import Death
 from perturbax.launch._drill import Kill, stage, status_file
 from perturbax.launch._rules import largest_size
 from perturbax.launch.processes import Launcher, Ranks, running, send
@@ -67,7 +68,7 @@ class Supervisor:
                 if self._signal or failure.final_status:
                     _let_end(workers, status)
                     return failure.final_status or 128 + (self._signal or 0)
-                kills = kills[failure.staged :]
+                last_kill, kills = (kills or [Kill(-1, ())])[0], kills[failure.staged :]
                 has_sizes = _has_sizes(status)
                 is_in_place = has_sizes or (self.mode == "rebuild" and _has_keepers(status))
                 workers.end(failure.ranks if is_in_place else range(len(workers)))
@@ -75,6 +76,9 @@ class Supervisor:
                 noun = "process" if has_sizes else "rank"
                 for rank in failure.ranks:
                     self.say(f"{noun.title()} {rank} ({hosts[rank]}) {failure.cause}.")
+                names = tuple(hosts[rank] for rank in failure.ranks)
+                cause = f"Rank {' and '.join(map(str, failure.ranks))} {failure.cause}."
+                death = Death(time.time(), cause, names, last_kill.step if failure.staged else -1)
                 if self.mode == "shrink" and has_sizes:
                     given_up.update(failure.ranks)
                 elif self.mode == "shrink":
@@ -86,10 +90,10 @@ class Supervisor:
                 if not is_in_place:
                     self.say(f"{count}, with {len(hosts)} rank{'s' * (len(hosts) != 1)}.")
                     job.close()
-                    workers, status = self._start(job, hosts, restart, kills)
+                    workers, status = self._start(job, hosts, restart, kills, death)
                 elif self.mode == "rebuild":
-                    names = " and ".join(f"{noun} {rank}" for rank in failure.ranks)
-                    self.say(f"{count}, replacing {names}.")
+                    replaced = " and ".join(f"{noun} {rank}" for rank in failure.ranks)
+                    self.say(f"{count}, replacing {replaced}.")
                     for rank in failure.ranks:
                         workers.replace(rank, restart)
         reason = (
@@ -118,11 +122,18 @@ class Supervisor:
             size -= len(kill.ranks) if self.mode == "shrink" else 0
 
     def _start(
-        self, job: contextlib.ExitStack, hosts: list[str], restart: int, kills: list[Kill]
+        self,
+        job: contextlib.ExitStack,
+        hosts: list[str],
+        restart: int,
+        kills: list[Kill],
+        death: Death | None = None,
     ) -> tuple[Ranks, Path]:
         kill = kills[0] if kills else None
         in_place = self.max_restarts if self.in_place or self.sizes else 0
-        ranks = running(self.launch, hosts, restart, kill, in_place=in_place, sizes=self.sizes)
+        ranks = running(
+            self.launch, hosts, restart, kill, in_place=in_place, sizes=self.sizes, death=death
+        )
         return job.enter_context(ranks)
 
     def _watch(

@@ -15,20 +15,21 @@ from msgspec.structs import astuple, replace
 
 from perturbax.catalog import claim_directory
 from perturbax.cluster import Members
-from perturbax.errors import InputError, PeerError, StorageError
+from perturbax.errors import DivergedError, InputError, PeerError, StorageError
 from perturbax.formats import Capture, Generation, Name, Stamp, digest
 from perturbax.health import (
     Digests,
     FiniteCheck,
     NotFinite,
     Replicas,
+    describe_nan,
     find_disputed,
-    refuse_nan,
     search_on_host,
 )
 from perturbax.layout.boxes import Pieces
 from perturbax.layout.leaves import PyTree, key_data
 from perturbax.manager._budget import RESERVE, Demand, find_shortage
+from perturbax.manager._healing import Sighting
 from perturbax.manager._job import JobContext
 from perturbax.memory import free_memory
 from perturbax.saves import Items, Outline, Patcher, boxes_to_write, make_patcher
@@ -104,7 +105,7 @@ class _Readiness(Struct, array_like=True):
     shapes: str | None = None  # A digest of what must be alike on all ranks.
 
 
-_Report = tuple[Status, _Readiness, Demand]
+_Report = tuple[Status, _Readiness, Demand, Sighting]
 _Answer = tuple[Decided, _Readiness, str]  # With what the script is to hear of a shortage.
 
 
@@ -166,8 +167,11 @@ class Capturing:
         self._prepared: _Prepared | None = None
         self._of_chain: _Prepared | None = None  # That of the last durable save.
         self._ready = _Readiness()
-        self._told = ""  # The last difference between replicas that the script was warned of.
+        # The last difference between replicas that the script was warned of, and that was logged.
+        self._told = self._noted = ""
         self._shortages: list[str] = []  # That it has yet to be warned of.
+        self._seen: Sequence[Sighting] = ()  # On rank 0, at the last meeting; and the step that
+        self._saved: int | None = None  # had been saved by then.
         self.bad_hosts: tuple[str, ...] = ()
 
     def meet(self, meeting: Meet) -> Decided:
@@ -178,20 +182,32 @@ class Capturing:
         def report() -> _Report:
             status = meeting.status
             if not self._look_at(call, meeting.run.rules):
-                return replace(status, has_state=False), _Readiness(), Demand()
+                return replace(status, has_state=False), _Readiness(), Demand(), Sighting()
             assert self._prepared is not None
-            status = replace(status, fits_chain=self._fits_chain())
-            return status, self._prepared.readiness(), self._demand(meeting, self._prepared)
+            prepared, values = self._prepared, call.payload.arrays.values
+
+            def search() -> str:
+                found = {} if self._job.settings.allow_nan else prepared.search.search_alone(values)
+                return describe_nan(prepared.layout.leaves, found)
+
+            seen = self._job.healer.look(call.step, search, is_ending=call.kind == "end")
+            status = replace(
+                status, fits_chain=self._fits_chain(), is_suspect=seen.since is not None
+            )
+            return status, prepared.readiness(), self._demand(meeting, prepared), seen
 
         def judge(reports: list[_Report]) -> _Answer:
-            statuses, ready, demands = zip(*reports, strict=True)
+            statuses, ready, demands, self._seen = zip(*reports, strict=True)
+            self._saved = meeting.run.step
+            if len({(x.kind, x.step) for x in statuses}) == 1:
+                self._judge_health(call.step)
             without, message = astuple(find_shortage(demands, self._members))
             shapes = {each.shapes for each in ready} - {None}
             able = all(x.can_search for x in ready), all(x.can_compare for x in ready)
             verdict = decide(meeting.run, statuses, time.monotonic(), without)
             return verdict, _Readiness(*able, None if len(shapes) > 1 else ""), message
 
-        with _as_caller(call.payload):
+        with _as_caller(call.payload), self._noting_divergence():
             answer = peers.agree("reach the next save", report, judge, (_Report, _Answer))
         decided, self._ready, shortage = answer
         self._shortages += filter(None, [shortage])
@@ -208,7 +224,7 @@ class Capturing:
             taken = dataclasses.replace(old, capture=dataclasses.replace(old.capture, stamp=stamp))
             is_whole = True
         else:
-            with _as_caller(order.call.payload):
+            with _as_caller(order.call.payload), self._noting_divergence():
                 taken = self._take(order.call, plan)
             patcher = taken.patcher
             is_whole = bool(plan.reason or plan.snapshot or (patcher and patcher.reads_captures))
@@ -233,6 +249,19 @@ class Capturing:
     def close(self) -> None:
         self._compiler.shutdown(cancel_futures=True)
         self.release()
+
+    @contextlib.contextmanager
+    def _noting_divergence(self) -> Iterator[None]:
+        try:
+            yield
+        except DivergedError as error:
+            self._job.healer.error = type(error)(str(error))
+            raise
+
+    def _judge_health(self, step: int, nan: str = "") -> None:
+        """On rank 0."""
+        seen = [*self._seen, Sighting(nan=nan)]
+        self._job.healer.judge(step, seen, self._saved, self._job.newest_writer)
 
     def _look_at(self, call: Call, rules: Rules) -> bool:
         """Prepare for the call's state. False if it has none, or none that a job could end with."""
@@ -303,9 +332,6 @@ class Capturing:
             sums.extend(self._checksums(plan.step, prepared, arrays.values))
             if request.is_abandoned:
                 raise InputError(f"The call that was to save step {plan.step} was interrupted.")
-            if not job.settings.allow_nan:  # In a replica, it may be one bad device's doing.
-                alone = {i: x for i, x in found.items() if i not in prepared.replicas.leaves}
-                refuse_nan(plan.step, layout.leaves, alone)
             lack = job.snapshots.lack_of_room(*placements) if job.snapshots and placements else None
             return _Findings(prepared.replicas.digests(sums), found, lack)
 
@@ -317,7 +343,7 @@ class Capturing:
                 request, plan.step, outcome, sums, pieces
             )
         else:
-            self._told = ""
+            self._told = self._noted = ""
         if epoch:
             job.start_writing(epoch)
         if placements:
@@ -325,6 +351,7 @@ class Capturing:
 
         paths = tuple(layout.leaves[i].path for i in sorted(not_finite))
         fields = job.ever_approximate, request.metrics or "null", plan.tally, paths
+        fields += job.healer.watch and job.healer.watch.describe(), plan.is_suspect
         capture = Capture(
             layout.schema, pieces, Stamp(plan.step, time.time(), *fields), request.arguments.extra()
         )
@@ -380,6 +407,9 @@ class Capturing:
         if lack and job.writer is None and job.seen is None:  # Nothing is at stake yet.
             raise StorageError(lack)
         disputed = find_disputed([x.digests for x in findings])
+        if disputed and self._prepared:  # In a replica, NaN may be one bad device's doing.
+            copies = self._prepared.replicas.leaves
+            self._refuse_nan(step, layout, {i: x for i, x in not_finite.items() if i not in copies})
         return _Outcome(
             disputed, not_finite, lack, None if disputed else self._accept(step, layout, not_finite)
         )
@@ -387,9 +417,12 @@ class Capturing:
     def _accept(self, step: int, layout: StateLayout, not_finite: NotFinite) -> str | None:
         """On rank 0. The directory is claimed only once it is certain that something is saved."""
         job = self._job
-        if not job.settings.allow_nan:
-            refuse_nan(step, layout.leaves, not_finite)
+        self._refuse_nan(step, layout, not_finite)
         return None if job.writer else claim_directory(job.catalog, job.seen, step)
+
+    def _refuse_nan(self, step: int, layout: StateLayout, not_finite: NotFinite) -> None:
+        if not self._job.settings.allow_nan:
+            self._judge_health(step, describe_nan(layout.leaves, not_finite))
 
     def _settle_dispute(
         self,
@@ -400,11 +433,14 @@ class Capturing:
         pieces: list[Pieces],
     ) -> tuple[PyTree, NotFinite, str | None]:
         """Mend `pieces`. Returns the state for the policy, and the rest as in an `_Outcome`."""
-        prepared, arrays = self._prepared, request.arrays
+        job, prepared, arrays = self._job, self._prepared, request.arrays
         assert prepared and arrays
         replicas, layout = prepared.replicas, prepared.layout
         vote = replicas.vote(sums, outcome.disputed)
         self._job.metrics.disagreed(step, vote.account)
+        if self._peers.rank == 0 and vote.account != self._noted and (job.writer or job.seen):
+            self._noted = vote.account
+            job.chronicle.note("bad replica", step, vote.account, vote.bad_hosts, ends_job=False)
         self.bad_hosts = tuple(sorted({*self.bad_hosts, *vote.bad_hosts}))
         for_devices = bool(prepared.patcher and not prepared.patcher.reads_captures)
         mending, warning = replicas.mend(

@@ -13,7 +13,7 @@ import threading
 import time
 import warnings
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -23,7 +23,9 @@ from msgspec.structs import replace
 from perturbax.catalog import looks_at_metrics
 from perturbax.cluster import JaxCoordinator, host_name
 from perturbax.errors import (
+    DIVERGED_STATUS,
     STOPPED_STATUS,
+    DivergedError,
     InputError,
     PeerError,
     PerturbaxError,
@@ -121,6 +123,9 @@ class Engine:
         self._is_noticed = self._is_dropped = self._is_released = self.is_exclusive = False
         self._has_x64, self._has_ended = False, Latch()
         self._waits_at: Position | None = None
+        self._alarmed_after: Position | None = None  # The last meeting, when the watch last called.
+        self._is_told = False  # Whether the script has had a `DivergedError` since its recovery.
+        self._rolls_back = False  # Whether a recovery went back by itself, which needs no warning.
         self._departure: Departure | None = None  # The first of any rank.
         self._own_departure: Departure | None = None
         self._objection: Ticket | None = None
@@ -130,7 +135,7 @@ class Engine:
         self._summons = Summons(job.peers, self)
         self._owner = Owner(job, self.gate, self._summons.send, lambda: self._progress, self._ended)
         self.watchdog = Watchdog(
-            settings.hang_timeout, settings.timeout, job.members, self.is_writing
+            settings.hang_timeout, settings.timeout, job.members, self.is_writing, self._note_hang
         )
         self._owner.start()
         self._summons.start()
@@ -155,7 +160,7 @@ class Engine:
 
     def should_save(self, step: int) -> bool:
         self._count(step, is_save=False)
-        must_meet = self.gate.must_meet(is_save=False)
+        must_meet = self.gate.must_meet(is_save=False) or self.job.healer.is_searching(step)
         self.gate.done = self.gate.position
         return must_meet
 
@@ -183,6 +188,7 @@ class Engine:
             adds_metrics = metrics is not None and step == gate.bounds.full_step
             previous = before.step if before else -1
             is_unusual = force or adds_metrics or arguments.is_reshaped or step < previous
+            is_unusual |= self._is_in_doubt(step, arguments)
             ticket = None
             if is_unusual or gate.must_meet(is_save=True):
                 request = Request(arguments, state, items, gate.position)
@@ -228,10 +234,11 @@ class Engine:
         finally:
             self.is_exclusive = False
 
-    def restart(self, restored: Restored) -> None:
+    def restart(self, restored: Restored, *, rolls_back: bool = False) -> None:
         """Go on from a recovery, within `exclusively`. The next save claims the directory anew."""
         self._arguments = self._progress = self.job.writer = None
-        self.is_superseded = self._is_doubtful = False
+        self.is_superseded = self._is_doubtful = self._is_told = False
+        self._rolls_back = rolls_back
         self._owner.post(restored)
         self._call(Call(kind="sync"))
 
@@ -358,6 +365,20 @@ class Engine:
             self._objection = None
             self._raise(objection)
 
+    def _is_in_doubt(self, step: int, arguments: SaveArguments) -> bool:
+        """Whether the run's health calls for a meeting now. Other ranks may have to be summoned."""
+        healer = self.job.healer
+        try:
+            healer.check_asked(step)
+        except DivergedError:
+            self._is_told = True
+            raise
+        is_alarmed = bool(healer.watch and healer.watch.add(step, arguments.metrics))
+        if is_alarmed and self.job.peers.size > 1 and self._alarmed_after != self.gate.met:
+            self._alarmed_after = self.gate.met
+            self._summons.send()
+        return healer.is_searching(step) or (is_alarmed and self.job.peers.size == 1)
+
     def _check_usable(self) -> None:
         if os.getpid() != self._pid:
             raise InputError(
@@ -387,6 +408,9 @@ class Engine:
         request.state = request.arrays = None
         if ticket.reply and ticket.reply.verdict is None:  # This very state was refused.
             self._arguments, self._is_doubtful = before, was_doubtful
+            if isinstance(ticket.reply.error, DivergedError):
+                self._is_told = True
+                self._arguments = None if self.job.healer.watch else before
         elif ticket.reply and isinstance(ticket.reply.verdict, Plan | Pass):
             self._is_doubtful = False
         self._raise(ticket)
@@ -396,8 +420,9 @@ class Engine:
             self.stopped_at = call.step
         if isinstance(plan := reply.verdict, Plan):
             self.job.metrics.paused(plan.step, (now := time.perf_counter()) - start)
-            if plan.rolled_back_from is not None:
+            if plan.rolled_back_from is not None and not self._rolls_back:
                 request.warnings.append(_describe_rollback(plan))
+            self._rolls_back = False
             for message in request.warnings:
                 warnings.warn(message, stacklevel=4)
             self.advice.saved(
@@ -466,7 +491,27 @@ class Engine:
         self._call(Call(kind="settle"))
         self.job.peers.together("settle")
 
+    def _note_hang(self, step: int, cause: str, hosts: Sequence[str]) -> None:
+        if self.job.writer or self.job.has_restored:
+            self.job.chronicle.note("hang", step, cause, hosts, ends_job=True)
+
     # The end.
+
+    def note_error(self, error: BaseException) -> None:
+        """Once an `error` has ended the job. Of ranks that fail together, one tells."""
+        is_first = self._departure is None or self._departure.rank == self.job.peers.rank
+        is_own = not isinstance(error, DivergedError | PeerError | SupersededError)
+        is_own &= getattr(error, "code", None) != DIVERGED_STATUS
+        if (
+            self.job.writer
+            and is_first
+            and is_own
+            and not (process.is_noticed or self.is_inherited)
+        ):
+            cause = f"Rank {self.job.peers.rank} failed with {type(error).__name__}: {error}"
+            self.job.chronicle.note(
+                "death", self.gate.step, cause.removesuffix(": "), ends_job=True
+            )
 
     def _drop(self) -> None:
         """A finalizer, which may run on any thread at any time."""
@@ -509,6 +554,8 @@ class Engine:
         error = reply.error
         if isinstance(error, SupersededError):
             return None, None if self.is_superseded else error
+        if self._ends_with_state and self.job.healer.error and not self._is_told:
+            return None, self.job.healer.error
         saved, step = writer and writer.last, arguments and arguments.step
         if arguments and not self._ends_with_state:
             step = self.run.step

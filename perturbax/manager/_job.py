@@ -6,13 +6,15 @@ import warnings
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, Self
 
-from perturbax.catalog import Catalog, Listing, Tail, Writer, forget_claim
+from perturbax.catalog import Catalog, Journal, Listing, Tail, Writer, forget_claim
 from perturbax.cluster import Coordinator, Link, Members, Peers, join
 from perturbax.errors import StorageError
 from perturbax.formats import Schema, digest
 from perturbax.layout.boxes import Pieces
 from perturbax.layout.leaves import PyTree
 from perturbax.layout.ties import find_ties
+from perturbax.manager._chronicle import Chronicle
+from perturbax.manager._healing import Healer
 from perturbax.manager._metrics import Metrics
 from perturbax.manager._settings import ManagerSettings
 from perturbax.snapshots import HostFolder, Placement, Taker, count_groups, group_of, make_rule
@@ -77,10 +79,13 @@ class JobContext:
     members: Members
     snapshots: Snapshots | None
     metrics: Metrics
+    healer: Healer
+    chronicle: Chronicle
     writer: Writer | None = None  # Once this job has claimed the directory.
     seen: Listing | None = None  # On rank 0: the directory as the last recovery found it.
     resumed: ResumedChain | None = None  # From a recovery, until the next durable save.
     ever_approximate: bool = False
+    has_restored: bool = False
     lacks_room: bool = False  # For snapshots, when that was last looked at.
 
     @classmethod
@@ -103,12 +108,30 @@ class JobContext:
         if local_dir is not None:
             folder = HostFolder.of(local_dir, host, run, os.fsencode(store.root))
             snapshots = Snapshots(settings, folder, members, make_link(members))
-        return cls(settings, catalog, members, snapshots, metrics)
+        healer = Healer(settings, journal := Journal(store))
+        chronicle = Chronicle(journal, lambda: healer.watch and healer.watch.trace())
+        return cls(settings, catalog, members, snapshots, metrics, healer, chronicle)
 
     @property
     def peers(self) -> Peers:
         """The channel of the script's own thread."""
         return self.members.peers
+
+    def newest_writer(self) -> tuple[str, bool] | None:
+        """On rank 0: the run's last epoch, and whether it is this job's.
+
+        None if this job has neither restored nor saved.
+
+        Raises:
+            SupersededError: Another job has taken over.
+        """
+        if self.writer:
+            self.catalog.check_writer(self.writer.epoch)
+            return self.writer.epoch, True
+        if self.seen is None:
+            return None
+        self.catalog.check_unchanged(self.catalog.scan(), self.seen)
+        return max(self.seen.epochs, default=""), False
 
     def start_writing(self, epoch: str) -> Writer:
         keep, with_snapshots = self.settings.keep, self.snapshots is not None

@@ -1,23 +1,27 @@
 """The Manager: a front on the engine, for a loop that calls it at every step."""
 
+import contextlib
 import functools
+import logging
 import os
 import sys
 import time
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from datetime import timedelta
 from typing import Any, Self
 
 from perturbax.catalog import Keep
 from perturbax.checkpoint import Policy
 from perturbax.counts import whole_number
-from perturbax.errors import DamageWarning, InputError
+from perturbax.errors import DIVERGED_STATUS, DamageWarning, GivenUpError, InputError
+from perturbax.faults import Detector
 from perturbax.formats import Rename
 from perturbax.health import OnMismatch
 from perturbax.layout.leaves import PyTree
 from perturbax.manager._engine import Engine, is_clean_exit, make_observers
-from perturbax.manager._metrics import Metrics
+from perturbax.manager._job import JobContext
+from perturbax.manager._metrics import Metrics, log
 from perturbax.manager._restore import restore
 from perturbax.manager._settings import ManagerSettings
 from perturbax.recovery import Report, RestoreRequest
@@ -65,6 +69,11 @@ class Manager:
         on_replica_mismatch: What to do if copies that should be alike are not. "mend" saves a
             majority's with a warning, and raises a `ReplicaError` if there is none; "warn" then
             saves the commonest. "raise" always raises, and "ignore" leaves the devices unread.
+        watch: The name of a metric that `save` is given, such as "loss". If it stays high or not
+            finite, `save` raises a `DivergedError`. Or a `faults.Detector` for "loss", or a pair of
+            a name and a detector.
+        max_rollbacks: For one stretch of divergence. Then the job ends with
+            `perturbax.errors.DIVERGED_STATUS`.
     """
 
     def __init__(
@@ -85,6 +94,8 @@ class Manager:
         max_overhead: float = 0.02,
         hang_timeout: float | str | timedelta | None = None,
         on_replica_mismatch: OnMismatch = "mend",
+        watch: str | Detector | tuple[str, Detector] | None = None,
+        max_rollbacks: int = 3,
     ) -> None:
         settings = ManagerSettings(
             full_every=full_every,
@@ -101,6 +112,8 @@ class Manager:
             max_overhead=max_overhead,
             hang_timeout=hang_timeout,
             on_replica_mismatch=on_replica_mismatch,
+            watch=watch,
+            max_rollbacks=whole_number("max_rollbacks", max_rollbacks, 0),
         )
         self._settings, self._store, self._metrics = settings, open_store(directory), Metrics()
         self._engine: Engine | None = None  # From the first call on.
@@ -130,6 +143,9 @@ class Manager:
         allow_unused: bool = False,
     ) -> tuple[PyTree, Report]:
         """The newest state within reach, and where it came from. Nothing durable changes.
+
+        After a `DivergedError` it is the newest exact one from before the trouble. Once
+        `max_rollbacks` are used up, it exits with `perturbax.errors.DIVERGED_STATUS` instead.
 
         Args:
             template: A state like the saved one, of arrays or `ShapeDtypeStruct`s. The result has
@@ -165,6 +181,7 @@ class Manager:
             *allowed,
             is_lossless=settings.is_lossless,
             rename=rename,
+            max_rollbacks=settings.max_rollbacks,
         )
         peers, first = engine.job.peers, functools.cache(init or (lambda: template))
         with engine.exclusively():
@@ -173,8 +190,9 @@ class Manager:
                 check_alike(peers, arrays.leaves)
             engine.forget_captures()
             make = init and (lambda: to_arrays(first(), peers.size))
-            state, report, decision, event = restore(engine.job, request, arrays.tree, make)
-            engine.restart(event)
+            with _exiting_if_given_up(engine.job, is_chosen=step is not None):
+                state, report, decision, event = restore(engine.job, request, arrays.tree, make)
+            engine.restart(event, rolls_back=step is None)
         self._restored = report
         if report.source == "fresh":
             state = first()
@@ -191,6 +209,19 @@ class Manager:
         for caution in decision.cautions:
             warnings.warn(caution, stacklevel=2)
         return state, report
+
+    def skips(self, step: int) -> bool:
+        """Whether this step's batch is to be passed over, because training diverged near it twice.
+
+        It is the same on all ranks, and changes only in `restore`.
+
+        Args:
+            step: The number that `save` would be given after this batch.
+        """
+        engine, step = self._join(), whole_number("step", step, 0)
+        if is_skipped := engine.job.healer.skips(step):
+            engine.watchdog.reached(step)
+        return is_skipped
 
     def should_save(self, step: int) -> bool:
         """Whether `save` has anything to do at `step`, so that a loop can skip building the state.
@@ -232,6 +263,7 @@ class Manager:
             Whether anything is being saved.
 
         Raises:
+            DivergedError: On all ranks, for NaN in the state or for `watch`. Nothing is saved.
             StorageError: An earlier write failed. With several ranks, all raise it together.
             ReplicaError: On all ranks, as `on_replica_mismatch` says. Nothing is saved.
         """
@@ -267,6 +299,20 @@ class Manager:
         return self._engine
 
     def _close(self, error: BaseException | None, *, may_raise: bool = False) -> None:
-        self._is_closed = True
+        was_closed, self._is_closed = self._is_closed, True
         if self._engine:
             self._engine.close(is_clean=is_clean_exit(error), may_raise=may_raise)
+            if error and not (is_clean_exit(error) or was_closed):
+                self._engine.note_error(error)
+
+
+@contextlib.contextmanager
+def _exiting_if_given_up(job: JobContext, *, is_chosen: bool) -> Iterator[None]:
+    """With a plain exit, which a loop that catches `DivergedError` lets through."""
+    if isinstance(job.healer.error, GivenUpError) and not is_chosen:
+        sys.exit(DIVERGED_STATUS)
+    try:
+        yield
+    except GivenUpError as error:
+        log.log(logging.DEBUG if job.peers.rank else logging.ERROR, "%s", error)
+        raise SystemExit(DIVERGED_STATUS) from None

@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from perturbax.catalog import Origin
 from perturbax.errors import InputError, StorageError
 from perturbax.formats import Capture, Generation, Name, Tally
+from perturbax.health import Death, process
 from perturbax.layout.leaves import PyTree, describe, is_abstract
 from perturbax.manager._budget import RESERVE, Demand, find_shortage
 from perturbax.manager._capturing import Taken
@@ -25,7 +26,7 @@ from perturbax.recovery import (
     TemplateReader,
     on_devices,
 )
-from perturbax.schedule import Chain, Mark, Restored, Work, count_failure
+from perturbax.schedule import Chain, Mark, Restored, Work, count_failure, count_rollback
 from perturbax.snapshots import Stocktaker
 from perturbax.state import StateLayout, describe_state
 
@@ -66,6 +67,15 @@ def restore(
         # Scalars come back as they were saved.
         layout = StateLayout.of(treedef, leaves, peers.rank, peers.size)
     event = restart_event(decision, is_rollback=request.step is not None)
+
+    def note(seen: list[list[Death]]) -> None:
+        deaths = max(seen, key=len)
+        if deaths:  # Each keeper knows how far its own rank got.
+            deaths[-1] = replace(deaths[-1], step=max(x[-1].step for x in seen if x))
+        is_first = not job.has_restored and job.writer is None
+        job.chronicle.recovered(decision, event, deaths, is_first=is_first)
+
+    job.healer.start(decision, is_leader=peers.rank == 0)
     if job.snapshots:
         lack, retake = _protect(job, decision, reader, layout, state)
         if lack and is_fresh:
@@ -84,6 +94,11 @@ def restore(
         job.resumed = ResumedChain(tail, layout.schema, pieces)
     job.seen, job.ever_approximate = recovery.seen, report.ever_approximate
     job.lacks_room = event.lacks_room
+    peers.agree(
+        "say what it saw of the last failure", lambda: process.deaths, note, (list[Death], None)
+    )
+    job.has_restored = True
+    process.deaths.clear()
     return Recovered(state, report, decision, event)
 
 
@@ -92,12 +107,13 @@ def restart_event(decision: Decision, *, is_rollback: bool) -> Restored:
     if decision.source == "fresh":
         return Restored(step=None)
     stamp, tally = decision.stamp, decision.stamp.tally or Tally("forced")
-    is_lost = tally.cause != "forced" and not is_rollback
-    if is_lost:
+    is_lost, seconds = tally.cause != "forced" and not is_rollback, max(time.time() - stamp.time, 0)
+    if decision.is_healing:
+        is_lost, tally = True, count_rollback(tally, seconds=seconds * bool(stamp.time))
+    elif is_lost:
         level = (
             "snapshot" if decision.ticket else "patch" if decision.source == "patches" else "full"
         )
-        seconds = max(time.time() - stamp.time, 0)
         tally = count_failure(tally, seconds=seconds, level=level, num_silent=decision.num_silent)
     full_step, full_time = decision.last_full or (stamp.step, stamp.time)
     return Restored(

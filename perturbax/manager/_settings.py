@@ -18,7 +18,7 @@ from perturbax.checkpoint.batches import host_device
 from perturbax.checkpoint.policy import settings_of
 from perturbax.counts import whole_number
 from perturbax.errors import InputError
-from perturbax.health import OnMismatch
+from perturbax.health import OnMismatch, read_watch
 from perturbax.memory import is_in_memory
 from perturbax.schedule import Interval, Level, Rules
 from perturbax.storage import is_url
@@ -46,6 +46,8 @@ class ManagerSettings:
     max_overhead: float = 0.02
     hang_timeout: Any = None  # Becomes seconds.
     on_replica_mismatch: OnMismatch = "mend"
+    watch: Any = None  # Becomes `Watched`.
+    max_rollbacks: int | None = None  # None for a front that does not heal.
     fulls_fall_due: bool = True  # As in `Rules`.
 
     def __post_init__(self) -> None:
@@ -80,6 +82,7 @@ class ManagerSettings:
                 f"`on_replica_mismatch` is {self.on_replica_mismatch!r}. Pass 'mend', 'warn', "
                 "'raise' or 'ignore'."
             )
+        self.watch = read_watch(self.watch)
         for name in _INTERVALS:
             setattr(self, name, _interval(name, getattr(self, name)))
         for name, least in _LEAST.items():
@@ -126,6 +129,7 @@ class ManagerSettings:
         values |= {"policy": bool(self.policy), "local_dir": self.local_dir is not None}
         values["allow_nan"] = bool(self.allow_nan)
         values["on_replica_mismatch"] = self.on_replica_mismatch
+        values["watch"] = self.watch and self.watch.name
         return ", ".join(f"{name}={value}" for name, value in values.items())
 
     def _refuse_without_cpu(self) -> None:

@@ -34,9 +34,12 @@ class Workers:
     def __init__(self, job: JobContext) -> None:
         self._job, self._policy_peers = job, job.peers.fork("policy")
         self._policy_error: Exception | None = None  # After one, its references are of no state.
+        self._has_noted_notice = False
 
     def run(self, work: Work) -> Finished | Failed:
         start, metrics, step = time.perf_counter(), self._job.metrics, work.name.step
+        if self._job.peers.rank == 0 and work.kind in ("full", "patch", "amend"):
+            self._keep_chronicle(work)
         try:
             result = getattr(self, f"_{work.kind}")(work)
         except _ChainLostError as error:
@@ -56,6 +59,14 @@ class Workers:
     def _writer(self) -> Writer:
         assert self._job.writer is not None
         return self._job.writer
+
+    def _keep_chronicle(self, work: Work) -> None:
+        verdict, chronicle = work.verdict, self._job.chronicle
+        chronicle.flush(with_trace=work.kind != "patch")
+        cause = verdict.tally.cause if isinstance(verdict, Plan) else verdict and verdict.cause
+        if cause == "notice" and not self._has_noted_notice:
+            self._has_noted_notice = True
+            chronicle.note("preemption", work.name.step, "The job was sent SIGTERM.", ends_job=True)
 
     def _rebase(self, work: Work) -> None:
         try:

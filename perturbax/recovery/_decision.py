@@ -6,7 +6,16 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from perturbax.catalog import Tail
-from perturbax.formats import Allow, Counters, Generation, Name, PlacementRule, Rename, Stamp
+from perturbax.formats import (
+    Allow,
+    Counters,
+    Generation,
+    Healing,
+    Name,
+    PlacementRule,
+    Rename,
+    Stamp,
+)
 from perturbax.saves import Plain, Route
 from perturbax.snapshots import Servers
 from perturbax.state import decode_extra
@@ -84,6 +93,7 @@ class RestoreRequest:
     is_lossless: bool = False  # Whether its policy, and not `exact`, rules out the approximate.
     rename: Rename = None
     is_copy: bool = False  # Whether even the items that cannot be read are taken along.
+    max_rollbacks: int | None = None  # After more, a job refuses to go on.
 
     @property
     def allow(self) -> Allow:
@@ -127,6 +137,10 @@ class Decision(Struct, kw_only=True):
     tail: Tail | None = None  # The chain that the job may go on with.
     last_full: tuple[int, float] | None = None  # The step and time of the newest full checkpoint.
     num_silent: int = 0  # The jobs since the one that saved, which left nothing of use.
+    healing: Healing = Healing()
+    is_healing: bool = False  # Whether it goes back for a verdict.
+    is_chosen: bool = False  # Whether its step was asked for.
+    has_ended: bool = True  # As in a `History`.
     damage: list[str] = []
     cautions: list[str] = []
 

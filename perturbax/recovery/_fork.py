@@ -6,8 +6,9 @@ import os
 
 from msgspec.structs import replace
 
-from perturbax.catalog import find_origin, start_run
+from perturbax.catalog import Journal, find_origin, start_run
 from perturbax.errors import InputError, StorageError
+from perturbax.formats import Healing
 from perturbax.health import wait_for_dropped
 from perturbax.recovery._decision import Report
 from perturbax.recovery._load import read_alone, request_to_load, warn_of
@@ -17,7 +18,7 @@ from perturbax.storage import Store
 
 
 def fork(source: str | os.PathLike, target: str | os.PathLike, step: int | None = None) -> Report:
-    """Start a new run from one step of another, with its `extra` and metrics. Call it once.
+    """Start a new run from one step of another, with its `extra`, metrics and skips. Call it once.
 
     The new run owes nothing to the old one, which may be going on meanwhile and does not change.
 
@@ -60,6 +61,8 @@ class _Forker(WithoutTemplate):
     def consume(self, saved: Saved) -> None:
         try:
             with self.destination.folder() as target:
+                if skips := saved.decision.healing.skips:
+                    Journal(target).write_healing(Healing(skips))
                 if plain := saved.decision.plain:
                     copy_plain(self.source, plain, target)
                 else:
@@ -75,6 +78,7 @@ class _Forker(WithoutTemplate):
         rewriter = Rewriter(self.source, decision.route, saved.schema, saved.read)
         # The old run's failures and times are not the new one's.
         stamp = replace(decision.stamp, tally=None, ever_approximate=decision.is_tainted)
+        stamp = replace(stamp, is_suspect=False)  # It was chosen, and is all that the new run has.
         extras = list(decision.extras_of(range(saved.schema.num_ranks)))
         write = functools.partial(rewriter.write, target, stamp=stamp)
         start_run(target, stamp, extras, rewriter.item_names, write)

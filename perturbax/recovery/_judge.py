@@ -2,10 +2,12 @@
 
 import dataclasses
 import logging
+import shlex
 from collections.abc import Collection, Iterator, Sequence
 
 from perturbax.catalog import (
     History,
+    Journal,
     Origin,
     check_not_misplaced,
     check_nothing_like_a_step,
@@ -14,10 +16,10 @@ from perturbax.catalog import (
     route_to,
     run_above,
 )
-from perturbax.errors import DamageError, InputError, StorageError
-from perturbax.formats import Name, Record, Stamp
+from perturbax.errors import DIVERGED_STATUS, DamageError, GivenUpError, InputError, StorageError
+from perturbax.formats import Healing, Name, Record, Stamp, Trouble
 from perturbax.recovery._decision import Decision, RestoreRequest, Source, Ticket
-from perturbax.saves import Fault, Plain, read_extras, read_notes
+from perturbax.saves import Fault, Plain, filenames, read_extras, read_notes
 from perturbax.snapshots import Remains, Stock
 
 _log = logging.getLogger("perturbax")
@@ -34,6 +36,10 @@ class Option:
     chain: Sequence[Record]  # What is read from durable storage.
     remains: Remains | None = None
     is_aside: bool = False
+
+    @property
+    def stamp(self) -> Stamp:
+        return (self.remains or self.chain[-1]).stamp
 
     @property
     def exact(self) -> bool:
@@ -89,9 +95,19 @@ class Judge:
         request, history = self._request, self.history
         everything = list(list_options(history, stock.remains if stock else [], self._skip))  # type: ignore
         options = [option for option in everything if option.exact or request.approximate]
-        option = choose(options, request.patch_every, request.step)
+        healing, trouble = self._read_healing(everything)
+        sound = options if request.step is not None else self._sound(options, trouble)
+        option = choose(sound, request.patch_every, request.step)
+        newest = choose(options, request.patch_every, None)
+        is_held_back = request.step is None and option is not newest
         damage = [*(stock.damage if stock else []), *self._damage, *history.damage]
-        if (plain := self._choose_plain(option)) and plain in history.copies:
+        plain = self._choose_plain(option)
+        if (trouble or is_held_back) and request.step is None:
+            usable = (x for x in history.plain if x not in self._skip and not option)
+            plain = max(
+                (x for x in usable if not trouble or x.step < trouble.suspects[1]), default=None
+            )
+        if plain and plain in history.copies:
             record = history.copies[plain]
             decision = self._describe(Option("full", plain.step, ("", 0, -1), [record]), stock)
         elif plain:
@@ -107,25 +123,62 @@ class Judge:
             decision.extras, decision.num_ranks = tuple(extras), len(extras)
             decision.cautions = [] if plain.is_file else self._cautions_on_plain(plain, unread)
         elif option is None:
-            cautions = self._explain_nothing(options, damage)
-            return Decision(source="fresh", stamp=Stamp(0, 0.0, False), cautions=cautions)
+            may_start_again = is_held_back and not (damage or request.is_load)
+            cautions = [] if may_start_again else self._explain_nothing(options, damage)
+            decision = Decision(source="fresh", stamp=Stamp(0, 0.0, False), cautions=cautions)
         else:
             try:
                 decision = self._describe(option, stock)
             except DamageError as error:  # In its file of extras.
                 self.hear([(0, Fault(option.chain[-1].name, str(error)))])
                 return self.decide(stock)
-            decision.cautions = self._cautions(option, everything, stock) + self._misfits
+            others = everything if len(sound) == len(options) else []
+            decision.cautions = self._cautions(option, others, stock) + self._misfits
             if not (request.is_load or damage):
                 self._look_ahead(decision, option, everything)
-        newest = choose(options, request.patch_every, None) if request.step is not None else None
-        decision.reached = max(decision.stamp.step, newest.step if newest else -1)
+            if is_held_back or trouble:
+                decision.tail = None
+        if request.step is not None or is_held_back:
+            decision.reached = newest.step if newest else -1
+        decision.reached = max(decision.reached, decision.stamp.step)
+        decision.healing, decision.is_healing = healing, bool(trouble) and request.step is None
+        decision.is_chosen, decision.has_ended = request.step is not None, history.has_ended
         for each in sorted((x for x in everything if not x.is_aside), key=lambda x: x.age):
             decision.last_steps[_LEVELS.get(each.source, "snapshot")] = each.step
         if plain and plain.step > decision.last_steps.get("full", -1):
             decision.last_steps["full"] = plain.step
         decision.damage = list(dict.fromkeys(damage))
         return decision
+
+    def _read_healing(self, options: list[Option]) -> tuple[Healing, Trouble | None]:
+        """The run's, and its verdict if no job has acted on that yet."""
+        healing, request = Healing(), self._request
+        if filenames.HEALING in self.history.listing.keys:
+            try:
+                healing = Journal(self._catalog.store).healing()
+            except DamageError as error:
+                self._damage.append(f"{error}, so no batches are skipped")
+        trouble = healing.trouble
+        if trouble is None or any(trouble.is_over_with(x.age[0], x.step) for x in options):
+            return healing, None
+        limit = request.max_rollbacks
+        if limit is not None and trouble.tries > limit and request.step is None:
+            advice = describe_giving_up(trouble, limit, self._catalog.where())
+            raise GivenUpError(f"{trouble.cause} {advice}")
+        return healing, trouble
+
+    def _sound(self, options: list[Option], trouble: Trouble | None) -> list[Option]:
+        """Those that are above suspicion. A reader may still take a finished job's last step."""
+        is_result = lambda x: self._request.is_load and x.chain and x.chain[-1].is_final  # noqa: E731
+        options = [x for x in options if not x.stamp.is_suspect or is_result(x)]
+        if trouble is None:
+            return options
+        # A replay proves something only from the very bits.
+        options = [x for x in options if not x.is_aside and (x.exact or not trouble.tries)]
+        if early := [x for x in options if x.step <= trouble.back_to]:
+            return early
+        late = (x for x in options if x.step < trouble.suspects[0] and not x.stamp.is_suspect)
+        return sorted(late, key=lambda x: x.step)[:1]
 
     def _look_ahead(self, decision: Decision, option: Option, everything: list[Option]) -> None:
         """Add what a job needs in order to go on saving."""
@@ -154,7 +207,7 @@ class Judge:
         if not (option and fulls and plain.step > fulls[0].name.step) or plain.is_file:
             return False
         time, _ = read_notes(self._catalog.store, plain)
-        return time is not None and time > (option.remains or option.chain[-1]).stamp.time
+        return time is not None and time > option.stamp.time
 
     @property
     def _passed(self) -> Sequence[int]:
@@ -163,7 +216,7 @@ class Judge:
 
     def _describe(self, option: Option, stock: Stock | None) -> Decision:
         remains, chain = option.remains, option.chain
-        decision = Decision(source=option.source, stamp=(remains or chain[-1]).stamp)
+        decision = Decision(source=option.source, stamp=option.stamp)
         decision.exact = option.exact
         decision.route = route_to(self.history, chain) if chain else None
         if stock and stock.remains:  # The fullest generation: a torn one also lacks the living.
@@ -197,7 +250,7 @@ class Judge:
         """What the user may not expect of this choice."""
         request, where, cautions = self._request, self._catalog.where(), []
         wants_truth = (request.exact or request.is_lossless) and not request.is_load
-        if wants_truth and (option.remains or option.chain[-1]).stamp.ever_approximate:
+        if wants_truth and option.stamp.ever_approximate:
             cautions.append(
                 f"Step {option.step} has the very bits that were saved, but the run had been "
                 "through an approximate recovery before. `perturbax inspect` shows if an older "
@@ -311,6 +364,15 @@ class Judge:
         runs = check_not_misplaced(self._catalog.store)[:3]
         advice = f"Pass a run in it: {', '.join(runs)}" if runs else "Check the path"
         return InputError(f"Nothing was saved in {self._catalog.where()}. {advice}.")
+
+
+def describe_giving_up(trouble: Trouble, limit: int, where: str) -> str:
+    return (
+        f"With max_rollbacks={limit} used up, the job ends with status {DIVERGED_STATUS}, and its "
+        "last sound checkpoint stays. Mend the cause, such as a learning rate that is too high, "
+        f"and run `perturbax rewind {shlex.quote(where)} --to {max(trouble.suspects[0] - 1, 0)} "
+        "--clear-skips`; or raise `max_rollbacks`."
+    )
 
 
 def list_options(

@@ -10,11 +10,11 @@ from typing import Any
 import jax
 import numpy as np
 
-from perturbax.catalog import Save, check_not_misplaced, find_origin, list_saves
+from perturbax.catalog import Journal, Save, check_not_misplaced, find_origin, list_saves
 from perturbax.cluster import ALONE, JaxCoordinator, Peers
 from perturbax.counts import whole_number
 from perturbax.errors import DamageWarning, InputError
-from perturbax.formats import Rename, StoredLeaf, keys_of, nest
+from perturbax.formats import Incident, Rename, StoredLeaf, keys_of, nest
 from perturbax.health import wait_for_dropped
 from perturbax.layout.boxes import Box, assemble, box_of, whole
 from perturbax.layout.leaves import Leaf, PyTree
@@ -132,6 +132,19 @@ def list_leaves(
     """A step that can be restored, by default the newest, and its leaves without their values."""
     decision = read_alone(directory, request_to_load(step, False), found := _Outline())
     return decision.stamp.step, found.stored
+
+
+def incidents(directory: str | os.PathLike) -> list[Incident]:
+    """What has gone wrong in a run, oldest first: the last 500 or more.
+
+    A death is listed once the next job has begun to save.
+
+    Args:
+        directory: That of the run. If nothing was saved there yet, the list is empty.
+    """
+    wait_for_dropped()
+    with reading(directory):
+        return Journal(find_origin(directory).catalog.store).incidents()
 
 
 def request_to_load(step: int | None, exact: bool) -> RestoreRequest:

@@ -8,7 +8,9 @@ from perturbax.formats import Name
 
 COMMITS, SPARE, PATCHES = "commits/", "spare/", "patches/"
 OLD_STEPS = "full/"  # Where formats 1 and 2 kept their steps.
-PARTS = COMMITS, OLD_STEPS, SPARE, PATCHES
+INCIDENTS = "incidents/"
+PARTS = COMMITS, OLD_STEPS, SPARE, PATCHES, INCIDENTS
+HEALING, TRACE = f"{COMMITS}healing", f"{INCIDENTS}trace"
 BEACON = f"{COMMITS}beacon"  # Empty. If it can be read but is not listed, the listing is stale.
 
 # In a step's folder:

@@ -1,7 +1,7 @@
 """The engine's decisions, as pure functions. Time arrives inside events."""
 
 from perturbax.schedule._advance import advance
-from perturbax.schedule._costs import count_failure, note_progress
+from perturbax.schedule._costs import count_failure, count_rollback, note_progress
 from perturbax.schedule._due import decide, describe_leaving, next_tick
 from perturbax.schedule._gate import Gate, Position
 from perturbax.schedule._run import (
@@ -76,6 +76,7 @@ __all__ = [
     "Work",
     "advance",
     "count_failure",
+    "count_rollback",
     "decide",
     "describe_leaving",
     "next_tick",

@@ -15,7 +15,7 @@ from msgspec.structs import replace
 
 from perturbax.errors import PeerError, SupersededError
 from perturbax.formats import Name
-from perturbax.schedule._costs import inherit_costs, note_progress, note_save, note_write
+from perturbax.schedule._costs import inherit_costs, note_progress, note_save, note_write, put_off
 from perturbax.schedule._due import (
     bounds_of,
     give_up,
@@ -41,6 +41,7 @@ from perturbax.schedule._run import (
     Mark,
     Meet,
     Noticed,
+    Pass,
     Plan,
     Refuse,
     Refused,
@@ -79,6 +80,8 @@ def _take_in(run: Run, event: Event, now: float, jobs: list[Job]) -> Run:
             return replace(run, summons="agreed")
         case Decided():
             run = replace(run, is_stopping=run.is_stopping or event.is_noticed)
+            if isinstance(event.verdict, Pass) and event.verdict.is_put_off:
+                run = put_off(run, now)
             return _follow_verdict(give_up(run, event.without), event.verdict)
         case Captured():
             return _start_save(run, event, now)

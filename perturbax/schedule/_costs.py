@@ -17,6 +17,7 @@ _RESOLUTION = 1.2  # By this factor a measurement must change to make another pl
 _LATENCY, _COPY_RATE, _WORK_RATE, _QUICK_STEP = 0.002, 2e9, 3e8, 0.01
 _USUAL_OUTAGES, _USUAL_RESTART = 0.25, 60.0
 _DAY = 86400
+_STEPS_PUT_OFF = 5
 
 
 # Measuring.
@@ -61,6 +62,15 @@ def note_write(run: Run, work: Work, finished: Finished) -> Run:
         time = max(run.last["patch"].time, run.last["full"].time)
         run = replace(run, last=run.last | {"patch": run.last["patch"]._replace(time=time)})
     return _measure(run, {work.kind: finished.seconds, f"{work.kind}/bytes": finished.size})
+
+
+def put_off(run: Run, now: float) -> Run:
+    """For a few steps, so that the loop does not wait for its devices at each."""
+    return replace(
+        run,
+        not_before=now
+        + _STEPS_PUT_OFF * _usual(run, "step", math.inf if "step" in run.costs else _QUICK_STEP),
+    )
 
 
 def inherit_costs(costs: Samples, tally: Tally) -> Samples:
@@ -115,6 +125,11 @@ def count_failure(tally: Tally, *, seconds: float, level: Level, num_silent: int
         covered=tally.covered + was_covered,
         outages=tally.outages + (was_covered and level != "snapshot"),
     )
+
+
+def count_rollback(tally: Tally, *, seconds: float) -> Tally:
+    """Add the `seconds` since the save that a run goes back to, because it has diverged."""
+    return replace(tally, up=tally.up + seconds, repeating=tally.repeating + seconds)
 
 
 def estimate_failures(tally: Tally, guess: float) -> tuple[float, float, float]:

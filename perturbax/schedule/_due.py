@@ -83,7 +83,7 @@ def wants_meeting(run: Run, now: float) -> bool:
     """Whether the ranks must be summoned, to meet at a call that would otherwise pass."""
     if run.bounds.end == 0:
         return False
-    if run.is_noticed or run.error or (run.owed and run.rules.is_leader):
+    if run.is_noticed or run.error or (run.owed and run.rules.is_leader and now >= run.not_before):
         return True
     due = [x for x, time in _due_times(run).items() if time <= now] if run.rules.is_leader else []
     return bool(due) and not _busy_levels(run).issuperset(due)
@@ -189,6 +189,10 @@ def _decide_save(run: Run, statuses: Sequence[Status], is_noticed: bool, now: fl
             return Pass()
         return Amend(name=full, metrics=metrics, cause="notice" if is_noticed else None)
 
+    is_suspect = any(status.is_suspect for status in statuses)
+    if is_suspect and not (call.force or is_break or is_noticed or _is_multiple(run, step)):
+        return Pass(is_put_off=True)
+
     chain = run.chain
     if run.next_chain and any(status.root == run.next_chain.root for status in statuses):
         chain = run.next_chain  # Once any rank has heard of its commit, all will.
@@ -207,13 +211,15 @@ def _decide_save(run: Run, statuses: Sequence[Status], is_noticed: bool, now: fl
     parent = chain.tip if chain and "patch" in due and not reason else None
     is_unplanned = run.is_first or is_break or reason not in (None, "interval", "automatic")
     snapshot = bool(reason) if run.lacks_room else is_unplanned or "snapshot" in due
-    snapshot &= "snapshot" in run.rules.intervals
+    snapshot &= (
+        "snapshot" in run.rules.intervals and not is_suspect
+    )  # It would replace a sound one.
     if not (reason or parent or snapshot):
         return Pass()
     cause = "notice" if is_noticed else "forced" if call.force else "due"
     plan = _make_plan(run, step, reason, cause, now)
     is_break |= run.is_first or step == run.step or not all(x.fits_chain for x in statuses)
-    return replace(plan, parent=parent, snapshot=snapshot, is_break=is_break)
+    return replace(plan, parent=parent, snapshot=snapshot, is_break=is_break, is_suspect=is_suspect)
 
 
 def _decide_end(run: Run, statuses: Sequence[Status], is_noticed: bool, now: float) -> Verdict:
@@ -230,6 +236,7 @@ def _decide_end(run: Run, statuses: Sequence[Status], is_noticed: bool, now: flo
         return Pass()
     reason = _reason_for_full(run, step, set(), force=False) or "other"
     plan = _make_plan(run, step, reason, cause or "due", now)
+    plan = replace(plan, is_suspect=any(status.is_suspect for status in statuses))
     return replace(plan, reuses_capture=not has_state, is_final=is_final, is_break=True)
 
 
@@ -280,7 +287,8 @@ def _due_times(run: Run) -> dict[Level, float]:
     if not run.last:
         return {}
     times: dict[Level, float] = {
-        level: run.last[level].time + every for level, every in intervals_in_seconds(run).items()
+        level: max(run.last[level].time + every, run.not_before)
+        for level, every in intervals_in_seconds(run).items()
     }
     if run.lacks_room:
         times.pop("snapshot", None)

@@ -92,6 +92,7 @@ class Status(Struct, frozen=True, kw_only=True, array_like=True):
     captured: int | None  # The step of its newest capture, if that can become a full checkpoint.
     failure: str | None  # Of a write, if the script has not been told.
     fits_chain: bool = True  # Whether its state has the layout of that chain.
+    is_suspect: bool = False  # Whether its watched metric is under suspicion.
 
 
 class Plan(Struct, frozen=True, kw_only=True, tag=True):
@@ -105,6 +106,7 @@ class Plan(Struct, frozen=True, kw_only=True, tag=True):
         is_break: Whether the state may not descend from the newest save.
         reuses_capture: Whether to write the newest capture, since the state is gone.
         is_final: Whether it is the last of a job that ends cleanly.
+        is_suspect: Whether a watched metric is under suspicion on any rank.
     """
 
     serial: int
@@ -117,6 +119,7 @@ class Plan(Struct, frozen=True, kw_only=True, tag=True):
     is_break: bool = False
     reuses_capture: bool = False
     is_final: bool = False
+    is_suspect: bool = False
     tally: Tally
     figures: dict[str, float] = {}  # Of the automatic intervals.
 
@@ -137,7 +140,9 @@ class Amend(Struct, frozen=True, kw_only=True, tag=True):
 
 
 class Pass(Struct, frozen=True, tag=True):
-    """A verdict: there is nothing to save."""
+    """A verdict: there is nothing to save, or saving `is_put_off` for a suspicion."""
+
+    is_put_off: bool = False
 
 
 class Refuse(Struct, frozen=True, tag=True):
@@ -214,6 +219,7 @@ class Run(Struct, frozen=True, kw_only=True):
     follows: int | None = None  # The next commit is to set aside what lies after this step.
     owed: Reason | None = None  # That of a full checkpoint which a failure calls for.
     lacks_room: bool = False  # For snapshots. Each full checkpoint looks again.
+    not_before: float = 0.0  # The time until which a suspicion puts off what goes by the clock.
 
     # What is going on:
     calls: tuple[Call, ...] = ()

@@ -46,14 +46,14 @@ class SaveArguments:
             self._values = _hold_all(values, self._small)
         except TypeError:  # An array with unreduced axes, which cannot be saved either.
             self._values = list(map(_hold, values))
-        self._metrics = freeze(metrics)
+        self.metrics = freeze(metrics)
         try:
             self._extra: str | InputError = encode_extra(extra)
         except InputError as error:  # It is raised where the other ranks hear of it.
             self._extra = error
         if before and before.step == step:
             self._extra = before._extra if extra is None else self._extra
-            self._metrics = Stamp.merge_metrics(before._metrics, self._metrics)
+            self.metrics = Stamp.merge_metrics(before.metrics, self.metrics)
 
     def extra(self) -> str:
         """As JSON. Raises if it cannot be saved."""
@@ -63,7 +63,7 @@ class SaveArguments:
 
     def fetch_metrics(self, *, is_ending: bool = False) -> str | None:
         """As JSON, if there are any. A job that `is_ending` waits for no device or rank."""
-        return None if self._metrics is None else encode_metrics(self._metrics, is_ending)
+        return None if self.metrics is None else encode_metrics(self.metrics, is_ending)
 
     def state(self) -> PyTree | None:
         """The state, if it is still alive and cannot have been changed in place."""

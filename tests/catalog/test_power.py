@@ -75,6 +75,7 @@ def test_whatever_was_committed_is_whole_after_a_cut_at_any_sync(tmp_path, monke
 
 def test_folders_are_synced_as_often_however_many_files_there_are(tmp_path, monkeypatch):
     synced, counts = [], {}
+    monkeypatch.setattr("perturbax.saves._chunks._PACK", 2**20)
     monkeypatch.setattr(os, "fsync", lambda x: synced.append(stat.S_ISDIR(os.fstat(x).st_mode)))
     for num_packs in 1, 24:
         with manager(tmp_path / str(num_packs)) as writer:

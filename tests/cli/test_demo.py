@@ -5,6 +5,7 @@ import pytest
 from jobs import PERTURBAX
 from typer.testing import CliRunner
 
+import perturbax as px
 from perturbax.cli._app import app
 from perturbax.experiments.demo import read_text
 
@@ -24,6 +25,11 @@ def test_the_whole_story(tmp_path):
     assert results["bytes"]["perturbax"] == pytest.approx(results["bytes"]["orbax"], rel=0.25)
     assert "Steps lost" in done.stdout and str(out / "loss.png") in done.stdout
     assert (out / "loss.png").read_bytes().startswith(b"\x89PNG")
+    found = px.incidents(out / "checkpoints")
+    assert [x.kind for x in found] == ["death"] * 3 + ["rollback", "rollback", "skip"]
+    assert [(x.step, x.steps_lost, x.hosts) for x in found[:1]] == [(one["step"], 0, ("host-1",))]
+    assert px.history(out / "checkpoints")[-1].step == 120
+    assert done.stdout.strip().endswith(str(out / "report.html"))
 
 
 def test_a_file_saved_on_windows_reads_like_a_clean_one(tmp_path):

@@ -282,6 +282,8 @@ def test_a_failed_full_checkpoint_leaves_the_patches_beside_it(tmp_path, hold, m
 
 def test_a_full_checkpoint_gives_way_to_a_patch(tmp_path, hold, monkeypatch):
     state = lambda step: np.full(2**22, step, np.float32)  # noqa: E731  Sixteen packs.
+    monkeypatch.setattr("perturbax.saves._chunks._PACK", 2**20)
+    monkeypatch.setattr("perturbax.saves._full._PACKS_AT_A_TIME", 2)
     packs, is_sending, go = [], threading.Event(), threading.Event()
     with manager(tmp_path, **EVERY_STEP) as job:
         job.save(9, state(9))

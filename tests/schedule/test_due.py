@@ -97,7 +97,9 @@ class Loop:
     def longest_chain(self, since=0.0):
         fulls = [n for n, (time, plan) in enumerate(self.saves) if plan.reason and time >= since]
         spans = (self.saves[a:b] for a, b in itertools.pairwise(fulls))
-        return max(sum(bool(plan.parent) for _, plan in span) for span in spans)
+        return max(
+            sum(bool(plan.parent) for _, plan in span) for span in [*spans, self.saves[fulls[-1] :]]
+        )
 
     def _pass(self, until):
         while True:
@@ -281,12 +283,21 @@ def test_chains_stay_short_and_few_meetings_are_idle(mtbf, write):
     assert loop.num_meetings <= 1.5 * len(loop.saves) + 4
 
 
-@pytest.mark.parametrize(("write", "most"), [(4, 0), (20, 3), (400, 6)])
-def test_chains_are_shorter_where_decoding_is_slow_beside_storage(write, most):
-    # A patch is replayed in 1.4 s, and read in 7% of `write`.
-    loop = Loop(PATCHES, pause=0.01, write=write, size=1e9, mtbf=100 * write)
-    loop.train(10 * write + 100)
-    assert bool(most) <= loop.longest_chain(since=3 * write) <= most
+@pytest.mark.parametrize("size", [1e8, 1e9, 1e10])
+def test_bytes_are_written_only_where_they_gain_more_than_their_price(size):
+    """Young's interval, with five seconds for each gigabyte in the place of the pause."""
+    loop = Loop({"full": None}, pause=0.01, write=size / 1e9, size=size, mtbf=21600)
+    young = math.sqrt(2 * 5e-9 * size * loop.mtbf)
+    found = loop.train(5 * young)
+    assert 0.9 * young <= gap(found["full"]) <= 2 * young
+    figures = loop.saves[-1][1].figures
+    assert figures["bytes_a_day"] == pytest.approx(size * 86400 / gap(found["full"]), rel=0.25)
+
+
+def test_patches_spare_the_bytes_of_full_checkpoints_even_on_fast_storage():
+    loop = Loop(PATCHES, pause=0.1, write=1, size=1e9, mtbf=3600)
+    found = loop.train(3000)
+    assert loop.longest_chain() <= 6 and len(found["patch"]) > 3 * len(found["full"])
 
 
 def test_it_follows_storage_that_turns_slow_and_fast_again():
@@ -296,7 +307,8 @@ def test_it_follows_storage_that_turns_slow_and_fast_again():
         loop.train(60)
         found = loop.train(60)
         if write < 1:  # Patches would not pay.
-            young = math.sqrt(2 * loop.pause * (loop.mtbf + loop.now))  # It has not failed yet.
+            # A save is priced at 0.01 s, and it has not failed yet.
+            young = math.sqrt(2 * (loop.pause + 0.01) * (loop.mtbf + loop.now))
             assert not found["patch"] and gap(found["full"]) < 2 * young
         else:
             assert write <= gap(found["full"]) < 3 * write and gap(found["patch"]) < write / 2

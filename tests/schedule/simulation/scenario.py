@@ -164,7 +164,7 @@ class Scenario:
 _BEST = orbax.BestN(get_metric_fn=float, n=1, keep_checkpoints_without_metrics=False)
 
 
-def quick_pace(measured, patches, with_snapshots, _max_overhead, _given):
+def quick_pace(measured, patches, with_snapshots, *_others):
     """Stands in for the planner, which takes as long as a whole seed. It too follows the costs."""
     full = min(1 + 2 * measured.full_write, LONGEST_AUTOMATIC)
     patch = full / 4 if patches and measured.full_write > 0.03 else 0.0
