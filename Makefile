@@ -18,7 +18,7 @@ EVERYDAY := perturbax $(addprefix tests/,bounds cluster formats layout schedule 
 		recovery/test_plain_orbax.py recovery/test_templates.py \
 		cli/test_export.py cli/test_inspect.py schedulers/test_seats.py)
 
-.PHONY: demo test slow check cluster trainers lint bench accelerators api packages install
+.PHONY: demo test slow check cluster trainers lint bench gpu accelerators api packages install
 
 demo: $(READY)
 	$(BIN)/perturbax demo
@@ -72,6 +72,12 @@ lint: $(READY)
 # On a GPU: make bench VENV=.venv-gpu WITH="jax[cuda13]" ARGS="--megabytes 2048"
 bench: $(READY)
 	$(BIN)/python benchmarks/run_all.py $(ARGS)
+
+# On a GPU: make gpu VENV=.venv-gpu WITH="jax[cuda13]"
+gpu: $(READY)
+	$(BIN)/python benchmarks/speed.py --rounds 2 --patches 6 $(ARGS)
+	$(BIN)/python benchmarks/speed.py --rounds 2 --patches 3 --megabytes 256 --replicated
+	$(BIN)/perturbax demo --hosts 1 --steps 60 --out build/demo
 
 # The compilers are large, so they have an environment of their own. It needs Linux, and no GPU or TPU.
 accelerators: .venv-accelerators/.ready

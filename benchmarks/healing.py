@@ -4,8 +4,8 @@
 
 Each model trains to MIDDLE, meets one fault, and trains on to LAST, under a real Manager with the
 default detector, whose thresholds were chosen on other models: see detector.py. Faults are drawn
-until `--faults` of them are harmful: left alone, they put the final held-out loss outside the spread
-of fault-free seeds. A run has healed if it ends within that spread. The guards are
+until `--faults` of them are harmful: left alone, they put the final held-out loss outside the
+spread of fault-free seeds. A run has healed if it ends within that spread. The guards are
 `optax.apply_if_finite` and clipping to a norm of 1.
 
 Flipped bits strike once. Bad batches are bad each time, and so is the learning rate, which nothing
