@@ -76,7 +76,10 @@ spec:
                   volumeMounts:
                     - { name: snapshots, mountPath: /snapshots }
                     - { name: checkpoints, mountPath: /checkpoints }
+                    - { name: shared-memory, mountPath: /dev/shm }
               volumes:
+                - name: shared-memory # A container's own has 64 MB, which is too little for NCCL.
+                  emptyDir: { medium: Memory }
                 - name: snapshots
                   hostPath: { path: /dev/shm/train, type: DirectoryOrCreate }
                 - name: checkpoints

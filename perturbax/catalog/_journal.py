@@ -4,10 +4,10 @@ import contextlib
 import dataclasses
 import re
 import secrets
+from dataclasses import replace
 from typing import TypeVar
 
 from msgspec import Struct
-from msgspec.structs import replace
 
 from perturbax.errors import DamageError
 from perturbax.formats import Healing, Incident, LogEntry, Trace, seal, unseal
@@ -32,7 +32,7 @@ class Journal:
         found = replace(found, hosts=tuple(map(_plain, found.hosts[:_MOST_HOSTS])))
         number = int(keys[-1][1]) + 1 if keys else 0
         key = f"{filenames.INCIDENTS}{number:09d}-{secrets.token_hex(4)}"
-        self.store.write(key, seal(replace(entry, incident=found)))
+        self.store.write(key, seal(LogEntry(found, entry.role)))
         in_parallel(self.store.delete, [old[0] for old in keys[: 1 - _MOST_ENTRIES]])
 
     def incidents(self) -> list[Incident]:

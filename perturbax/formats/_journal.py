@@ -1,5 +1,6 @@
 """What a run remembers beside its states: incidents, skips, its last trouble, a watched metric."""
 
+import dataclasses
 import math
 from typing import Annotated, Literal, Self
 
@@ -16,7 +17,8 @@ Span = tuple[Count, Count]  # The first step and the last.
 _BEFORE, _AFTER = 8, 32
 
 
-class Incident(Struct, frozen=True, kw_only=True):
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Incident:
     """Something that went wrong in a run, and what it cost.
 
     Attributes:

@@ -4,8 +4,7 @@ import collections
 import logging
 import time
 from collections.abc import Callable, Sequence
-
-from msgspec.structs import replace
+from dataclasses import replace
 
 from perturbax.catalog import Journal
 from perturbax.formats import Incident, Kind, LogEntry, Tally, Trace
@@ -61,7 +60,7 @@ class Chronicle:
                 break
             seconds = 0.0 if since is None else max(time.time() - since, 0.0)
             incident = replace(entry.incident, seconds_lost=round(seconds, 3))
-            self._attempt(self._journal.log, replace(entry, incident=incident))
+            self._attempt(self._journal.log, LogEntry(incident, entry.role))
         now = time.monotonic()
         if (with_trace or now - self._traced_at > _TRACE_SECONDS) and (trace := self._trace()):
             self._traced_at = now
