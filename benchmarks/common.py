@@ -53,8 +53,8 @@ def shakespeare():
 
 
 @contextlib.contextmanager
-def scratch():
-    with tempfile.TemporaryDirectory(prefix="perturbax-benchmark-") as folder:
+def scratch(parent=None):
+    with tempfile.TemporaryDirectory(prefix="perturbax-benchmark-", dir=parent) as folder:
         yield Path(folder)
 
 

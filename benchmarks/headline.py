@@ -1,13 +1,19 @@
-"""Time lost to the same random kills, beside Orbax, on three hosts with throttled storage.
+"""Time lost to the deaths of hosts, beside Orbax, with each of our parts added in turn.
 
-    python benchmarks/headline.py [--seeds 10] [--parallel 5] [--only SCENARIO] [--out DIR]
-                                  [--new-processes] [--contenders NAME ...]
+    python benchmarks/headline.py [--seeds 2] [--kills 3] [--parallel 4] [--storage slow fast]
 
-A small transformer really trains on Tiny Shakespeare, saves, gets SIGKILL and restarts. Two things
-are staged, so that hours of a large job fit into minutes. Each step is padded to STEP seconds, as
-if an accelerator ran it. And storage has a bandwidth limit: a write commits, and a read returns,
-only after its bytes have taken their time. Kills come at the same wall times for every contender.
-Ranks are forked from a process that has done their imports, unless --new-processes is given.
+Three hosts really train a model whose state has 104 MB, save it, get SIGKILL and come back as new
+Python processes. Two things are staged, so that hours of a large job fit into minutes. Each step is
+padded, as if an accelerator ran it. And all hosts share one link to storage, of limited bandwidth.
+
+A kill takes one host and its snapshots, after the same times of training for every contender. Its
+replacement comes after WAIT seconds. A job without spares can do nothing until then, so for it
+that time is added and not slept. Runs mostly sleep, so several go side by side, but only one at a
+time starts processes.
+
+Each kill is a sample. Its loss is the wall time from one first step after a start to the next, less
+the padded time of the steps that were gained. To that comes a share of the run's lag: its excess of
+held-out loss at the end over a run without kills, as the time that training takes to make it up.
 """
 
 import argparse
@@ -16,219 +22,211 @@ import contextlib
 import dataclasses
 import itertools
 import json
-import math
 import shutil
 import sys
 import threading
 import time
 from pathlib import Path
-from typing import NamedTuple
 
 import common
 import jax
 import numpy as np
-from headline_job import (
-    BOTH,
-    CONTINUOUS,
-    DALY,
-    EVALUATE_EVERY,
-    FULL,
-    IN_PLACE,
-    NOTHING,
-    NUM_HOSTS,
-    PATCHES,
-    STEP,
-    Job,
-    make_model,
-    train,
-)
+import psutil
+from headline_job import CONTENDERS, EVALUATE_EVERY, NUM_HOSTS, STEP, Job, make_model
 
 from perturbax.experiments.results import new_figure, save_figure, write_results
-from perturbax.launch.processes import command, forked, running
+from perturbax.launch.processes import command, running
 
-NUM_STEPS, MTBF, QUIET_STEPS = 600, 60.0, round(600 / STEP)
-WRITES = {"Slow storage": 8.0, "Fast storage": 0.4}  # Seconds for the whole state.
-QUIET = "No kills"  # On slow storage, for ten minutes, at the default `mtbf`.
-CONTENDERS = {
-    "daly": DALY,
-    "continuous": CONTINUOUS,
-    "patches": PATCHES,
-    "snapshots": BOTH,
-    "in-place": IN_PLACE,
-}
-HOSTS = [f"host{n}" for n in range(NUM_HOSTS)]
-turn = threading.Lock()
+WAIT, GAPS = 20.0, (25.0, 45.0)  # Seconds until a host is replaced, and of training between kills.
+WRITES = {"slow": 8.0, "fast": 0.4}  # Seconds for the whole state.
+PLAIN = [name for name, x in CONTENDERS.items() if x.orbax and not x.spares]
+starting = threading.Lock()
 
 
-class Run(NamedTuple):
-    seconds: float  # From the end of its very first step, which is the same work for all.
-    written: float
-    kills: int
-    steps: int  # That it took, repeated ones included.
-    saving: float
-    restarting: float  # From each life's last step to the start of the next one's first.
+class Race:
+    """One run."""
 
+    def __init__(self, job, stack):
+        job.folder.mkdir()
+        for name in "written", "steps":
+            (job.folder / name).touch()
+        self._job, self._stack, self._has_spare = job, stack, CONTENDERS[job.contender].spares
+        self._hosts = [f"host{n}" for n in range(NUM_HOSTS + self._has_spare)]
+        fields = json.dumps(dataclasses.asdict(job), default=str)
+        self._launch = command(
+            [sys.executable, str(Path(__file__).with_name("headline_job.py")), fields]
+        )
+        self._life = 0
+        with starting:
+            self._start()
+            self._await(1)
 
-def launcher(job, new_processes):
-    if not new_processes:
-        return forked(job.folder / "log", train, job)
-    fields = json.dumps(dataclasses.asdict(job), default=str)
-    return command([sys.executable, str(Path(__file__).with_name("headline_job.py")), fields])
+    def train_and_kill(self, seconds, rank):
+        time.sleep(max(self._await(1)[0, 2] + seconds - time.monotonic(), 0))
+        with starting:
+            host = (self._job.folder / f"rank-{rank}").read_text()
+            self._life, killed = self._life + 1, time.monotonic()
+            self._ranks.end([self._hosts.index(host)]) if self._has_spare else self._stack.close()
+            shutil.rmtree(self._job.local / host, ignore_errors=True)
+            if not self._has_spare:
+                self._start()
+            self._await(1)
+        return killed, self._hosts.index(host)
 
-
-def race(job, with_kills, new_processes):
-    with turn:  # Runs start apart, so that their starts seldom compete for the cores.
-        time.sleep(4)
-    rng, due = np.random.default_rng(job.seed), None
-    job.folder.mkdir()
-    (job.folder / "written").touch()
-    launch, done = launcher(job, new_processes), job.folder / "done"
-    with contextlib.ExitStack() as stack:
-        ranks, _ = stack.enter_context(running(launch, HOSTS, 0))
-        for kills in itertools.count():
-            gap = rng.exponential(MTBF) if with_kills else math.inf
-            due = due and due + gap
-            while not done.exists() and time.monotonic() < (due or math.inf):
-                if any(rank.poll() is not None for rank in ranks):
-                    raise RuntimeError((job.folder / "log").read_text())
-                if due is None and (job.folder / "steps").exists():
-                    due = time.monotonic() + gap
+    def replace(self, killed, number):
+        time.sleep(max(killed + WAIT - time.monotonic(), 0))
+        with starting:
+            self._ranks.replace(number, self._life)
+            while not (self._job.folder / f"loaded-{self._ranks[number].pid}").exists():
                 time.sleep(0.05)
-            if done.exists():
-                break
-            takes_all, host = (kills + job.seed) % 4 == 3, rng.choice(HOSTS)
-            is_in_place = job.contender == IN_PLACE and not takes_all
-            ranks.end([HOSTS.index(host)]) if is_in_place else stack.close()
-            shutil.rmtree(job.folder / "local" / ("" if takes_all else host), ignore_errors=True)
-            if is_in_place:
-                ranks.replace(HOSTS.index(host), kills + 1)
-            else:
-                ranks, _ = stack.enter_context(running(launch, HOSTS, kills + 1))
-    print(job.folder.name, run := summarise(job.folder, kills), file=sys.stderr, flush=True)
-    return run
+
+    def finish(self):
+        """Each step's life, number, end, pause and held-out loss."""
+        self._await(EVALUATE_EVERY)
+        return self._steps()
+
+    def _start(self):
+        sizes = (NUM_HOSTS,) if self._has_spare else ()
+        self._ranks, _ = self._stack.enter_context(
+            running(self._launch, self._hosts, self._life, sizes=sizes)
+        )
+
+    def _steps(self):
+        lines = (self._job.folder / "steps").read_text().split("\n")[:-1]
+        return np.array([line.split() for line in lines], float).reshape(-1, 5)
+
+    def _await(self, count):
+        """The steps of this life, once there are so many."""
+        deadline = time.monotonic() + 120
+        while len(found := (steps := self._steps())[steps[:, 0] == self._life]) < count:
+            if time.monotonic() > deadline:
+                raise RuntimeError((self._job.folder / "log").read_text()[-5000:])
+            time.sleep(0.05)
+        return found
 
 
-def summarise(folder, kills):
-    life, _, end, pause = np.loadtxt(folder / "steps", ndmin=2).T
-    down = (np.diff(end) - STEP)[np.diff(life) > 0].sum()
-    written = sum(map(float, (folder / "written").read_text().split()))
-    return Run(float(end[-1] - end[0]), written, kills, len(end), float(pause.sum()), float(down))
+def race(job, num_kills):
+    """For each kill, the seconds lost in all, in saving, in restarting and in repeating."""
+    rng = np.random.default_rng(job.seed)
+    with contextlib.ExitStack() as stack:
+        run = Race(job, stack)
+        for n in range(num_kills):
+            death = run.train_and_kill(rng.uniform(*GAPS), (n + job.seed) % NUM_HOSTS)
+            if CONTENDERS[job.contender].spares and n + 1 < num_kills:
+                run.replace(*death)
+        life, step, end, pause, loss = run.finish().T
+    firsts, kills = np.flatnonzero(np.diff(life, prepend=-1)), []
+    for a, b in itertools.pairwise(firsts):
+        lost = end[b] - end[a] - STEP * (step[b] - step[a])
+        repeated = STEP * (step[b - 1] + 1 - step[b])
+        kills.append([lost, pause[a:b].sum(), end[b] - end[b - 1] - STEP, repeated])
+    written = sum(map(float, (job.folder / "written").read_text().split()))
+    last = np.flatnonzero(np.isfinite(loss))[-1]
+    for folder in job.folder / "run", job.local:
+        shutil.rmtree(folder, ignore_errors=True)
+    print(job.folder.name, np.round(kills, 1).tolist(), file=sys.stderr, flush=True)
+    rate = written / (end[-1] - end[0])
+    return {"kills": kills, "rate": rate, "step": int(step[last]), "loss": loss[last]}
 
 
-def find_targets(cache, seeds):
-    """For each seed, the fault-free loss around NUM_STEPS; and the bytes of the state."""
+def add_lags(runs, cache):
+    """Train without kills, and give each run the seconds by which its loss lags."""
     jax.config.update("jax_platforms", "cpu")
-    template, init, step, evaluate = make_model(cache)
-    targets = []
-    for seed in seeds:
-        state, losses = init(seed), []
-        for n in range(1, NUM_STEPS + 41):
+    _, init, step, evaluate = make_model(cache)
+    for seed in {key[2] for key in runs}:
+        own = [run for key, run in runs.items() if key[2] == seed]
+        state, losses = init(seed), {}
+        for n in range(1, max(run["step"] for run in own) + 61):
             state = step(state, n - 1, seed)
-            losses += [evaluate(state)] if n > NUM_STEPS - 40 and n % EVALUATE_EVERY == 0 else []
-        targets.append(float(np.mean(losses)))
-    return targets, sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(template))
+            losses |= {n: evaluate(state)} if n % EVALUATE_EVERY == 0 else {}
+        for run in own:
+            near = {n: loss for n, loss in losses.items() if abs(n - run["step"]) <= 60}
+            slope = np.polyfit(list(near), list(near.values()), 1)[0]
+            run["lag"] = STEP * (run["loss"] - losses[run["step"]]) / -slope
 
 
 def ratio(ours, theirs):
-    """Of the means, with a 95% interval from resampling the seeds."""
-    draws = np.random.default_rng(0).integers(len(ours), size=(10_000, len(ours)))
-    low, high = np.percentile(ours[draws].mean(1) / theirs[draws].mean(1), [2.5, 97.5])
+    """Of the means, with a 95% interval from resampling the kills."""
+    draws = np.random.default_rng(0).integers(len(ours), size=(2, 10_000, len(ours)))
+    low, high = np.percentile(ours[draws[0]].mean(1) / theirs[draws[1]].mean(1), [2.5, 97.5])
     return f"{ours.mean() / theirs.mean():.2f} ({low:.2f} to {high:.2f})"
 
 
-def rows(runs, clean):
-    for scenario, results in runs.items():
-        lost = {name: some.seconds - clean.seconds for name, some in results.items()}
-        rival = min({DALY, CONTINUOUS} & set(lost), key=lambda name: lost[name].mean())
-        for name, some in results.items():
-            parts = [some.saving, some.restarting, (some.steps - clean.steps) * STEP]
-            parts.append(lost[name] - sum(parts))
-            yield [
-                scenario,
-                name,
-                "{:.1f} ± {:.1f}".format(*common.interval(lost[name])),
-                "1" if name == rival else ratio(lost[name], lost[rival]),
-                *(f"{x.mean():.1f}" for x in parts),
-                some.kills.sum(),
-                f"{some.written.sum() / results[rival].written.sum():.2f}",
-            ]
+def show(storage, runs, axes):
+    groups = {
+        name: [x for key, x in runs.items() if key[:2] == (storage, name)] for name in CONTENDERS
+    }
+    groups = {name: some for name, some in groups.items() if some}
+    parts = {
+        name: np.array([[*kill, x["lag"] / len(x["kills"])] for x in some for kill in x["kills"]])
+        for name, some in groups.items()
+    }
+    at_once = {name: x[:, 0] + x[:, 4] for name, x in parts.items()}
+    waiting = {name: x + WAIT * (not CONTENDERS[name].spares) for name, x in at_once.items()}
+    rival = min(set(PLAIN) & set(parts), key=lambda name: at_once[name].mean())
 
+    def row(name):
+        cells = [name]
+        for lost in waiting, at_once:
+            cells.append("{:.1f} ± {:.1f}".format(*common.interval(lost[name])))
+            cells.append("1" if name == rival else ratio(lost[name], lost[rival]))
+        rate = np.mean([x["rate"] for x in groups[name]]) / 1e6
+        return [*cells, *(f"{x:.1f}" for x in parts[name][:, 1:].mean(0)), f"{rate:.1f}"]
 
-def draw(out, runs, clean):
-    figure, panels = new_figure(1, len(runs), panel=(4.4, 2.6), sharey=True)
-    for axes, (scenario, results) in zip(panels, runs.items(), strict=True):
-        lost = np.array([results[name].seconds - clean.seconds for name in results])
-        colours = ["0.6" if name in (DALY, CONTINUOUS) else "C0" for name in results]
-        axes.barh(list(results), lost.mean(1), color=colours)
-        axes.plot(lost, np.arange(len(lost))[:, None] + 0 * lost, "k.", markersize=3)
-        axes.set(xlabel="Seconds lost on the way to the target loss")
-        axes.set_title(f"{scenario}: a full write in {WRITES[scenario]:g} s", fontsize=10)
-    panels[0].invert_yaxis()
-    save_figure(out, "headline", figure)
-
-
-def with_kills(start, targets, scenarios, contenders, out):
-    pending = {}
-    for seed, target in enumerate(targets):
-        pending[None, NOTHING, seed] = start(NOTHING, seed, target, math.inf, 0.0, None)
-        for scenario, name in itertools.product(scenarios, contenders):
-            write = WRITES[scenario]
-            pending[scenario, name, seed] = start(name, seed, target, math.inf, write, MTBF)
-
-    def collect(*key):
-        some = [pending[*key, seed].result() for seed in range(len(targets))]
-        return Run(*map(np.array, zip(*some, strict=True)))
-
-    clean = collect(None, NOTHING)
-    runs = {x: {name: collect(x, name) for name in contenders} for x in scenarios}
-    print(f"Without kills or checkpoints, the target takes {clean.seconds.mean():.0f} s.\n")
-    header = ["Scenario", "", "Seconds lost", "Of the rival's", "Saving", "Restarting"]
-    header += ["Repeating", "Other", "Kills", "Bytes, of the rival's"]
-    common.table(header, rows(runs, clean))
-    write_results(out, "headline", jax.tree.map(np.ndarray.tolist, {"runs": runs, "clean": clean}))
-    draw(out, runs, clean)
-
-
-def without_kills(start):
-    names, write = (NOTHING, FULL, PATCHES, BOTH), WRITES["Slow storage"]
-    pending = [start(name, 0, -math.inf, QUIET_STEPS, write, None) for name in names]
-    runs = [future.result() for future in pending]
-    cells = (
-        [name, f"{x.seconds:.2f}", f"{x.seconds / runs[0].seconds - 1:+.2%}", f"{x.saving:.2f}"]
-        for name, x in zip(names, runs, strict=True)
+    header = [f"{storage.title()} storage", "Seconds a kill", "Of Orbax's", "Without the wait"]
+    header += ["Of Orbax's", "Saving", "Restarting", "Repeating", "Lag", "MB/s written"]
+    common.table(header, map(row, parts))
+    lost = np.array(list(waiting.values()))
+    axes.barh(
+        list(waiting), lost.mean(1), color=["0.6" if CONTENDERS[x].orbax else "C0" for x in waiting]
     )
-    common.table([QUIET, "Seconds", "Overhead", "In `save`, s"], cells)
+    axes.plot(lost, np.arange(len(lost))[:, None] + 0 * lost, "k.", markersize=3)
+    axes.set(xlabel="Seconds lost for each death of a host", ylim=(len(lost) - 0.4, -0.6))
+    axes.set_title(f"{storage.title()} storage: a full write in {WRITES[storage]:g} s", fontsize=10)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seeds", type=int, default=10)
-    parser.add_argument("--parallel", type=int, default=5, help="runs at a time; they mostly sleep")
+    parser.add_argument("--seeds", type=int, default=2)
+    parser.add_argument("--kills", type=int, default=3, help="in each run")
+    parser.add_argument("--parallel", type=int, default=4, help="runs at a time")
+    parser.add_argument("--storage", choices=WRITES, nargs="+", default=list(WRITES))
+    parser.add_argument("--contenders", choices=CONTENDERS, nargs="+", default=list(CONTENDERS))
     parser.add_argument("--out", type=Path, default=Path("results/headline"))
-    parser.add_argument("--only", choices=[*WRITES, QUIET], nargs="+", default=[*WRITES, QUIET])
-    parser.add_argument("--contenders", choices=CONTENDERS, nargs="+", default=CONTENDERS)
-    parser.add_argument("--new-processes", action="store_true", help="each rank imports anew")
     args = parser.parse_args()
-    if not {"daly", "continuous"} & set(args.contenders):
-        parser.error("--contenders needs a rival: daly or continuous.")
-    scenarios, numbers = [x for x in args.only if x != QUIET], itertools.count()
-    with common.scratch() as folder, concurrent.futures.ThreadPoolExecutor(args.parallel) as pool:
-        targets, size = find_targets(cache := folder / "cache", range(args.seeds * bool(scenarios)))
-        print(f"The state has {size:,} bytes.", flush=True)
+    if not set(PLAIN) & set(args.contenders):
+        parser.error(f"--contenders needs a rival: one of {PLAIN}.")
+    with contextlib.ExitStack() as stack:
+        folder, memory = (stack.enter_context(common.scratch(x)) for x in (None, "/dev/shm"))
 
-        def start(name, seed, target, last_step, write, mtbf):
-            place = folder / f"{next(numbers)}, {name}, {write}, {seed}"
-            job = Job(place, cache, name, seed, target, last_step, write, size, mtbf)
-            return pool.submit(
-                race, job, mtbf is not None and last_step == math.inf, args.new_processes
+        def job(storage, name, seed, label=""):
+            place, settings = f"{storage}, {name}, {seed}{label}", (WRITES[storage], np.mean(GAPS))
+            return Job(folder / place, memory / place, folder / "cache", name, seed, *settings)
+
+        with contextlib.ExitStack() as first:  # It fills the compiler's cache.
+            run = Race(job("slow", args.contenders[-1], 0, ", first"), first)
+            run.train_and_kill(2 * WRITES["slow"], 0)
+            run.finish()
+        keys = [
+            (x, name, seed)
+            for seed in range(args.seeds)
+            for name in args.contenders
+            for x in args.storage
+        ]
+        psutil.cpu_percent()
+        with concurrent.futures.ThreadPoolExecutor(args.parallel) as pool:
+            runs = dict(
+                zip(keys, pool.map(lambda key: race(job(*key), args.kills), keys), strict=True)
             )
-
-        start(BOTH, 0, -math.inf, 60, 2.0, MTBF).result()  # To fill the compiler's cache.
-        if scenarios:
-            contenders = [CONTENDERS[name] for name in args.contenders]
-            with_kills(start, targets, scenarios, contenders, args.out)
-        if QUIET in args.only:
-            without_kills(start)
+        print(f"JAX {jax.__version__}. The processor was {psutil.cpu_percent():.0f}% busy.\n")
+        add_lags(runs, folder / "cache")
+    write_results(
+        args.out, "headline", {"runs": {", ".join(map(str, k)): x for k, x in runs.items()}}
+    )
+    figure, panels = new_figure(1, len(args.storage), panel=(4.6, 2.8), sharey=True)
+    for storage, axes in zip(args.storage, panels, strict=True):
+        show(storage, runs, axes)
+    save_figure(args.out, "headline", figure)
 
 
 if __name__ == "__main__":

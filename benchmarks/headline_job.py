@@ -1,52 +1,69 @@
-"""One rank of a job in `headline.py`: a small transformer, slow storage, and a checkpointer."""
+"""One process of a job in `headline.py`: a wide model, a link to storage, and a checkpointer."""
 
 import dataclasses
 import fcntl
 import itertools
 import json
 import logging
+import math
 import os
 import struct
 import sys
 import time
 from pathlib import Path
-from types import SimpleNamespace
+from typing import NamedTuple
 
 import common
 import jax
 import numpy as np
+import optax
 import orbax.checkpoint as ocp
-from jax._src import compiler
-from jax.flatten_util import ravel_pytree
 from jax.sharding import Mesh, NamedSharding
 
 import perturbax as px
 from perturbax.experiments.results import size_on_disk
-from perturbax.models.transformer import Corpus, Decoder, Trainer
+from perturbax.models.transformer import Corpus
 from perturbax.storage import Folder
 
-STEP, EVALUATE_EVERY, NUM_HOSTS, BATCH, HELD_OUT = 0.2, 5, 3, 18, 66
-NOTHING, DALY, CONTINUOUS = "No checkpoints", "Orbax, Daly's interval", "Orbax, continuous"
-FULL, PATCHES, BOTH = "No settings", "Patches", "Patches and snapshots"
-IN_PLACE = "The same, restarting in place"
+STEP, EVALUATE_EVERY, NUM_HOSTS = 0.5, 10, 3
+CONTEXT, SYMBOLS, EMBEDDING, WIDTH, BATCH = 8, 65, 32, 27_000, 32
+SIZE = 3 * 4 * WIDTH * (CONTEXT * EMBEDDING + SYMBOLS)  # The bytes of the state.
 QUANTUM = 0.02  # Seconds for which a transfer has the link before the next one's turn.
+ORBAX_PAUSE = 0.1  # Seconds, from which its best interval follows.
+
+
+class Contender(NamedTuple):
+    orbax: bool = False
+    compressed: bool | None = None  # None for whichever suits the storage.
+    patches: bool = False
+    snapshots: bool = False
+    spares: bool = False
+
+
+CONTENDERS = {
+    "Orbax, compressed": Contender(orbax=True, compressed=True),
+    "Orbax, uncompressed": Contender(orbax=True, compressed=False),
+    "Orbax with our spares": Contender(orbax=True, spares=True),
+    "The Manager alone": Contender(),
+    "+ patches": Contender(patches=True),
+    "+ snapshots": Contender(patches=True, snapshots=True),
+    "+ spares": Contender(patches=True, snapshots=True, spares=True),
+}
 
 
 @dataclasses.dataclass(frozen=True)
 class Job:
     folder: Path
+    local: Path
     cache: Path
     contender: str
     seed: int
-    target: float  # It ends at this loss,
-    last_step: float  # or at this step.
-    write: float  # The seconds that the link needs for the state,
-    size: int  # which has so many bytes.
-    mtbf: float | None
+    write: float  # The seconds that the link needs for the state.
+    mtbf: float
 
     def transfer(self, size, *, writing):
         """Wait while `size` bytes cross the one link that all ranks' reads and writes share."""
-        left = size * self.write / self.size
+        left = size * self.write / SIZE
         link = os.open(self.folder / "link", os.O_RDWR | os.O_CREAT)
         while left > 0:
             turn, left = min(left, QUANTUM), left - QUANTUM
@@ -65,79 +82,81 @@ class Job:
             print(*values, file=file)
 
 
-# A rank that is forked, from the launcher or from its keeper, need not do this again.
 CORPUS = Corpus.of(common.shakespeare())
-TRAINER = Trainer(Decoder(CORPUS.num_symbols))
-
-
-def first_state(seed):
-    """The parameters are one flat array."""
-    flat = ravel_pytree(TRAINER.init(seed)["params"])[0]
-    return TRAINER.start(jax.numpy.pad(flat, (0, -len(flat) % NUM_HOSTS)))
-
-
-PARAMS, STATE = jax.eval_shape(TRAINER.init, 0)["params"], jax.eval_shape(first_state, 0)
+OPTIMIZER = optax.adamw(1e-4)
 
 
 def make_model(cache):
-    """A template, `init`, a step and the held-out loss. Hosts share out the batch and the state."""
+    """A template, `init`, a step and the held-out loss, of an MLP that predicts a character.
+
+    The hosts share out its hidden units, and every value of the state moves in every step.
+    """
     jax.config.update("jax_compilation_cache_dir", str(cache))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
-    # On CPU each rank has entries of its own, but JAX lets only rank 0 write any.
-    compiler.distributed = SimpleNamespace(global_state=SimpleNamespace(process_id=0, client=None))
     logging.disable(logging.WARNING)
-    mesh, corpus, trainer = Mesh(np.array(jax.devices()), ("hosts",)), CORPUS, TRAINER
-    leaves, treedef = jax.tree.flatten(PARAMS)
-    ends = np.cumsum([x.size for x in leaves])
+    mesh = Mesh(np.array(jax.devices()), ("hosts",))
+    table = np.random.default_rng(0).standard_normal((SYMBOLS, EMBEDDING), np.float32)
 
-    def loss(own, tokens):
-        parts = jax.numpy.split(jax.lax.all_gather(own, "hosts", tiled=True), ends)
-        params = [x.reshape(like.shape) for x, like in zip(parts, leaves, strict=False)]
-        return trainer.loss(treedef.unflatten(params), tokens)
+    def first_state(seed):
+        inputs = jax.random.normal(jax.random.key(seed), (WIDTH, CONTEXT * EMBEDDING)) / 16
+        params = {"in": inputs, "out": jax.numpy.zeros((WIDTH, SYMBOLS))}
+        return params, OPTIMIZER.init(params)
 
-    def split(function, out):
-        return jax.shard_map(function, mesh=mesh, in_specs=jax.P("hosts"), out_specs=out)
+    @jax.shard_map(mesh=mesh, in_specs=(jax.P("hosts"), jax.P()), out_specs=jax.P())
+    def loss(params, tokens):
+        inputs = jax.numpy.asarray(table)[tokens[:, :CONTEXT]].reshape(len(tokens), -1)
+        logits = jax.lax.psum(jax.nn.relu(inputs @ params["in"].T) @ params["out"], "hosts") / 4
+        return optax.softmax_cross_entropy_with_integer_labels(logits, tokens[:, CONTEXT]).mean()
 
-    gradient = split(jax.grad(lambda *args: loss(*args) / mesh.size), jax.P("hosts"))
-    mean_loss = jax.jit(split(lambda *args: jax.lax.pmean(loss(*args), "hosts"), jax.P()))
+    def update(state, tokens):
+        updates, moments = OPTIMIZER.update(jax.grad(loss)(state[0], tokens), state[1], state[0])
+        return optax.apply_updates(state[0], updates), moments
+
     place = lambda x: NamedSharding(mesh, jax.P("hosts") if x.ndim else jax.P())  # noqa: E731
-    put = lambda x: jax.make_array_from_callback(x.shape, place(x), x.__getitem__)  # noqa: E731
-    template = jax.tree.map(lambda x: x.update(sharding=place(x)), STATE)
-    shardings, held_out = jax.tree.map(place, template), put(corpus.held_out(HELD_OUT))
-    update = jax.jit(
-        lambda state, tokens: trainer.update(state, gradient(state["params"], tokens)),
-        out_shardings=shardings,
-    )
+    template = jax.tree.map(lambda x: x.update(sharding=place(x)), jax.eval_shape(first_state, 0))
+    shardings, held_out = jax.tree.map(place, template), CORPUS.held_out(256)
+    step, evaluate = jax.jit(update, out_shardings=shardings, donate_argnums=0), jax.jit(loss)
     return (
         template,
         jax.jit(first_state, out_shardings=shardings),
-        lambda state, n, seed: update(state, put(corpus.batch(n, seed=seed, size=BATCH))),
-        lambda state: float(mean_loss(state["params"], held_out)),
+        lambda state, n, seed: step(state, CORPUS.batch(n, seed=seed, size=BATCH)),
+        lambda state: float(evaluate(state[0], held_out)),
     )
 
 
 def with_orbax(job, template, init):
-    finalize = ocp.StandardCheckpointHandler.finalize
+    """In the background: back to back, or at Young's interval for its pause if that is longer."""
+    finalize, compressed = (
+        ocp.PyTreeCheckpointHandler.finalize,
+        CONTENDERS[job.contender].compressed,
+    )
 
     def slowly(handler, folder):
         job.transfer(size_on_disk(Path(folder)), writing=True)
         finalize(handler, folder)
 
-    ocp.StandardCheckpointHandler.finalize = slowly
-    if job.contender == DALY:
-        every = round(px.bounds.daly_interval(job.write, job.mtbf) / STEP)
-        when = ocp.checkpoint_managers.FixedIntervalPolicy(every)
-    else:
+    ocp.PyTreeCheckpointHandler.finalize = slowly
+    young = math.sqrt(2 * ORBAX_PAUSE * job.mtbf)
+    if is_slow := job.write > young:
         when = ocp.checkpoint_managers.ContinuousCheckpointingPolicy()
+    else:
+        when = ocp.checkpoint_managers.FixedIntervalPolicy(round(young / STEP))
+    handlers = ocp.handlers.DefaultCheckpointHandlerRegistry()
+    handler = ocp.PyTreeCheckpointHandler(
+        use_compression=is_slow if compressed is None else compressed
+    )
+    for kind in ocp.args.PyTreeSave, ocp.args.PyTreeRestore:
+        handlers.add(None, kind, handler)
     options = ocp.CheckpointManagerOptions(
         max_to_keep=2, cleanup_tmp_directories=True, save_decision_policy=when
     )
-    plain = ocp.CheckpointManager(job.folder / "run", options=options)
-    save = lambda step, state: plain.save(step, args=ocp.args.StandardSave(state))  # noqa: E731
+    plain = ocp.CheckpointManager(job.folder / "run", options=options, handler_registry=handlers)
+    save = lambda step, state: plain.save(step, args=ocp.args.PyTreeSave(state))  # noqa: E731
     if (first := plain.latest_step()) is None:
         return init(), 0, save
     job.transfer(size_on_disk(job.folder / "run" / str(first)) / NUM_HOSTS, writing=False)
-    return plain.restore(first, args=ocp.args.StandardRestore(template)), first, save
+    args = ocp.args.PyTreeRestore(template, ocp.checkpoint_utils.construct_restore_args(template))
+    return plain.restore(first, args=args), first, save
 
 
 def with_perturbax(job, template, init):
@@ -156,45 +175,44 @@ def with_perturbax(job, template, init):
         return size
 
     Folder.write, Folder.read, Folder.read_into = write_slowly, read_slowly, read_into_slowly
-    options = {"mtbf": job.mtbf} if job.mtbf else {}
-    options |= {"policy": px.checkpoint.delta(2)} if job.contender != FULL else {}
-    options |= {"local_dir": job.folder / "local"} if job.contender in (BOTH, IN_PLACE) else {}
-    manager = px.Manager(job.folder / "run", **options)
+    contender = CONTENDERS[job.contender]
+    manager = px.Manager(
+        job.folder / "run",
+        mtbf=job.mtbf,
+        policy=px.checkpoint.delta(2) if contender.patches else None,
+        local_dir=job.local if contender.snapshots else None,
+    )
     state, report = manager.restore(template, init=init)
     if jax.process_index() == 0:
-        job.note("sources", report.source, report.step, manager.metrics["restore/seconds"])
+        job.note("log", report, manager.metrics["restore/seconds"])
     return state, report.step, manager.save
 
 
 def train(job):
-    """Rank 0 notes each step: the job's life, the step, its end, and the pause before it."""
+    """Rank 0 notes each step: the job's life, its number, its end, the pause before, the loss."""
+    contender = CONTENDERS[job.contender]
     jax.config.update("jax_platforms", "cpu")
     jax.config.update("jax_compilation_cache_dir", str(job.cache))
-    px.initialize(restarts=1000 if job.contender == IN_PLACE else 0)
+    job.note(f"loaded-{os.getpid()}")
+    px.initialize(restarts=1000 * contender.spares)
+    (job.folder / f"rank-{jax.process_index()}").write_text(os.environ["PERTURBAX_HOST"])
     template, init, step, evaluate = make_model(job.cache)
-    if job.contender == NOTHING:
-        state, first, save = init(job.seed), 0, lambda *_: None
-    else:
-        protect = with_orbax if job.contender in (DALY, CONTINUOUS) else with_perturbax
-        state, first, save = protect(job, template, lambda: init(job.seed))
+    protect = with_orbax if contender.orbax else with_perturbax
+    state, first, save = protect(job, template, lambda: init(job.seed))
     pause = 0.0
-    for n in itertools.count(first):
+    for n in itertools.count(first + 1):
         end = time.monotonic() + STEP
-        state = jax.block_until_ready(step(state, n, job.seed))
-        reached = (n + 1) % EVALUATE_EVERY == 0 and evaluate(state) <= job.target
+        state = jax.block_until_ready(step(state, n - 1, job.seed))
+        loss = evaluate(state) if n % EVALUATE_EVERY == 0 else math.nan
         time.sleep(max(end - time.monotonic(), 0))
         if jax.process_index() == 0:
-            job.note("steps", os.environ["PERTURBAX_RESTART"], n + 1, time.monotonic(), pause)
-        if reached or n + 1 >= job.last_step:
-            if jax.process_index() == 0:
-                job.note("done")
-            time.sleep(3600)  # It is ended from outside, as at any other step.
-        pause = common.seconds(lambda: save(n + 1, state))  # noqa: B023
+            job.note("steps", os.environ["PERTURBAX_RESTART"], n, time.monotonic(), pause, loss)
+        pause = common.seconds(lambda: save(n, state))  # noqa: B023
 
 
 if __name__ == "__main__":
     fields = json.loads(sys.argv[1])
-    job = Job(**fields | {name: Path(fields[name]) for name in ("folder", "cache")})
+    job = Job(**fields | {name: Path(fields[name]) for name in ("folder", "local", "cache")})
     with (job.folder / "log").open("ab") as log:
         os.dup2(log.fileno(), 1)
         os.dup2(log.fileno(), 2)

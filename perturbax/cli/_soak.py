@@ -36,6 +36,9 @@ def soak(
     in_place: Annotated[
         bool, typer.Option("--in-place", help="Restart the survivors of each kill in place.")
     ] = False,
+    spares: Annotated[
+        int, typer.Option(min=0, max=4, help="Further processes, which take the seats of the dead.")
+    ] = 0,
 ) -> None:
     """Kill, interrupt and freeze a job at random, and check each state that it comes back with."""
     from perturbax.experiments import soak as experiment
@@ -56,7 +59,9 @@ def soak(
     try:
         with Progress(*columns, console=Console()) as bar:
             task = bar.add_task("Kills", total=kills)
-            soak = experiment.Soak(folder, store, hosts, random.Random(seed), patience, in_place)
+            soak = experiment.Soak(
+                folder, store, hosts, random.Random(seed), patience, in_place, spares
+            )
             results = soak.run(kills, lambda n: bar.update(task, completed=n))
     except SoakError as error:
         raise SoakError(

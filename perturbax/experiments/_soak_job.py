@@ -18,15 +18,18 @@ from perturbax.launch.processes import forked, running, send
 class Job:
     """The processes that one start by the scheduler made. In place, they serve many lives."""
 
-    def __init__(self, life: Life, hosts: list[str], *, in_place: bool) -> None:
+    def __init__(self, life: Life, hosts: list[str], *, in_place: bool, spares: int = 0) -> None:
+        """The last `spares` of the `hosts` start without a rank."""
         self.hosts, self._stack, log = hosts, contextlib.ExitStack(), life.folder / "ranks.log"
         self._gate = life.folder / f"job-{life.number}" if in_place else None
         if self._gate:
             launch = forked(log, _soak_worker.write_in_place, self._gate)
         else:
             launch = forked(log, _soak_worker.write, life)
-        self.ranks, _ = self._stack.enter_context(running(launch, hosts, life.number))
-        self._workers: list[psutil.Process] = []  # At the last accident.
+        self._size = len(hosts) - spares
+        job = running(launch, hosts, life.number, sizes=(self._size,) * bool(spares))
+        self.ranks, _ = self._stack.enter_context(job)
+        self._workers: dict[int, psutil.Process] = {}  # At the last accident, by their keepers.
         self._dead: Sequence[int] = ()
         self.go_on(life)
 
@@ -38,6 +41,17 @@ class Job:
             draft = self._gate.with_suffix(".new")
             draft.write_bytes(msgspec.json.encode(life, enc_hook=str))
             draft.replace(self._gate)
+
+    def seated(self, patience: float) -> list[int]:
+        """The processes that have ranks."""
+        deadline = time.monotonic() + patience
+        while self._size < len(self.hosts):
+            if len(children := self._children()) == self._size:
+                return list(children)
+            if time.monotonic() > deadline:
+                raise SoakError(f"Hang: the keepers filled no seats in {patience:g} s")
+            time.sleep(0.01)
+        return list(range(self._size))
 
     def kill(self, victims: Sequence[int], *, only_children: bool) -> None:
         self._note_workers()
@@ -51,7 +65,7 @@ class Job:
     def await_keepers(self, patience: float) -> None:
         """Wait until each keeper has ended its child, as it must after a `kill`."""
         deadline = time.monotonic() + patience
-        while any(map(_is_alive, self._workers)):
+        while any(map(_is_alive, self._workers.values())):
             if time.monotonic() > deadline:
                 raise SoakError(f"Hang: a child outlived another rank's death by {patience:g} s")
             time.sleep(0.01)
@@ -81,16 +95,21 @@ class Job:
 
     def has_failed(self) -> bool:
         """Since it was frozen."""
-        return not all(map(_is_alive, self._workers))
+        return not all(map(_is_alive, self._workers.values()))
 
     def close(self) -> None:
         self._stack.close()
 
     def _note_workers(self) -> None:
-        self._workers = [psutil.Process(rank.pid) for rank in self.ranks]
         if self._gate:
             self._gate.unlink()
-            self._workers = [child for each in self._workers for child in each.children()]
+            self._workers = self._children()
+        else:
+            self._workers = {n: psutil.Process(rank.pid) for n, rank in enumerate(self.ranks)}
+
+    def _children(self) -> dict[int, psutil.Process]:
+        keepers = enumerate(psutil.Process(rank.pid) for rank in self.ranks)
+        return {n: child for n, keeper in keepers for child in keeper.children()}
 
 
 def _is_alive(process: psutil.Process) -> bool:

@@ -67,9 +67,11 @@ class Soak:
         rng: random.Random,
         patience: float,
         in_place: bool = False,
+        spares: int = 0,
     ) -> None:
-        self._folder, self._store, self._rng, self._in_place = folder, store, rng, in_place
-        self._everyone = [f"host-{n}" for n in range(num_hosts)]
+        self._folder, self._store, self._rng, self._spares = folder, store, rng, spares
+        self._in_place = in_place or bool(spares)
+        self._everyone = [f"host-{n}" for n in range(num_hosts + spares)]
         self._results, self._promises = Results(), Promises(min(num_hosts - 1, 1))
         self._watch = _Watch(folder / "events.jsonl", self._promises, self._results, patience)
         self._job: Job | None = None
@@ -102,7 +104,7 @@ class Soak:
             self._job.go_on(life)
             self._results.accidents["restarts in place"] += 1
         else:
-            self._job = Job(life, hosts, in_place=self._in_place)
+            self._job = Job(life, hosts, in_place=self._in_place, spares=self._spares)
         self._wake_frozen(self._job.ranks)
         return self._job
 
@@ -118,13 +120,16 @@ class Soak:
             self._frozen, self._job = job, None
             self._results.accidents["frozen and woken"] += 1
         else:
-            count = rng.choice([1, 1, 1, min(2, len(hosts)), len(hosts)])
-            victims, is_running = rng.sample(range(len(hosts)), count), self._in_place
+            seated = job.seated(self._watch.patience)
+            count = rng.choice([1, 1, 1, min(2, len(seated)), len(seated)])
+            victims, is_running = rng.sample(seated, count), self._in_place
             has_children = self._in_place and self._watch.has_restored
-            job.kill(victims, only_children=has_children and rng.random() < 0.5)
-            wiped = [hosts[victim] for victim in victims] if rng.random() < 0.75 else []
+            job.kill(victims, only_children=(only_children := has_children and rng.random() < 0.5))
+            is_wiped = not only_children if self._spares else rng.random() < 0.75
+            wiped = [hosts[victim] for victim in victims] * is_wiped
         time.sleep(rng.uniform(0.02, 0.1))  # The others go on until the scheduler notices.
-        absent = wiped[:1] if len(self._everyone) > 2 and rng.random() < 0.25 else []
+        may_shrink = len(self._everyone) > 2 and not self._spares
+        absent = wiped[:1] if may_shrink and rng.random() < 0.25 else []
         left = [host for host in self._everyone if host not in absent]
         if is_running:
             job.await_keepers(self._watch.patience)
@@ -135,6 +140,10 @@ class Soak:
         for host in wiped:
             shutil.rmtree(self._folder / "local" / host, ignore_errors=True)
         self._promises.wiped.update(wiped)
+        if (
+            self._spares and not wiped
+        ):  # A living host may lose its seat, and its snapshots with it.
+            self._promises.wiped.update(f"{self._results.kills}.{n}" for n in range(self._spares))
         return rng.sample(left, len(left))
 
     def _interrupt(self, job: Job) -> None:

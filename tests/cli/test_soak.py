@@ -14,7 +14,7 @@ from perturbax.experiments._soak_worker import _state, find_wrong
 from perturbax.experiments.promises import Promises, SoakError
 
 
-@pytest.mark.parametrize("flags", [[], ["--in-place"]])
+@pytest.mark.parametrize("flags", [[], ["--in-place"], ["--spares", "1"]])
 def test_a_few_kills(tmp_path, flags):
     result = CliRunner().invoke(
         app, ["soak", "--kills", "4", "--hosts", "2", "--dir", str(tmp_path), *flags]
