@@ -1,9 +1,10 @@
 """How much more host memory this process can take before the kernel kills something."""
 
+import collections
 import contextlib
 import functools
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import psutil
@@ -13,6 +14,8 @@ _FILES = {
     "cgroup2": ("memory.max", "memory.current", ""),
     "cgroup": ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
 }
+_CACHES = "active_file", "inactive_file", "slab_reclaimable"
+Need = tuple[str, dict[str, int], int]  # A rank's host, its `free_memory`, and the bytes it wants.
 _PROC = Path("/proc/self")
 
 
@@ -30,9 +33,23 @@ def free_memory() -> dict[str, int]:
         with contextlib.suppress(OSError, ValueError):  # It has no limit.
             left = int((folder / limit).read_text()) - int((folder / usage).read_text())
             stats = dict(map(str.split, (folder / "memory.stat").read_text().splitlines()))
-            cached = sum(int(stats.get(f"{prefix}{x}active_file", 0)) for x in ("", "in"))
+            cached = sum(int(stats.get(prefix + key, 0)) for key in _CACHES)
             found[f"the cgroup {folder.name} (inode {folder.stat().st_ino})"] = left + cached
     return found
+
+
+def describe_lack(needs: Iterable[Need]) -> str | None:
+    """Where they do not fit, if anywhere. Those on one host, or in one cgroup, add up."""
+    needed, free = collections.Counter(), {}
+    for host, limits, size in needs:
+        for name, left in limits.items():
+            needed[host, name] += size
+            free[host, name] = min(left, free.get((host, name), left))
+    for (host, name), size in needed.items():
+        if size > (left := max(free[host, name], 0)):
+            room = f"where {name} has room for {left / 1e6:,.0f} MB"
+            return f"needs {size / 1e6:,.0f} MB more on host {host}, {room}"
+    return None
 
 
 @functools.cache

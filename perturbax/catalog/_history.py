@@ -9,8 +9,9 @@ from typing import NamedTuple
 
 from perturbax.catalog import _places
 from perturbax.catalog._catalog import Catalog, Listing
+from perturbax.catalog._journal import Journal
 from perturbax.errors import DamageError, StorageError
-from perturbax.formats import Name, Record
+from perturbax.formats import Healing, Name, Record
 from perturbax.saves import Plain, filenames, list_plain
 from perturbax.storage import Store, in_parallel, is_link
 
@@ -30,6 +31,7 @@ class History:
     plain: Sequence[Plain] = ()  # The steps that another program wrote, or that were copied in.
     copies: dict[Plain, Record] = dataclasses.field(default_factory=dict)  # Those of the latter.
     damage: Sequence[str] = ()
+    healing: Healing = dataclasses.field(default_factory=Healing)
 
     @functools.cached_property
     def aside(self) -> dict[Name, float]:
@@ -174,6 +176,12 @@ def look(
                     f"the record before {catalog.where(filenames.record(name))} is missing"
                 )
     damage += [f"{catalog.where(filenames.record(name))} is missing" for name in sorted(missing)]
+    healing = Healing()
+    if filenames.HEALING in listing.keys:
+        try:
+            healing = Journal(store).healing()
+        except DamageError as error:
+            damage.append(f"{error}, so no batches are skipped")
     history = History(
         listing,
         records,
@@ -188,6 +196,7 @@ def look(
         plain=unlisted.plain,
         copies=unlisted.copies,
         damage=damage + unlisted.damage,
+        healing=healing,
     )
     return history, all(x is not None for name, x in found.items() if name > newest)
 

@@ -39,15 +39,22 @@ class Journal:
         """Oldest first. An entry whose writer was killed half-way is left out."""
         found: list[Incident] = []
         opened: int | None = None
+        lost: list[tuple[float, float]] = []  # Spans of time, which are apart.
         for entry in in_parallel(lambda key: self._read_if_whole(key[0], LogEntry), self._keys()):
             if entry is None:
                 continue
+            incident = entry.incident
+            if start := entry.lost_since:
+                end = start + incident.seconds_lost
+                counted = sum(max(min(b, end) - max(a, start), 0) for a, b in lost)
+                lost = [(a, min(b, start)) for a, b in lost if a < start] + [(start, end)]
+                incident = replace(incident, seconds_lost=round(max(end - start - counted, 0), 3))
             if entry.role == "closes" and opened is not None:
-                found[opened], opened = _closed(found[opened], entry.incident), None
+                found[opened], opened = _closed(found[opened], incident), None
                 continue
-            if entry.role == "opens" and opened is None:
+            if entry.role == "opens":
                 opened = len(found)
-            found.append(entry.incident)
+            found.append(incident)
         trace = self.trace()
         costs = dict(trace.costs) if trace else {}
         return [

@@ -51,10 +51,13 @@ def judge_saves(history: History, keep: Keep, now: float) -> dict[Name, Verdict]
     for name, since in history.aside.items():
         if now - since < _HOUR and name in history.chains and name not in twins:
             needed[name] = "was set aside in the last hour"
+    needed |= _before_trouble(history)
     for name, reason in needed.items():
         stays.setdefault(name, reason)
         for record in history.chains[name]:
             stays.setdefault(record.name, f"is needed for step {name.step}")
+    for name in stays.keys() & {n for n, x in history.records.items() if x.stamp.is_suspect}:
+        stays[name] += ", though its watched metric was high and `restore` passes over it"
     return {
         name: Verdict(True, stays[name])
         if name in stays
@@ -156,6 +159,21 @@ def _last_sound(live: Sequence[Record]) -> dict[Name, str]:
     if exact and live[-1].stamp.ever_approximate:
         found[exact[-1].name] = "is the last from before an approximate recovery"
     return found
+
+
+def _before_trouble(history: History) -> dict[Name, str]:
+    """What a verdict may go back to, until the run is clear of it."""
+    if not ((trouble := history.healing.trouble) and history.chains):
+        return {}
+    records = [history.records[name] for name in history.chains]
+    is_over = any(trouble.is_over_with(x.name.epoch, x.stamp) for x in records)
+    if is_over and records[-1].name.step > trouble.reach:
+        return {}
+    sound = [x for x in records if not x.stamp.is_suspect and (x.exact or not trouble.tries)]
+    targets = (x for x in sound if x.name.step <= trouble.back_to and x.name not in history.aside)
+    latest = (x for x in sound if x.name.step < trouble.suspects[0])
+    found = (max(xs, key=lambda x: x.name.step, default=None) for xs in (targets, latest))
+    return {record.name: "is from before a rollback" for record in found if record}
 
 
 def _explain_removal(history: History, name: Name, twins: set[Name]) -> Verdict:

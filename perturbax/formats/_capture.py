@@ -43,6 +43,7 @@ class Stamp(Struct, frozen=True):
     not_finite: tuple[str, ...] = ()  # The paths of the leaves that hold an infinity or NaN.
     watch: str | None = None  # Of a watched run, as JSON: the metric's name, its detector's state,
     is_suspect: bool = False  # and whether that had doubts. Then no recovery chooses the save.
+    verdict: str | None = None  # The token of the one that its job restored under, or "".
 
     def __post_init__(self) -> None:
         json.loads(self.measured)

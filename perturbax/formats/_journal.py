@@ -7,14 +7,16 @@ from typing import Annotated, Literal, Self
 from msgspec import Meta, Struct
 from msgspec.structs import replace
 
+from perturbax.formats._capture import Stamp
 from perturbax.formats._fields import Count
 
 Kind = Literal["death", "hang", "preemption", "bad replica", "damaged file", "rollback", "skip"]
 Span = tuple[Count, Count]  # The first step and the last.
 
-# Steps that the first window of skips takes before the trouble and after it. The second takes
-# eight times as many, and each further one twice as many again.
+# Steps that the first window of skips takes before the trouble and after it. Each further one
+# takes twice and four times as many.
 _BEFORE, _AFTER = 8, 32
+_NEAR = 100  # A state that a replay has failed from is tried again only if it is so much older.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -30,7 +32,8 @@ class Incident:
         source: Where the run went on from, as in a `Report`. None if it needed no recovery, or
             has had none yet.
         steps_lost: Those that had to be done again, or that are skipped.
-        seconds_lost: From the save that it went back to until the next.
+        seconds_lost: From the save that it went back to until the next, less what earlier
+            incidents had lost of that time.
         is_estimate: Whether nothing witnessed a death, so that `time`, `step` and `steps_lost`
             are only what is likely.
         is_exact: Whether the recovery gave the very bits that were saved.
@@ -56,6 +59,7 @@ class LogEntry(Struct, frozen=True):
 
     incident: Incident
     role: Literal["whole", "opens", "closes"] = "whole"
+    lost_since: float = 0.0  # When the `seconds_lost` began.
 
 
 class Trouble(Struct, frozen=True, kw_only=True):
@@ -66,33 +70,38 @@ class Trouble(Struct, frozen=True, kw_only=True):
         suspects: The steps whose batches may be to blame.
         back_to: The newest step that a recovery may take.
         tries: The rollbacks that the stretch has called for, this one included. 0 if it is by hand.
-        epoch: Of the newest writer at the time. A save by a later one ends the rollback.
-        noticed: Or a save of this step or later by that writer, which has then chosen to go on.
-        has_nan: Whether the state did, so that a replay is to look for it after every step.
+        is_vague: Whether it was found by a look that was not made after every step.
+        is_mild: Whether the metric stayed within a few times its level, as it would on new data.
         window: The steps that are skipped for this stretch.
+        token: What the saves of a job carry that has restored under this verdict.
+        epoch: Of the newest writer at the time,
+        noticed: and the step that it had reached, if it gave the verdict.
     """
 
     cause: str
     suspects: Span
     back_to: int
     tries: Count = 1
+    is_vague: bool = False
+    is_mild: bool = False
+    window: Span | None = None
+    token: str = ""
     epoch: str = ""
     noticed: Count | None = None
-    has_nan: bool = False
-    window: Span | None = None
 
-    def is_over_with(self, epoch: str, step: int) -> bool:
-        """Whether a save shows that the run has gone on."""
-        goes_on = epoch == self.epoch and self.noticed is not None and step >= self.noticed
-        return epoch > self.epoch or goes_on
-
-    def has_come_again(self, suspects: Span) -> bool:
-        """Whether the run has failed to get clear of it. Skips put off what the model causes."""
+    @property
+    def reach(self) -> int:
+        """The last step at which trouble is this one again. Skips put off what the model causes."""
         first, last = self.suspects
-        reach = (
-            self.window[1] + first - self.window[0] + _AFTER if self.window else last + 2 * _BEFORE
-        )
-        return bool(self.tries) and suspects[0] <= reach
+        if self.window:
+            return self.window[1] + first - self.window[0] + _AFTER
+        return last + 2 * _BEFORE if self.tries else -1
+
+    def is_over_with(self, epoch: str, stamp: Stamp) -> bool:
+        """Whether a save shows that the run has gone on: from a rollback, or by choice without."""
+        if epoch == self.epoch:
+            return self.noticed is not None and stamp.step >= self.noticed
+        return epoch > self.epoch and stamp.verdict in (None, self.token)
 
 
 class Healing(Struct, frozen=True):
@@ -100,6 +109,7 @@ class Healing(Struct, frozen=True):
 
     skips: tuple[Span, ...] = ()  # In order, and apart.
     trouble: Trouble | None = None
+    new_data: tuple[Count, ...] = ()  # The steps at which the detector starts afresh.
 
     def with_skip(self, span: Span) -> Self:
         merged: list[Span] = []
@@ -123,14 +133,25 @@ class Healing(Struct, frozen=True):
         449
         """
         old, (first, last) = self.trouble, new.suspects
-        if old is None or not old.has_come_again(new.suspects):
+        if old is None or new.is_vague or first > old.reach:
             return replace(self, trouble=new)
-        growth = 1 if old.tries == 1 else 8 * 2 ** min(old.tries - 2, 20)
+        new = replace(new, tries=old.tries + 1)
+        if old.window and old.is_mild and new.is_mild and last == old.window[1] + 1:
+            return self._with_new_data(new, old.suspects[1], old.window)
+        growth = 2 ** min(old.tries - 1, 12)
         first = min(first, old.suspects[0]) if old.window else first
-        window = max(first - growth * _BEFORE, 0), last + growth * _AFTER
-        back_to = min(new.back_to, window[0] - 1, restored - 1 if restored <= old.back_to else last)
+        window = max(first - growth * _BEFORE, 0), last + growth**2 * _AFTER
+        is_near = first - _NEAR <= restored <= old.back_to
+        back_to = min(new.back_to, window[0] - 1, restored - 1 if is_near else last)
         fields = {"suspects": (first, last), "back_to": back_to, "window": window}
-        return replace(self.with_skip(window), trouble=replace(new, tries=old.tries + 1, **fields))
+        return replace(self.with_skip(window), trouble=replace(new, **fields))
+
+    def _with_new_data(self, new: Trouble, step: int, window: Span) -> Self:
+        """A state that has seen none of the batches from `step` on does as badly on later ones."""
+        parts = ([(a, min(b, window[0] - 1)), (max(a, window[1] + 1), b)] for a, b in self.skips)
+        skips = tuple((a, b) for pair in parts for a, b in pair if a <= b)
+        trouble = replace(new, suspects=(step, step), back_to=window[0] - 1)
+        return replace(self, skips=skips, trouble=trouble, new_data=(*self.new_data, step))
 
 
 class Trace(Struct):

@@ -20,6 +20,8 @@ from perturbax.formats import Trace
 _BATCH, _LONGEST_WAIT = 32, 0.5  # Values and seconds, after which those that are ready are read.
 _MOST_WITHOUT = 10  # Steps at the start of a job that may lack the metric.
 _RECENT = 8  # Values whose mean stands for the metric's level.
+_MOST_SILENT = 100  # Calls without the metric, after which a suspicion lapses.
+_MILD = 4  # A rise of up to so many times the level.
 _MOST_COSTS = 1000
 _SOUND = Verdict(Health.SOUND, -1)
 
@@ -63,6 +65,9 @@ class Watch:
     ) -> None:
         """Go on from a recovery of `step`, at which `describe` had given `saved`."""
         self.verdict, self._state = _SOUND, self._detector.init()
+        self.new_data: list[int] = []  # The steps ahead at which the detector starts afresh.
+        self._level = self._peak = math.nan  # Before the present suspicion, and in it.
+        self._num_silent = 0  # Calls since the last value.
         self.has_new_nan = False  # Whether the values have just stopped being finite.
         self._waiting: collections.deque[tuple[float, int, Any]] = collections.deque()
         self._recent: collections.deque[float] = collections.deque(maxlen=_RECENT)
@@ -84,7 +89,7 @@ class Watch:
         elif step != self._step:
             now = time.time()
             self._waiting.append((now, step, value))
-            self._step, self._num_without = step, -math.inf
+            self._step, self._num_without, self._num_silent = step, -math.inf, 0
             is_due = len(self._waiting) >= _BATCH or now - self._read_at > _LONGEST_WAIT
             if is_due or self.verdict.health or (isinstance(value, float) and value != value):
                 self._read_at = now
@@ -98,14 +103,21 @@ class Watch:
         try:
             rows, waiting = [], self._waiting
             while waiting and (wait or _is_ready(waiting[0][2])):
-                when, step, value = waiting.popleft()
-                rows.append((when, step, self._to_float(value)))
-            if rows and self.verdict.health != Health.DIVERGED:
-                self._detect(rows)
-            for row in rows:
-                self._note(*row)
+                rows.append(waiting.popleft())
+            with jax.transfer_guard("allow"):
+                rows = [(when, step, self._to_float(value)) for when, step, value in rows]
+            if self.new_data and (old := sum(x[1] < self.new_data[0] for x in rows)) < len(rows):
+                self._take_in(rows[:old])
+                self._state, self.verdict, rows = self._detector.init(), _SOUND, rows[old:]
+                del self.new_data[0]
+            self._take_in(rows)
         finally:
             self._lock.release()
+
+    @property
+    def is_mild(self) -> bool:
+        """Whether the values under suspicion are such as new data could give."""
+        return self._peak - self._level <= _MILD * abs(self._level)
 
     def describe(self) -> str:
         """What a save keeps of it, as JSON."""
@@ -114,6 +126,17 @@ class Watch:
 
     def trace(self) -> Trace:
         return replace(self._trace, points=self._trace.points[:], costs=self._trace.costs[:])
+
+    def _take_in(self, rows: list[tuple[float, int, float]]) -> None:
+        if rows and self.verdict.health != Health.DIVERGED:
+            self._detect(rows)
+        since = self.verdict.since if self.verdict.health else math.inf
+        for when, step, value in rows:
+            if step == since:
+                self._level, self._peak = statistics.fmean(self._recent or [math.nan]), value
+            elif step > since and not value <= self._peak:
+                self._peak = value if math.isfinite(value) else math.inf
+            self._note(when, step, value)
 
     def _detect(self, rows: list[tuple[float, int, float]]) -> None:
         _, steps, values = zip(*rows, strict=True)
@@ -141,10 +164,9 @@ class Watch:
         """Of an array, the mean of what this rank has."""
         try:
             if isinstance(value, jax.Array):
-                with jax.transfer_guard("allow"):
-                    if not value.ndim:
-                        return float(np.asarray(value.addressable_data(0)))
-                    value = [np.asarray(x.data, float).mean() for x in value.addressable_shards]
+                if not value.ndim:
+                    return float(np.asarray(value))
+                value = [np.asarray(x.data, float).mean() for x in value.addressable_shards]
             return value if isinstance(value, float) else float(np.asarray(value, float).mean())
         except (TypeError, ValueError, RuntimeError) as error:
             raise InputError(
@@ -153,7 +175,9 @@ class Watch:
             ) from None
 
     def _miss(self, step: int, metrics: Any) -> None:
-        self._num_without += 1
+        self._num_without, self._num_silent = self._num_without + 1, self._num_silent + 1
+        if self._num_silent > _MOST_SILENT and self.verdict.health == Health.SUSPECT:
+            self.verdict = _SOUND  # Or else saving would stop for good.
         if self._num_without > _MOST_WITHOUT:
             given = f"only {list(metrics)[:8]}" if isinstance(metrics, Mapping) else "none"
             raise InputError(

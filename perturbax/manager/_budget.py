@@ -1,12 +1,12 @@
 """What a job does without, so that saving never gets it killed for lack of host memory."""
 
-import collections
 from collections.abc import Sequence
 
 from msgspec import Struct
 
 from perturbax.cluster import Members
 from perturbax.errors import StorageError
+from perturbax.memory import describe_lack
 from perturbax.schedule import Extra
 
 RESERVE = 2**26  # Bytes for a rank's programs, threads and buffers.
@@ -32,6 +32,9 @@ class Demand(Struct, array_like=True):
     capture: int = 0  # Without which nothing can be saved.
     extras: dict[Extra, int] = {}
 
+    def total(self, without: tuple[Extra, ...]) -> int:
+        return self.capture + sum(x for key, x in self.extras.items() if key not in without)
+
 
 class Shortage(Struct, array_like=True):
     without: tuple[Extra, ...] = ()
@@ -39,44 +42,28 @@ class Shortage(Struct, array_like=True):
 
 
 def find_shortage(demands: Sequence[Demand], members: Members) -> Shortage:
-    """The least that all ranks must give up. Those on one host, or in one cgroup, add up.
+    """The least that all ranks must give up.
 
     Raises:
         StorageError: Not even one capture fits.
     """
-    pools = collections.defaultdict(list)
-    for rank, demand in enumerate(demands):
-        for name in demand.free:
-            pools[members.host_of(rank), name].append(demand)
 
-    def describe_lack(without: tuple[Extra, ...]) -> str | None:
-        for (host, name), some in pools.items():
-            extras = (size for x in some for key, size in x.extras.items() if key not in without)
-            needed, free = (
-                sum(x.capture for x in some) + sum(extras),
-                min(x.free[name] for x in some),
-            )
-            if needed and needed > free:
-                return (
-                    f"Saving needs {needed / 1e6:,.0f} MB more on host {host}, where {name} has "
-                    f"room for {max(free, 0) / 1e6:,.0f} MB"
-                )
-        return None
+    def lack(without: tuple[Extra, ...]) -> str | None:
+        return describe_lack(
+            (members.host_of(rank), x.free, x.total(without))
+            for rank, x in enumerate(demands)
+            if x.free
+        )
 
     wanted = {key for demand in demands for key, size in demand.extras.items() if size}
-    for without in (tuple(x for x in saving if x in wanted) for saving in _SAVINGS):
-        if describe_lack(without) is None:
-            if not without:
-                return Shortage()
-            shown = [_NAMES[x] for x in without if x != "overlap" or len(without) == 1]
-            advice = "Give the job more memory" + ", or a `local_dir` on a disk" * (
-                "snapshot" in wanted
-            )
-            return Shortage(
-                without,
-                f"{describe_lack(())}. So this job takes no {' or '.join(shown)}. {advice}.",
-            )
-    raise StorageError(
-        f"{describe_lack(_SAVINGS[-1])}, so nothing was saved. Give the job more memory, or more "
-        "hosts to share the state."
-    )
+    options = (tuple(x for x in saving if x in wanted) for saving in _SAVINGS)
+    if (without := next((x for x in options if lack(x) is None), None)) is None:
+        raise StorageError(
+            f"Saving {lack(_SAVINGS[-1])}, so nothing was saved. Give the job more memory, or more "
+            "hosts to share the state."
+        )
+    if not without:
+        return Shortage()
+    shown = " or ".join(_NAMES[x] for x in without if x != "overlap" or len(without) == 1)
+    advice = "Give it more memory" + ", or a `local_dir` on a disk" * ("snapshot" in wanted)
+    return Shortage(without, f"Saving {lack(())}. So this job takes no {shown}. {advice}.")

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import math
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Executor, Future
@@ -26,7 +27,7 @@ from perturbax.health import (
     find_disputed,
     search_on_host,
 )
-from perturbax.layout.boxes import Pieces
+from perturbax.layout.boxes import Pieces, box_shape
 from perturbax.layout.leaves import PyTree, key_data
 from perturbax.manager._budget import RESERVE, Demand, find_shortage
 from perturbax.manager._healing import Sighting
@@ -145,9 +146,15 @@ class _Prepared:
 
     @functools.cached_property
     def capture_size(self) -> int:
+        """With every level due."""
         schema, rank = self.layout.schema, self.layout.rank
+        boxes = [
+            (i, x.box(n)) for i, x in enumerate(schema.leaves) for n in schema.held_by(i, rank)
+        ]
+        boxes += self.patcher.boxes(starting=True) if self.patcher else ()
+        pairs = zip(schema.leaves, self.layout.order(boxes), strict=True)
         return sum(
-            x.shard_nbytes * len(schema.held_by(i, rank)) for i, x in enumerate(schema.leaves)
+            math.prod(box_shape(x.box)) * leaf.numbers.itemsize for leaf, xs in pairs for x in xs
         )
 
     def readiness(self) -> _Readiness:
@@ -171,7 +178,8 @@ class Capturing:
         self._told = self._noted = ""
         self._shortages: list[str] = []  # That it has yet to be warned of.
         self._seen: Sequence[Sighting] = ()  # On rank 0, at the last meeting; and the step that
-        self._saved: int | None = None  # had been saved by then.
+        self._saved: int | None = None  # had been saved by then; and that of the call before.
+        self._previous = -1
         self.bad_hosts: tuple[str, ...] = ()
 
     def meet(self, meeting: Meet) -> Decided:
@@ -198,7 +206,7 @@ class Capturing:
 
         def judge(reports: list[_Report]) -> _Answer:
             statuses, ready, demands, self._seen = zip(*reports, strict=True)
-            self._saved = meeting.run.step
+            self._saved, self._previous = meeting.run.step, call.previous
             if len({(x.kind, x.step) for x in statuses}) == 1:
                 self._judge_health(call.step)
             without, message = astuple(find_shortage(demands, self._members))
@@ -255,13 +263,13 @@ class Capturing:
         try:
             yield
         except DivergedError as error:
-            self._job.healer.error = type(error)(str(error))
+            self._job.healer.hear(type(error)(str(error)))
             raise
 
     def _judge_health(self, step: int, nan: str = "") -> None:
         """On rank 0."""
         seen = [*self._seen, Sighting(nan=nan)]
-        self._job.healer.judge(step, seen, self._saved, self._job.newest_writer)
+        self._job.healer.judge(step, seen, self._saved, self._previous, self._job.newest_writer)
 
     def _look_at(self, call: Call, rules: Rules) -> bool:
         """Prepare for the call's state. False if it has none, or none that a job could end with."""
@@ -290,14 +298,15 @@ class Capturing:
         """All that a layout needs, before its first capture; later, only a second capture."""
         rules, layout, snapshots = meeting.run.rules, prepared.layout, self._job.snapshots
         may_overlap = rules.may_overlap and len(rules.intervals) > 1
-        if prepared.orders and not (may_overlap and meeting.run.queue):
+        has_room = self._capturer.unused >= prepared.capture_size
+        if prepared.orders and (has_room or not (may_overlap and meeting.run.queue)):
             return Demand()
         # Patches that wait behind a full checkpoint take up to half as much again.
         second = may_overlap * prepared.capture_size * (3 if prepared.patcher else 2) // 2
         if prepared.orders:
             return Demand(free_memory(), 0, {"overlap": RESERVE + second})
         demand = Demand(free_memory(), RESERVE, {"overlap": second})
-        demand.capture += max(prepared.capture_size - self._capturer.nbytes, 0)
+        demand.capture += max(prepared.capture_size - self._capturer.unused, 0)
         if prepared.patcher:
             demand.extras["patch"] = prepared.patcher.memory
         if snapshots and "snapshot" in rules.intervals:
@@ -352,6 +361,7 @@ class Capturing:
         paths = tuple(layout.leaves[i].path for i in sorted(not_finite))
         fields = job.ever_approximate, request.metrics or "null", plan.tally, paths
         fields += job.healer.watch and job.healer.watch.describe(), plan.is_suspect
+        fields += (job.healer.verdict,)
         capture = Capture(
             layout.schema, pieces, Stamp(plan.step, time.time(), *fields), request.arguments.extra()
         )

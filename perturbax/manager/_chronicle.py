@@ -32,6 +32,12 @@ class Chronicle:
         )
         self._attempt(self._journal.log, LogEntry(found, "opens" if ends_job else "whole"))
 
+    def add(self, entries: Sequence[LogEntry]) -> None:
+        """After all that is waiting."""
+        self.flush(with_trace=True)
+        for entry in entries:
+            self._attempt(self._journal.log, entry)
+
     def recovered(
         self, decision: Decision, event: Restored, deaths: Sequence[Death], *, is_first: bool
     ) -> None:
@@ -60,7 +66,7 @@ class Chronicle:
                 break
             seconds = 0.0 if since is None else max(time.time() - since, 0.0)
             incident = replace(entry.incident, seconds_lost=round(seconds, 3))
-            self._attempt(self._journal.log, LogEntry(incident, entry.role))
+            self._attempt(self._journal.log, LogEntry(incident, entry.role, since or 0.0))
         now = time.monotonic()
         if (with_trace or now - self._traced_at > _TRACE_SECONDS) and (trace := self._trace()):
             self._traced_at = now

@@ -368,11 +368,7 @@ class Engine:
     def _is_in_doubt(self, step: int, arguments: SaveArguments) -> bool:
         """Whether the run's health calls for a meeting now. Other ranks may have to be summoned."""
         healer = self.job.healer
-        try:
-            healer.check_asked(step)
-        except DivergedError:
-            self._is_told = True
-            raise
+        healer.check_asked(step)
         is_alarmed = bool(healer.watch and healer.watch.add(step, arguments.metrics))
         if is_alarmed and self.job.peers.size > 1 and self._alarmed_after != self.gate.met:
             self._alarmed_after = self.gate.met
@@ -501,7 +497,7 @@ class Engine:
         """Once an `error` has ended the job. Of ranks that fail together, one tells."""
         is_first = self._departure is None or self._departure.rank == self.job.peers.rank
         is_own = not isinstance(error, DivergedError | PeerError | SupersededError)
-        is_own &= getattr(error, "code", None) != DIVERGED_STATUS
+        is_own &= getattr(error, "code", None) not in (DIVERGED_STATUS, STOPPED_STATUS)
         if (
             self.job.writer
             and is_first
@@ -554,8 +550,15 @@ class Engine:
         error = reply.error
         if isinstance(error, SupersededError):
             return None, None if self.is_superseded else error
-        if self._ends_with_state and self.job.healer.error and not self._is_told:
-            return None, self.job.healer.error
+        if self._ends_with_state and (verdict := self.job.healer.error) and not self._is_told:
+            return None, verdict
+        if isinstance(plan := reply.verdict, Plan) and plan.is_suspect and self.job.peers.rank == 0:
+            _log.warning(
+                "Step %d is saved, but its watched metric is high, so `restore` passes over it.",
+                plan.step,
+            )
+        if self._is_told and self.run.step in (None, writer and writer.last and writer.last.step):
+            return None, None if isinstance(error, InputError | PeerError) else error
         saved, step = writer and writer.last, arguments and arguments.step
         if arguments and not self._ends_with_state:
             step = self.run.step

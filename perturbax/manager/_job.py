@@ -108,9 +108,8 @@ class JobContext:
         if local_dir is not None:
             folder = HostFolder.of(local_dir, host, run, os.fsencode(store.root))
             snapshots = Snapshots(settings, folder, members, make_link(members))
-        healer = Healer(settings, journal := Journal(store))
-        chronicle = Chronicle(journal, lambda: healer.watch and healer.watch.trace())
-        return cls(settings, catalog, members, snapshots, metrics, healer, chronicle)
+        healer = Healer(settings, Journal(store))
+        return cls(settings, catalog, members, snapshots, metrics, healer, healer.chronicle)
 
     @property
     def peers(self) -> Peers:

@@ -11,6 +11,10 @@ from collections.abc import Callable, Iterator
 from datetime import timedelta
 from typing import Any, Self
 
+import jax
+import jax.numpy as jnp
+import numpy as np
+
 from perturbax.catalog import Keep
 from perturbax.checkpoint import Policy
 from perturbax.counts import whole_number
@@ -51,7 +55,7 @@ class Manager:
             and recovery may be approximate.
         patch_every: Steps between patches, or a `timedelta`.
         keep: With "auto", the checkpoints that you asked for all stay, and at most six others.
-            Otherwise it chooses among those that fell due or were forced: the newest so many, None
+            Otherwise it chooses among those that fell due, were forced or came first: the newest so many, None
             for all, or by a preservation policy of Orbax's, such as `BestN`.
         local_dir: A folder in each host's own memory or SSD, for snapshots.
         snapshot_every: Steps between snapshots, or a `timedelta`.
@@ -196,6 +200,8 @@ class Manager:
         self._restored = report
         if report.source == "fresh":
             state = first()
+            if decision.is_healing and init is None:
+                _check_not_diverged(state)
         elif arrays.tree is not template:
             state = from_arrays(template, state)
         engine.advice.restored(arrays, allow_cast=request.allow_cast)
@@ -304,6 +310,15 @@ class Manager:
             self._engine.close(is_clean=is_clean_exit(error), may_raise=may_raise)
             if error and not (is_clean_exit(error) or was_closed):
                 self._engine.note_error(error)
+
+
+def _check_not_diverged(template: PyTree) -> None:
+    floats = (x for x in jax.tree.leaves(template) if isinstance(x, jax.Array | np.ndarray))
+    if any(jnp.issubdtype(x.dtype, jnp.inexact) and jnp.isnan(x).any() for x in floats):
+        raise InputError(
+            "Nothing sound was saved, so the run starts afresh, but the template holds NaN. Pass "
+            "`restore` the first state and not the one that has diverged, or pass `init=`."
+        )
 
 
 @contextlib.contextmanager

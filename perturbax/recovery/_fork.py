@@ -61,8 +61,8 @@ class _Forker(WithoutTemplate):
     def consume(self, saved: Saved) -> None:
         try:
             with self.destination.folder() as target:
-                if skips := saved.decision.healing.skips:
-                    Journal(target).write_healing(Healing(skips))
+                if (healing := replace(saved.decision.healing, trouble=None)) != Healing():
+                    Journal(target).write_healing(healing)
                 if plain := saved.decision.plain:
                     copy_plain(self.source, plain, target)
                 else:
@@ -78,7 +78,8 @@ class _Forker(WithoutTemplate):
         rewriter = Rewriter(self.source, decision.route, saved.schema, saved.read)
         # The old run's failures and times are not the new one's.
         stamp = replace(decision.stamp, tally=None, ever_approximate=decision.is_tainted)
-        stamp = replace(stamp, is_suspect=False)  # It was chosen, and is all that the new run has.
+        # It was chosen, and the new run may well have other data.
+        stamp = replace(stamp, is_suspect=False, watch=None, verdict=None)
         extras = list(decision.extras_of(range(saved.schema.num_ranks)))
         write = functools.partial(rewriter.write, target, stamp=stamp)
         start_run(target, stamp, extras, rewriter.item_names, write)

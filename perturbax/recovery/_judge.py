@@ -7,7 +7,6 @@ from collections.abc import Collection, Iterator, Sequence
 
 from perturbax.catalog import (
     History,
-    Journal,
     Origin,
     check_not_misplaced,
     check_nothing_like_a_step,
@@ -17,9 +16,9 @@ from perturbax.catalog import (
     run_above,
 )
 from perturbax.errors import DIVERGED_STATUS, DamageError, GivenUpError, InputError, StorageError
-from perturbax.formats import Healing, Name, Record, Stamp, Trouble
+from perturbax.formats import Name, Record, Stamp, Trouble
 from perturbax.recovery._decision import Decision, RestoreRequest, Source, Ticket
-from perturbax.saves import Fault, Plain, filenames, read_extras, read_notes
+from perturbax.saves import Fault, Plain, read_extras, read_notes
 from perturbax.snapshots import Remains, Stock
 
 _log = logging.getLogger("perturbax")
@@ -95,18 +94,15 @@ class Judge:
         request, history = self._request, self.history
         everything = list(list_options(history, stock.remains if stock else [], self._skip))  # type: ignore
         options = [option for option in everything if option.exact or request.approximate]
-        healing, trouble = self._read_healing(everything)
+        newest = choose(options, request.patch_every, None)
+        trouble = self._find_verdict(everything, newest)
         sound = options if request.step is not None else self._sound(options, trouble)
         option = choose(sound, request.patch_every, request.step)
-        newest = choose(options, request.patch_every, None)
         is_held_back = request.step is None and option is not newest
         damage = [*(stock.damage if stock else []), *self._damage, *history.damage]
-        plain = self._choose_plain(option)
-        if (trouble or is_held_back) and request.step is None:
-            usable = (x for x in history.plain if x not in self._skip and not option)
-            plain = max(
-                (x for x in usable if not trouble or x.step < trouble.suspects[1]), default=None
-            )
+        plain = None if trouble else self._choose_plain(option)
+        if (trouble or is_held_back) and not (option or plain):
+            plain = max((x for x in history.plain if x not in self._skip), default=None)
         if plain and plain in history.copies:
             record = history.copies[plain]
             decision = self._describe(Option("full", plain.step, ("", 0, -1), [record]), stock)
@@ -138,10 +134,17 @@ class Judge:
                 self._look_ahead(decision, option, everything)
             if is_held_back or trouble:
                 decision.tail = None
+        if decision.stamp.is_suspect:
+            _log.warning(
+                "Step %d was saved while the watched metric was high.", decision.stamp.step
+            )
+        if is_held_back and newest and not trouble:
+            message = "Passed over step %d, which was saved while the watched metric was high."
+            _log.warning(message, newest.step)
         if request.step is not None or is_held_back:
             decision.reached = newest.step if newest else -1
         decision.reached = max(decision.reached, decision.stamp.step)
-        decision.healing, decision.is_healing = healing, bool(trouble) and request.step is None
+        decision.healing, decision.is_healing = history.healing, bool(trouble)
         decision.is_chosen, decision.has_ended = request.step is not None, history.has_ended
         for each in sorted((x for x in everything if not x.is_aside), key=lambda x: x.age):
             decision.last_steps[_LEVELS.get(each.source, "snapshot")] = each.step
@@ -150,22 +153,19 @@ class Judge:
         decision.damage = list(dict.fromkeys(damage))
         return decision
 
-    def _read_healing(self, options: list[Option]) -> tuple[Healing, Trouble | None]:
-        """The run's, and its verdict if no job has acted on that yet."""
-        healing, request = Healing(), self._request
-        if filenames.HEALING in self.history.listing.keys:
-            try:
-                healing = Journal(self._catalog.store).healing()
-            except DamageError as error:
-                self._damage.append(f"{error}, so no batches are skipped")
-        trouble = healing.trouble
-        if trouble is None or any(trouble.is_over_with(x.age[0], x.step) for x in options):
-            return healing, None
-        limit = request.max_rollbacks
-        if limit is not None and trouble.tries > limit and request.step is None:
+    def _find_verdict(self, options: list[Option], newest: Option | None) -> Trouble | None:
+        """The run's, if no job has acted on it yet, and Orbax has not gone on without us."""
+        trouble, limit = self.history.healing.trouble, self._request.max_rollbacks
+        if trouble is None or self._request.step is not None:
+            return None
+        if any(trouble.is_over_with(x.age[0], x.stamp) for x in options):
+            return None
+        if (plain := self._choose_plain(newest)) and plain.step > trouble.suspects[1]:
+            return None
+        if limit is not None and trouble.tries > limit:
             advice = describe_giving_up(trouble, limit, self._catalog.where())
             raise GivenUpError(f"{trouble.cause} {advice}")
-        return healing, trouble
+        return trouble
 
     def _sound(self, options: list[Option], trouble: Trouble | None) -> list[Option]:
         """Those that are above suspicion. A reader may still take a finished job's last step."""
@@ -177,7 +177,7 @@ class Judge:
         options = [x for x in options if not x.is_aside and (x.exact or not trouble.tries)]
         if early := [x for x in options if x.step <= trouble.back_to]:
             return early
-        late = (x for x in options if x.step < trouble.suspects[0] and not x.stamp.is_suspect)
+        late = (x for x in options if not x.stamp.is_suspect)
         return sorted(late, key=lambda x: x.step)[:1]
 
     def _look_ahead(self, decision: Decision, option: Option, everything: list[Option]) -> None:
@@ -368,8 +368,9 @@ class Judge:
 
 def describe_giving_up(trouble: Trouble, limit: int, where: str) -> str:
     return (
-        f"With max_rollbacks={limit} used up, the job ends with status {DIVERGED_STATUS}, and its "
-        "last sound checkpoint stays. Mend the cause, such as a learning rate that is too high, "
+        f"With max_rollbacks={limit} used up, the job ends with status {DIVERGED_STATUS}, and "
+        "sound checkpoints stay. Mend the cause, such as a learning rate that is too high, or an "
+        "iterator that gives a skipped batch again, "
         f"and run `perturbax rewind {shlex.quote(where)} --to {max(trouble.suspects[0] - 1, 0)} "
         "--clear-skips`; or raise `max_rollbacks`."
     )

@@ -6,10 +6,11 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 from perturbax.catalog import Listing, Origin
-from perturbax.cluster import Link, Peers
+from perturbax.cluster import Link, Peers, host_name
 from perturbax.errors import DamageError, InputError, StorageError
 from perturbax.formats import Schema, Wanted, pair_paths, path_of
 from perturbax.layout.boxes import Pieces, assemble
+from perturbax.memory import Need, describe_lack, free_memory
 from perturbax.recovery._decision import Decision, RestoreRequest
 from perturbax.recovery._judge import Judge
 from perturbax.saves import BadFileError, ChainReader, Fault, Node, Units, open_plain
@@ -55,6 +56,11 @@ class _SpoiltError(Exception):
 class Consumer(Protocol):
     """What the values are read for."""
 
+    @property
+    def memory(self) -> int:
+        """The bytes that it will hold on this host, as far as is known."""
+        ...
+
     def pair(self, saved: Sequence[str]) -> Sequence[int | None]:
         """For each leaf of its template, if it has one, which of `saved` it would read."""
         ...
@@ -70,6 +76,8 @@ class Consumer(Protocol):
 
 class WithoutTemplate:
     """The base of a `Consumer` that takes a state as it was saved."""
+
+    memory = 0
 
     def pair(self, saved: Sequence[str]) -> Sequence[int | None]:
         return ()
@@ -111,6 +119,7 @@ class Recovery:
             decision = self._lead("choose what to restore", decide, Decision)
             if decision.source == "fresh":
                 return decision
+            self._check_memory()
             if self._read(decision, snapshots) and self.consumer.finish(self.peers):
                 return decision
             fruitless = 0 if len(decision.damage) > num_damaged else fruitless + 1
@@ -119,6 +128,17 @@ class Recovery:
             f"The job that writes to {self.origin.catalog.where()} removes its checkpoints faster "
             "than they can be read. Raise its `keep`, or try again."
         )
+
+    def _check_memory(self) -> None:
+        def judge(reports: list[Need]) -> None:
+            if lack := describe_lack(reports):
+                raise StorageError(
+                    f"Reading {self.origin.catalog.where()} {lack}. Give the job more memory, or "
+                    "pass a template of `ShapeDtypeStruct`s, which takes none."
+                )
+
+        own, types = (host_name(), free_memory(), self.consumer.memory), (Need, None)
+        self.peers.agree("check its memory", lambda: own, judge, types)
 
     def _read(self, decision: Decision, snapshots: tuple[Stocktaker, Link] | None) -> bool:
         """False if any rank met damage."""

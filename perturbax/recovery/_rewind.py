@@ -1,6 +1,7 @@
 """Sending a run back by hand."""
 
 import os
+import secrets
 import time
 from collections.abc import Sequence
 
@@ -43,9 +44,19 @@ def rewind(
     limit = min([step, *(first - 1 for first, _ in skips)])
     if not steps or limit < steps[0]:
         shown = ", ".join(map(str, steps[:20])) + ", ..." * (len(steps) > 20)
-        raise InputError(f"{directory} has no sound step at or before {limit}. It has: {shown}.")
+        why = " That is the step before the first to skip." * (limit < step)
+        raise InputError(
+            f"{directory} has no sound step at or before {limit}. It has: {shown}.{why}"
+        )
     cause, epoch = "It was asked for with `perturbax rewind`.", max(history.listing.epochs)
-    trouble = Trouble(cause=cause, suspects=(limit, limit), back_to=limit, tries=0, epoch=epoch)
+    trouble = Trouble(
+        cause=cause,
+        suspects=(limit, limit),
+        back_to=limit,
+        tries=0,
+        epoch=epoch,
+        token=secrets.token_hex(4),
+    )
     healing = replace(healing, trouble=trouble, skips=() if clear_skips else healing.skips)
     for span in skips:
         healing = healing.with_skip(span)

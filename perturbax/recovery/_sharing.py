@@ -101,32 +101,31 @@ class Sharing:
             for unit in sorted(pieces[i]):
                 for n in leaf.touching([unit]):
                     part = pieces[i][unit][*within(_meet(unit, leaf.box(n)), unit), ...]
-                    streams[self._key(leaves, i, n)].append(as_bytes(part))
-        return {key: _offer(arrays) for key, arrays in streams.items()}
+                    streams[self._stream(i, n, unit)].append((i, unit, as_bytes(part)))
+        return {_key(*x): _offer([data for *_, data in x[1]]) for x in streams.items()}
 
     def fetches(
         self, leaves: Sequence[int], shards: dict[int, Pieces], then: list[Callable[[], None]]
-    ) -> list[Fetch]:
+    ) -> Iterator[Fetch]:
         """What fills this rank's `shards` of `leaves`, once the calls in `then` have been made."""
-        streams, ends = collections.defaultdict(list), collections.Counter()
+        streams = collections.defaultdict(list)
         for i in leaves:
             leaf = self.held.leaves[i]
             for n in self.held.held_by(i, self.rank):
                 dtype, outer = self.saved.leaves[self.sources[i]].numbers, leaf.box(n)
                 shards[i][outer] = values = allocate(leaf.shard_shape, dtype)
-                key = self._key(leaves, i, n)
-                for _, box, reader in self._parts(i, n):
+                for unit, box, reader in self._parts(i, n):
                     out = place = values[*within(box, outer), ...]
                     if not place.flags.c_contiguous:
                         out = np.empty(place.shape, dtype)
                         then.append(functools.partial(np.copyto, place, out))
-                    streams[reader, key].append(
-                        Fetch(reader, key, ends[reader, key], as_bytes(out))
-                    )
-                    ends[reader, key] += out.nbytes
+                    streams[reader, self._stream(i, n, unit)].append((i, unit, as_bytes(out)))
         # Each rank begins with its own neighbour, so that not all ask the same one at once.
-        order = sorted(streams, key=lambda x: (x[0] - self.rank) % self.held.num_ranks)
-        return [part for stream in order for part in streams[stream]]
+        for reader, name in sorted(streams, key=lambda x: (x[0] - self.rank) % self.held.num_ranks):
+            key, offset = _key(name, streams[reader, name]), 0
+            for *_, out in streams[reader, name]:
+                yield Fetch(reader, key, offset, out)
+                offset += len(out)
 
     def _exchange(self, peers: Peers, link: Link, leaves: list[int], pieces: list[Pieces]) -> None:
         shards: dict[int, Pieces] = {i: {} for i in leaves}
@@ -149,8 +148,12 @@ class Sharing:
             rounds[start // length].append(i)
         return list(rounds.values())
 
-    def _key(self, leaves: Sequence[int], i: int, n: int) -> str:
-        return f"shared/{leaves[0]}/{self.held.leaves[i].holders}/{n}"
+    def _stream(self, i: int, n: int, unit: Box) -> str:
+        """Whoever fetches from a reader's stream wants all of it."""
+        return f"{self.held.leaves[i].holders}/{n}/{self._is_read_by_spans(i, unit)}"
+
+    def _is_read_by_spans(self, i: int, unit: Box) -> bool:
+        return self.sources[i] in self._small and len(self.held.leaves[i].touching([unit])) == 1
 
     def _num_readings(self, i: int) -> float:
         """How often a byte of leaf `i` would be read, on average, if each rank read for itself."""
@@ -182,7 +185,7 @@ class Sharing:
         ranks, places = holders.ranks(n), self._places(leaf.holders, n)
         if self.saved.num_ranks == self.held.num_ranks:
             writer = self.saved.holders_of(j).rows[self.saved.leaves[j].touching([unit])[0], 0]
-        if len(touched) == 1 and j in self._small:
+        if self._is_read_by_spans(i, unit):
             first = places[self.rank] - places[self.rank] % _SPAN
             return int(writer if first <= places.get(writer, -1) < first + _SPAN else ranks[first])
         if writer in places and self.saved.holders_of(j).rows.shape[1] == 1:
@@ -217,6 +220,11 @@ class Sharing:
         return functools.cache(
             lambda k, n: dict(zip(holders[k].ranks(n).tolist(), itertools.count()))
         )
+
+
+def _key(stream: str, parts: Sequence[tuple[int, Box, np.ndarray]]) -> str:
+    """It names the contents, so ranks that differ about those get nothing, not the wrong bytes."""
+    return f"shared/{stream}/{digest(msgspec.msgpack.encode([x[:2] for x in parts]))}"
 
 
 def _meet(unit: Box, shard: Box) -> Box:

@@ -11,7 +11,7 @@ import numpy as np
 from jax.sharding import AbstractMesh, NamedSharding
 
 from perturbax.cluster import Peers
-from perturbax.errors import InputError, StorageError
+from perturbax.errors import InputError
 from perturbax.formats import (
     Allow,
     Match,
@@ -26,7 +26,6 @@ from perturbax.formats import (
 from perturbax.layout.boxes import Box, Pieces, assemble, box_shape
 from perturbax.layout.leaves import Leaf, PyTree, describe, is_abstract
 from perturbax.layout.words import is_key
-from perturbax.memory import free_memory
 from perturbax.recovery._decision import Report
 from perturbax.recovery._recovery import Saved
 from perturbax.recovery._sharing import Sharing
@@ -86,6 +85,11 @@ class TemplateReader:
     def pair(self, saved: Sequence[str]) -> Sequence[int | None]:
         return pair_leaves([leaf.path for leaf in self.leaves], saved, self.allow)
 
+    @property
+    def memory(self) -> int:
+        pairs = zip(self.leaves, self.boxes, strict=True)
+        return sum(math.prod(box_shape(x)) * leaf.dtype.itemsize for leaf, xs in pairs for x in xs)
+
     def consume(self, saved: Saved) -> None:
         self.pieces, allow, plain = [], self.allow, saved.decision.plain
         if plain and saved.decision.has_fallback and not plain.is_numbered:
@@ -114,7 +118,6 @@ class TemplateReader:
         wanted: list[Sequence[Box]] = [() for _ in saved.schema.leaves]
         for j, some in readers.items():
             wanted[j] = list(dict.fromkeys(box for i in some for box in boxes[i]))
-        self._check_room(saved, sources)
         found = saved.read(wanted)
         self.pieces = [{} for _ in self.leaves]
         for j, some in readers.items():
@@ -156,17 +159,6 @@ class TemplateReader:
             unused=self.match.unused + self._strings,
             cast=tuple(self.leaves[i].path for i in self.match.cast),
         )
-
-    def _check_room(self, saved: Saved, sources: dict[int, int]) -> None:
-        itemsizes = {i: x.numbers.itemsize for i, x in self._stored.items()}
-        size = sum(math.prod(box_shape(x)) * itemsizes[i] for i in sources for x in self.boxes[i])
-        for name, free in free_memory().items():
-            if size > free:
-                raise StorageError(
-                    f"Reading {saved.where} needs {size / 1e6:,.0f} MB on this host, where {name} "
-                    f"has room for {max(free, 0) / 1e6:,.0f} MB. Give the job more memory, or pass "
-                    "a template of `ShapeDtypeStruct`s, which takes none."
-                )
 
     def _share(self, saved: Saved, sources: dict[int, int]) -> Sharing | None:
         if self.peers is None or self.peers.size == 1 or saved.units is None:

@@ -155,9 +155,9 @@ class Capturer:
         return pieces
 
     @property
-    def nbytes(self) -> int:
-        """What it holds, and would use again."""
-        return len(self._arena)
+    def unused(self) -> int:
+        """The bytes that it holds, and that the next capture can have."""
+        return len(self._arena) * (self._lease() is None)
 
     def release(self) -> None:
         self._arena = np.empty(0, np.uint8)

@@ -97,6 +97,13 @@ def test_the_log_is_bounded_and_passes_over_a_torn_entry(tmp_path, monkeypatch):
     assert [x.step for x in px.incidents(tmp_path)] == [7, 8, 9, 10]
 
 
+def test_time_that_two_rollbacks_lose_counts_once(tmp_path):
+    for since, seconds in (100, 10), (90, 40), (200, 5):
+        incident = Incident(time=0, step=0, kind="rollback", seconds_lost=seconds)
+        Journal(open_store(tmp_path)).log(LogEntry(incident, "closes", since))
+    assert [x.seconds_lost for x in px.incidents(tmp_path)] == [10, 30, 5]
+
+
 def test_a_trace_is_bounded_and_keeps_spikes():
     trace = Trace("loss")
     for step in range(1000):
@@ -134,6 +141,19 @@ def test_rewinding_by_hand(tmp_path):
     assert train(tmp_path, 100, lambda _: 0.0)[1][0].step == 100
     call("rewind", tmp_path, "--to", 40, "--clear-skips")
     assert train(tmp_path, 100, lambda _: 0.0)[0].tobytes() == undisturbed(100).tobytes()
+
+
+@pytest.mark.parametrize("when", [0, 20])
+def test_a_job_that_runs_on_neither_undoes_a_rewind_nor_deletes_its_step(tmp_path, when):
+    job(tmp_path, 20, px.Manager)
+    with px.Manager(tmp_path, full_every=10, keep=1 if when == 0 else 4) as manager:
+        state, _ = manager.restore(np.zeros(512, np.float32))
+        for step in range(21, 101):
+            if step == 21 + when:
+                manager.wait()
+                call("rewind", tmp_path, "--to", 15)
+            manager.save(step, state)
+    assert px.load(tmp_path)[1].step == 10
 
 
 def test_rewinding_lets_a_job_that_gave_up_go_on(tmp_path):

@@ -36,7 +36,7 @@ def final(values, detector=DETECTOR):
 
 
 @pytest.mark.parametrize(
-    ("value", "length"), [(np.nan, 20), (np.inf, 20), (-np.inf, 20), (7.0, 100), (1e300, 100)]
+    ("value", "length"), [(np.nan, 20), (np.inf, 20), (-np.inf, 20), (7.0, 100), (1e300, 20)]
 )
 def test_lasting_trouble_is_suspect_at_once_and_then_diverged_for_good(value, length):
     last = 1999 + length

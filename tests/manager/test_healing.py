@@ -1,5 +1,6 @@
 """Runs that notice NaN and spikes, go back, skip, and give up."""
 
+import contextlib
 import json
 import math
 import subprocess
@@ -96,6 +97,8 @@ def test_what_no_skip_heals_ends_the_job_for_good(tmp_path, caplog, requeue):
         assert sum(x.kind == "rollback" for x in px.incidents(tmp_path)) == 4
     assert "max_rollbacks=3 used up" in caplog.text and "perturbax rewind" in caplog.text
     assert np.isfinite(px.load(tmp_path)[0]).all()
+    last_skip = [x for x in px.incidents(tmp_path) if x.kind == "skip"][-1]
+    assert skipped(tmp_path) == list(range(last_skip.step, last_skip.step + last_skip.steps_lost))
 
 
 def test_a_script_that_never_asks_is_told_and_does_not_loop(tmp_path, caplog):
@@ -194,12 +197,66 @@ def test_mistakes(tmp_path, watch, metrics, message):
             manager.save(step, np.ones(1), metrics=metrics)
 
 
+def test_passing_faults_between_rare_saves_are_each_replayed(tmp_path):
+    first, second = once("nan", 150), once("nan", 250)
+    state, _ = train(tmp_path, 400, lambda step: first(step) + second(step), full_every=100)
+    assert state.tobytes() == undisturbed(400).tobytes()
+
+
+def test_a_loop_that_saves_every_hundred_steps_heals_too(tmp_path):
+    with px.Manager(tmp_path, full_every=500) as manager:
+        for _ in range(3):
+            state, report = manager.restore(np.zeros(1))
+            with contextlib.suppress(px.DivergedError):
+                for step in range(report.step + 100, 1201, 100):
+                    if not manager.skips(step):
+                        manager.save(step, state := state + (np.nan if step == 700 else 1))
+    assert [x.steps_lost for x in px.incidents(tmp_path)[:2]] == [500, 200]
+    assert px.load(tmp_path)[1].step == 1200 and skipped(tmp_path) == list(range(593, 733))
+
+
+def test_trouble_right_after_a_fork_goes_back_to_it_and_not_to_nothing(tmp_path):
+    train(tmp_path / "a", 300, lambda _: 0.0, watch="loss")
+    px.fork(tmp_path / "a", tmp_path / "b")
+    state, reports = train(tmp_path / "b", 340, once("nan", 301), watch="loss")
+    assert [x.step for x in reports] == [300, 300]
+    assert state.tobytes() == undisturbed(340).tobytes()
+
+
+def test_new_data_that_double_the_loss_are_trained_on_in_the_end(tmp_path):
+    with px.Manager(tmp_path, watch="loss", full_every=50, keep=1) as manager:
+        for _ in range(4):
+            state, report = manager.restore(np.zeros(1))
+            with contextlib.suppress(px.DivergedError):
+                for step in range(report.step + 1, 801):
+                    if not manager.skips(step):
+                        manager.save(step, state := state + 1, metrics={"loss": 1.0 + (step > 300)})
+    assert state == 800 and not skipped(tmp_path)
+
+
+def test_a_template_that_has_diverged_is_no_first_state(tmp_path):
+    with px.Manager(tmp_path) as manager:
+        state, _ = manager.restore(np.ones(3))
+        with pytest.raises(px.DivergedError):
+            manager.save(1, state := state * np.nan)
+        with pytest.raises(px.InputError, match="the template holds NaN"):
+            manager.restore(state)
+
+
+def test_a_suspicion_lapses_if_the_metric_stops_coming(tmp_path):
+    with Killed(tmp_path, watch="loss", full_every=50) as manager:
+        for step in range(1, 301):
+            metrics = {"loss": 9.0 if step == 45 else 1.0} if step <= 45 else None
+            manager.save(step, np.ones(1), metrics=metrics)
+    assert px.load(tmp_path)[1].step == 300
+
+
 def test_windows_merge_and_grow():
     healing, spans = Healing(), []
     for _ in range(4):
         healing = healing.after(Trouble(cause="", suspects=(1000, 1000), back_to=999), 0)
         spans.append(healing.skips)
-    assert spans == [(), ((992, 1032),), ((936, 1256),), ((872, 1512),)]
+    assert spans == [(), ((992, 1032),), ((984, 1128),), ((968, 1512),)]
     assert Healing(((1, 2), (5, 9))).with_skip((3, 4)).skips == ((1, 9),)
 
 

@@ -102,8 +102,8 @@ def test_ranks_under_one_limit_add_up(hosts, without):
 def test_a_restore_that_cannot_fit_is_refused(tmp_path, monkeypatch):
     with px.Manager(tmp_path) as manager:
         manager.save(1, state := np.ones(MB, np.float32))
-    monkeypatch.setattr("perturbax.recovery._template.free_memory", lambda: {"its memory": MB})
-    with pytest.raises(px.StorageError, match="needs 4 MB on this host"):
+    monkeypatch.setattr("perturbax.recovery._recovery.free_memory", lambda: {"its memory": MB})
+    with pytest.raises(px.StorageError, match="needs 4 MB more on host"):
         px.load(tmp_path, state)
 
 

@@ -19,7 +19,8 @@ from perturbax.launch.processes import forked
 from perturbax.launch.supervisor import Supervisor
 from perturbax.layout.boxes import box_shape, clip
 from perturbax.layout.leaves import Leaf, describe
-from perturbax.saves import _chunks, _ocdbt
+from perturbax.recovery._sharing import Sharing
+from perturbax.saves import Units, _chunks, _ocdbt
 
 
 def run(folder, size, task):
@@ -88,6 +89,37 @@ def test_a_leaf_of_any_shape_has_bounded_chunks_in_few_packs(shape, grid):
     packs = _chunks.cut_into_packs([size] * count, is_first_item=True)
     assert [n for pack in packs for n in pack] == list(range(count))
     assert len(packs) <= 3 + count * size / 256e6
+
+
+@pytest.mark.parametrize(("saved_by", "size"), [(17, 17), (8, 40), (40, 6)])
+def test_what_many_ranks_pass_on_is_right(saved_by, size):
+    def schema(count):
+        devices = np.reshape([Device(n, n) for n in range(count)], (-1, 2 - count % 2))
+        mesh = jax.sharding.Mesh(devices, ("data", "model"))
+        specs = [jax.P(), jax.P(), jax.P(None, "model"), jax.P(), jax.P("model")]
+        shardings = (jax.NamedSharding(mesh, spec) for spec in specs)
+        pairs = zip(values, shardings, strict=True)
+        like = [jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=s) for x, s in pairs]
+        return Schema.of(describe(like), 0, count)
+
+    shapes = (), (256,), (512, 1024), (1009, 500), (64,)
+    values = [np.random.default_rng(len(x)).random(x, np.float32) for x in shapes]
+    saved, held = share_out(schema(saved_by)).schema, schema(size)
+    units, sources = Units(_chunks.chunk_shapes(saved)), dict(enumerate(range(len(values))))
+    ranks = [Sharing(rank, held, saved, units, sources) for rank in range(size)]
+    cut = lambda i, box: values[i][*(slice(*side) for side in box), ...]  # noqa: E731
+    read = [[{box: cut(i, box) for box in x.to_read(i)} for i in sources] for x in ranks]
+    assert sum(x.nbytes for own in read for leaf in own for x in leaf.values()) < 1.01 * held.nbytes
+    offers = [x.offers(x.leaves, own) for x, own in zip(ranks, read, strict=True)]
+    for sharing in ranks:
+        shards, then = {i: {} for i in sources}, []
+        for rank, key, offset, out in sharing.fetches(sharing.leaves, shards, then):
+            offers[rank][key].read(offset, out)
+        for call in then:
+            call()
+        for i in sources:
+            ((box, found),) = shards[i].items()
+            np.testing.assert_array_equal(found, cut(i, box))
 
 
 def test_a_leaf_with_a_prime_side_comes_back_through_us_and_through_orbax(tmp_path):

@@ -86,8 +86,12 @@ class Simulation(contextlib.ExitStack):
         self.enter_context(mock.patch.dict(os.environ, {ADDRESS: "127.0.0.1"}))
         self.enter_context(mock.patch("jax.devices", lambda: self.state.devices))
         self.enter_context(mock.patch("perturbax.manager._capturing.check_alive", lambda *_: None))
-        for module in "_capturing", "_restore":  # The ranks' reports must be alike.
-            self.enter_context(mock.patch(f"perturbax.manager.{module}.free_memory", dict))
+        for module in (
+            "manager._capturing",
+            "manager._restore",
+            "recovery._recovery",
+        ):  # The ranks' reports must be alike.
+            self.enter_context(mock.patch(f"perturbax.{module}.free_memory", dict))
         # Orbax's tree of all ranks' keys is measured apart.
         database = lambda *_: {filenames.MANIFEST: b"", "d/0": b""}  # noqa: E731
         self.enter_context(mock.patch.object(FullWriter, "_make_database", database))

@@ -107,7 +107,7 @@ class FiniteCheck:
 class Capturer:
     """Copies what the devices would hold at `step`."""
 
-    step = nbytes = 0
+    step = unused = 0
 
     def copy(self, layout, order, _values):
         return [
