@@ -32,7 +32,7 @@ class Journal:
         found = replace(found, hosts=tuple(map(_plain, found.hosts[:_MOST_HOSTS])))
         number = int(keys[-1][1]) + 1 if keys else 0
         key = f"{filenames.INCIDENTS}{number:09d}-{secrets.token_hex(4)}"
-        self.store.write(key, seal(LogEntry(found, entry.role)))
+        self.store.write(key, seal(LogEntry(found, entry.role, entry.lost_since)))
         in_parallel(self.store.delete, [old[0] for old in keys[: 1 - _MOST_ENTRIES]])
 
     def incidents(self) -> list[Incident]:

@@ -86,7 +86,7 @@ def _timeline(account: Account) -> str:
         panels = list(figure.subplots(2 if trace else 1, sharex=True, squeeze=False)[:, 0])
         steps = panels[-1]
         if trace:
-            _draw_trace(*panels, trace, [at(point[0]) for point in trace.points])
+            _draw_trace(panels[0], steps, trace, [at(point[0]) for point in trace.points])
         for label, marker, some in (
             ("patch", ".", [x for x in saves if x[0].kind == "patch" and not x[0].aside]),
             ("full checkpoint", "s", [x for x in saves if x[0].kind != "patch" and not x[0].aside]),

@@ -115,7 +115,8 @@ class _Parts:
     @property
     def is_written_out(self) -> bool:
         known = isinstance(self.matrix, np.ndarray)
-        return (np.count_nonzero(self.matrix) if known else self.matrix.size) <= _MAX_WRITTEN_OUT
+        terms = int(np.count_nonzero(self.matrix)) if known else self.matrix.size
+        return terms <= _MAX_WRITTEN_OUT
 
     def sweep(self, chunk: Callable[[Any, int, Rows], Rows], rows: Rows) -> Rows:
         """Pass `rows` through `chunk` for all the whole columns."""

@@ -97,6 +97,13 @@ class Trouble(Struct, frozen=True, kw_only=True):
             return self.window[1] + first - self.window[0] + _AFTER
         return last + 2 * _BEFORE if self.tries else -1
 
+    @property
+    def surroundings(self) -> range:
+        """Where to look after every step: from the last call before the trouble, or its window."""
+        first, last = self.suspects
+        start = self.window[0] - (last - first) if self.window else first
+        return range(start - 1, self.reach + 1)
+
     def is_over_with(self, epoch: str, stamp: Stamp) -> bool:
         """Whether a save shows that the run has gone on: from a rollback, or by choice without."""
         if epoch == self.epoch:

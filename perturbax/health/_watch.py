@@ -35,7 +35,7 @@ def read_watch(watch: Any) -> Watched | None:
     """The `watch` argument of a Manager."""
     if watch is None:
         return None
-    pair = (
+    pair: Any = (
         (watch, None)
         if isinstance(watch, str)
         else ("loss", watch)

@@ -116,8 +116,6 @@ class Engine:
         self.step_seconds = 0.0
         self._observers = make_observers() if observers is None else observers
         self._arguments: SaveArguments | None = None  # Of the last `save` that was not refused.
-        # Whether that repeats a step, and others may have missed it and hold another state for it.
-        self._is_doubtful = False
         self._progress: Mark | None = None
         self._idle_since, self._depth = time.monotonic(), 0
         self._is_noticed = self._is_dropped = self._is_released = self.is_exclusive = False
@@ -237,7 +235,7 @@ class Engine:
     def restart(self, restored: Restored, *, rolls_back: bool = False) -> None:
         """Go on from a recovery, within `exclusively`. The next save claims the directory anew."""
         self._arguments = self._progress = self.job.writer = None
-        self.is_superseded = self._is_doubtful = self._is_told = False
+        self.is_superseded = self.gate.is_doubtful = self._is_told = False
         self._rolls_back = rolls_back
         self._owner.post(restored)
         self._call(Call(kind="sync"))
@@ -328,7 +326,7 @@ class Engine:
         arguments = self._arguments if self._ends_with_state else None
         request = Request(arguments, arguments and arguments.state(), has_x64=self._has_x64)
         step = arguments.step if arguments else -1
-        has_state = request.state is not None and not self._is_doubtful
+        has_state = request.state is not None and not self.gate.is_doubtful
         call = Call(kind="end", step=step, has_state=has_state, is_clean=is_clean, payload=request)
         with contextlib.suppress(IndexError):
             ticket = self._unused_tickets.pop()
@@ -396,19 +394,15 @@ class Engine:
         ready = time.perf_counter()  # Until now the devices were training.
         request.metrics = request.arguments.fetch_metrics()
         call = replace(call, metrics=request.metrics)
-        was_doubtful = self._is_doubtful
-        self._is_doubtful |= call.step <= max(call.previous, self.run.step or 0)
+        self.gate.offer(call.previous, self.run.step)
         self._arguments = request.arguments
-        self.gate.meet()
         ticket = self._call(call)
         request.state = request.arrays = None
-        if ticket.reply and ticket.reply.verdict is None:  # This very state was refused.
-            self._arguments, self._is_doubtful = before, was_doubtful
+        if ticket.reply and self.gate.hear(ticket.reply):
+            self._arguments = before
             if isinstance(ticket.reply.error, DivergedError):
                 self._is_told = True
                 self._arguments = None if self.job.healer.watch else before
-        elif ticket.reply and isinstance(ticket.reply.verdict, Plan | Pass):
-            self._is_doubtful = False
         self._raise(ticket)
         reply = ticket.reply
         assert reply is not None

@@ -59,7 +59,7 @@ class Healer:
         self._firsts, self._lasts = [x for x, _ in skips], [x for _, x in skips]
         self._restored, self.error, self._judged = stamp.step, None, None
         self.verdict = trouble.token if trouble else ""
-        self._searched = range(trouble.suspects[0] - 1, trouble.reach + 1) if trouble else range(0)
+        self._searched = trouble.surroundings if trouble else range(0)
         if self.watch:
             trace = self._journal.trace() if is_leader else None
             self.watch.start(stamp.watch, stamp.step, trace, is_exact=decision.exact)

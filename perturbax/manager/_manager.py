@@ -55,8 +55,8 @@ class Manager:
             and recovery may be approximate.
         patch_every: Steps between patches, or a `timedelta`.
         keep: With "auto", the checkpoints that you asked for all stay, and at most six others.
-            Otherwise it chooses among those that fell due, were forced or came first: the newest so many, None
-            for all, or by a preservation policy of Orbax's, such as `BestN`.
+            Otherwise it chooses among those that fell due, were forced or came first: the newest
+            so many, None for all, or by a preservation policy of Orbax's, such as `BestN`.
         local_dir: A folder in each host's own memory or SSD, for snapshots.
         snapshot_every: Steps between snapshots, or a `timedelta`.
         tolerate: How many hosts may die at once with nothing lost.

@@ -101,7 +101,7 @@ def _leaf_node(arrays: Sequence[StoredArray], packs: Sequence[str]) -> tuple[byt
     offsets = np.concatenate([x.offsets for x in arrays])[chunks]
     return keys[0], _frame(
         _NODE_MAGIC,
-        b"\0" + _file_table([packs[n] for n in used]),
+        b"\0" + _file_table([packs[int(n)] for n in used]),
         _varints([len(keys)]) + bytes(len(keys) - 1) + _varints(list(map(len, keys))),
         b"".join(keys),
         _varints(np.concatenate([sizes[order], is_chunk, files, offsets])),

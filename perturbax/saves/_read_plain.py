@@ -88,7 +88,7 @@ class PlainReader:
             x.shape if isinstance(x, np.ndarray) else x.chunk_layout.read_chunk.shape
             for x in self._arrays
         )
-        return Units([tuple(max(n, 1) for n in shape or ()) for shape in chunks])
+        return Units([tuple(n or 1 for n in shape or ()) for shape in chunks])
 
     def read(self, wanted: Wanted) -> list[Pieces]:
         """For each leaf of `schema`, its `wanted` boxes."""

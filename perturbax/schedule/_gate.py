@@ -5,7 +5,7 @@ step takes. To meet at a time that only one of them knows, they are summoned: ea
 is, holds its loop until all have, and they meet at the first position that none has reached.
 """
 
-from perturbax.schedule._run import Bounds
+from perturbax.schedule._run import Bounds, Pass, Plan, Reply
 
 Position = tuple[int, int]  # How often the step has changed, and the calls of `save` since.
 
@@ -19,6 +19,9 @@ class Gate:
         self.done: Position = (0, 0)  # Of the last call that is over.
         self.met: Position = (0, 0)  # Of the last call that met.
         self.bounds = Bounds()
+        # Whether the last save repeats a step. Others may have missed it and hold another state
+        # for that step, so a job does not end with it.
+        self.is_doubtful = self._was_doubtful = False
         self._summoned: list[Position] = []
 
     def count(self, step: int, *, is_save: bool) -> None:
@@ -39,6 +42,21 @@ class Gate:
     def meet(self) -> None:
         """Note that the call meets."""
         self.met = self.position
+
+    def offer(self, previous: int, saved: int | None) -> None:
+        """Note that a save meets, given the steps of the call before and of the last save."""
+        self._was_doubtful = self.is_doubtful
+        self.is_doubtful |= self.step <= max(previous, saved or 0)
+        self.meet()
+
+    def hear(self, reply: Reply) -> bool:
+        """Note the reply to that save. Returns whether this very state was refused."""
+        is_refused = reply.verdict is None
+        if is_refused:
+            self.is_doubtful = self._was_doubtful
+        elif isinstance(reply.verdict, Plan | Pass):
+            self.is_doubtful = False
+        return is_refused
 
     def forget_summons(self, met: Position) -> None:
         """Once a meeting is over. Until then, an interrupt may yet keep the call from it."""

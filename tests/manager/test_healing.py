@@ -34,7 +34,7 @@ def once(harm, at):
 
 def skipped(folder, last=2000):
     with Killed(folder, max_rollbacks=99) as manager:
-        manager.restore(healing_worker.first())
+        manager.restore(px.load(folder)[0])
         return [step for step in range(last) if manager.skips(step)]
 
 

@@ -14,8 +14,6 @@ from perturbax.schedule import (
     Mark,
     Meet,
     Noticed,
-    Pass,
-    Plan,
     Refuse,
     Released,
     Reply,
@@ -45,7 +43,7 @@ class Rank:
         self._alarm = None  # When the next `Tick` is due.
         self._progress = None
         self._state = None  # Of the last `save` that was not refused.
-        self.is_noticed = self.is_restoring = self._is_doubtful = False
+        self.is_noticed = self.is_restoring = False
         self._num_summons, self._hold = 0, None
         self._left = self._leaving = None  # Where any rank has left, and where this one has.
         self.end = None  # The call that ends it,
@@ -133,19 +131,15 @@ class Rank:
             self._may_be_interrupted()
             self._state = save.state
             if is_unusual or gate.must_meet(is_save=True):
-                was_doubtful = self._is_doubtful
-                self._is_doubtful |= step <= max(previous, self._run.step or 0)
-                gate.meet()
+                gate.offer(previous, self._run.step)
                 request = Request(save.state, self._job.calls.is_asked_for(save))
                 fields = {"force": save.force, "is_reshaped": save.is_reshaped, "payload": request}
                 call = Call(
                     kind="save", step=step, previous=previous, metrics=save.metrics, **fields
                 )
                 reply = yield from self._call(call)
-                if reply.error and reply.verdict is None:
-                    self._state, self._is_doubtful = before, was_doubtful
-                elif isinstance(reply.verdict, Plan | Pass):
-                    self._is_doubtful = False
+                if gate.hear(reply):
+                    self._state = before
         finally:
             gate.done = gate.position
         return reply
@@ -163,7 +157,7 @@ class Rank:
         restored = yield from self._job.recover(self, number, action)
         if restored:
             self._state = self._progress = None
-            self._is_doubtful = False
+            self._gate.is_doubtful = False
             self._post(restored)
             del restored  # It may hold a capture.
             yield from self._call(Call(kind="sync"))
@@ -183,7 +177,7 @@ class Rank:
         if self.end is None:
             state = self._state
             has_state = state is not None and not self._job.has_donated(self.number)
-            has_state &= not self._is_doubtful
+            has_state &= not self._gate.is_doubtful
             fields = {"has_state": has_state, "is_clean": is_clean, "payload": Request(state)}
             self.end = Call(kind="end", step=state.step if state else -1, **fields)
             self._leaving = self._gate.position, self.number, is_clean
