@@ -12,6 +12,7 @@ import orbax.checkpoint as ocp
 import pytest
 import xxhash
 from disks import read_tree
+from fixtures import make_healed
 from fixtures.make import POLICIES, state
 from jax.sharding import Mesh
 from runs import Killed, full_steps, pass_time
@@ -185,3 +186,14 @@ def test_damage_to_any_file_is_named(folder, mesh, pattern):
 
 def test_a_journal_of_trials_opens(folder):
     assert Journal(folder / "trials.jsonl", {"seed": 0}).get("trial 0") == {"cost": 1.5}
+
+
+def test_a_healed_run_of_sliced_replicas_keeps_its_skips_and_incidents(tmp_path):
+    run = shutil.copytree(FIXTURES / "healed-3", tmp_path / "copy")
+    found = [(x.kind, x.step, x.steps_lost) for x in px.incidents(run)]
+    assert found == [("rollback", 50, 1), ("rollback", 50, 9), ("skip", 42, 41)]
+    with Killed(run, watch="loss") as manager:
+        restored, report = manager.restore(make_healed.state(0))
+        assert (report.step, report.source) == (101, "patches")
+        assert_same_bits(restored, make_healed.state(101))
+        assert [step for step in range(200) if manager.skips(step)] == list(range(42, 83))
