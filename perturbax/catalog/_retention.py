@@ -44,7 +44,7 @@ def judge_saves(history: History, keep: Keep, now: float) -> dict[Name, Verdict]
             stays[name] = "builds on one of the newest checkpoints"
 
     # Whatever `keep` says:
-    stays |= _last_sound(live) | {x.name: stays[x.name] for x in live[-2:] if x.name in stays}
+    stays = _last_unsuspected(live) | stays | _last_sound(live)
     stays |= dict.fromkeys(history.links, "is behind a link")
     reachable = [name for name in history.chains if name not in history.aside]
     needed = dict.fromkeys([x.name for x in live[-1:]] + reachable[-1:], "is the newest")
@@ -152,13 +152,16 @@ def _last_sound(live: Sequence[Record]) -> dict[Name, str]:
         if finite := waiting.difference(record.stamp.not_finite):
             found[record.name] = f"is the last in which state{min(finite)} is finite"
             waiting -= finite
-    if live[-1].stamp.watch:  # The newest may turn out to be the step that did the harm.
-        for record in [x for x in live if not x.stamp.is_suspect][-2:]:
-            found[record.name] = "is one of the last two that were not under suspicion"
     exact = [record for record in live if not record.stamp.ever_approximate]
     if exact and live[-1].stamp.ever_approximate:
         found[exact[-1].name] = "is the last from before an approximate recovery"
     return found
+
+
+def _last_unsuspected(live: Sequence[Record]) -> dict[Name, str]:
+    """Of a watched run. The newest may turn out to be the step that did the harm."""
+    sound = [x.name for x in live if not x.stamp.is_suspect and live[-1].stamp.watch]
+    return dict.fromkeys(sound[-2:], "is one of the last two that were not under suspicion")
 
 
 def _before_trouble(history: History) -> dict[Name, str]:

@@ -7,6 +7,7 @@ interrupt or a signal handler can strike anywhere.
 
 import contextlib
 import logging
+import math
 import os
 import sys
 import threading
@@ -123,7 +124,8 @@ class Engine:
         self._waits_at: Position | None = None
         self._alarmed_after: Position | None = None  # The last meeting, when the watch last called.
         self._is_told = False  # Whether the script has had a `DivergedError` since its recovery.
-        self._rolls_back = False  # Whether a recovery went back by itself, which needs no warning.
+        # The step that a recovery chose by itself. To go on from it needs no warning.
+        self._chosen: float = math.inf
         self._departure: Departure | None = None  # The first of any rank.
         self._own_departure: Departure | None = None
         self._objection: Ticket | None = None
@@ -232,11 +234,11 @@ class Engine:
         finally:
             self.is_exclusive = False
 
-    def restart(self, restored: Restored, *, rolls_back: bool = False) -> None:
+    def restart(self, restored: Restored, *, chosen: int | None = None) -> None:
         """Go on from a recovery, within `exclusively`. The next save claims the directory anew."""
         self._arguments = self._progress = self.job.writer = None
         self.is_superseded = self.gate.is_doubtful = self._is_told = False
-        self._rolls_back = rolls_back
+        self._chosen = math.inf if chosen is None else chosen
         self._owner.post(restored)
         self._call(Call(kind="sync"))
 
@@ -410,9 +412,9 @@ class Engine:
             self.stopped_at = call.step
         if isinstance(plan := reply.verdict, Plan):
             self.job.metrics.paused(plan.step, (now := time.perf_counter()) - start)
-            if plan.rolled_back_from is not None and not self._rolls_back:
+            if plan.rolled_back_from is not None and plan.step <= self._chosen:
                 request.warnings.append(_describe_rollback(plan))
-            self._rolls_back = False
+            self._chosen = math.inf
             for message in request.warnings:
                 warnings.warn(message, stacklevel=4)
             self.advice.saved(

@@ -196,7 +196,7 @@ class Manager:
             make = init and (lambda: to_arrays(first(), peers.size))
             with _exiting_if_given_up(engine.job, is_chosen=step is not None):
                 state, report, decision, event = restore(engine.job, request, arrays.tree, make)
-            engine.restart(event, rolls_back=step is None)
+            engine.restart(event, chosen=report.step if step is None else None)
         self._restored = report
         if report.source == "fresh":
             state = first()

@@ -5,7 +5,7 @@ step takes. To meet at a time that only one of them knows, they are summoned: ea
 is, holds its loop until all have, and they meet at the first position that none has reached.
 """
 
-from perturbax.schedule._run import Bounds, Pass, Plan, Reply
+from perturbax.schedule._run import Bounds, Refuse, Reply
 
 Position = tuple[int, int]  # How often the step has changed, and the calls of `save` since.
 
@@ -54,7 +54,7 @@ class Gate:
         is_refused = reply.verdict is None
         if is_refused:
             self.is_doubtful = self._was_doubtful
-        elif isinstance(reply.verdict, Plan | Pass):
+        elif not isinstance(reply.verdict, Refuse):  # All ranks have made the call.
             self.is_doubtful = False
         return is_refused
 

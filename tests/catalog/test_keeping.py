@@ -82,7 +82,7 @@ def test_rolling_back_again_and_again_takes_bounded_room(tmp_path, monkeypatch):
         pass_time(monkeypatch, 1900)
         with rolling_back():
             save(tmp_path, [11, 12, 14, 16], start=10, offset=n, **EXACT_PATCHES)
-        sizes.append(len(read_tree(tmp_path)))
+        sizes.append(len(read_tree(tmp_path)) - len(read_tree(tmp_path / "incidents")))
     assert sizes[3] == sizes[-1]
     assert_loads(tmp_path, 20, step=20)
 

@@ -84,7 +84,8 @@ def test_a_run_goes_on_in_todays_format_and_outgrows_the_old(folder, mesh, monke
         pass_time(monkeypatch, 3601)
         manager.save(4, state(4, mesh))
     (claim,) = run.glob("commits/*.writer")
-    left = [x for x in run.rglob("*") if x.is_file() and not x.is_relative_to(run / "4")]
+    files = (x for x in run.rglob("*") if x.is_file())
+    left = [x for x in files if x.relative_to(run).parts[0] not in ("4", "incidents")]
     assert {path.name for path in left} == {"beacon", claim.name, f"{claim.stem}.2.full-4.commit"}
 
 
@@ -109,7 +110,7 @@ def test_keep_removes_an_old_step_in_its_turn(folder, mesh, monkeypatch):
     assert go_on(run, mesh, [10], keep=2) == [1, 10]
     assert_same_bits(px.load(run, state(0, mesh), step=1)[0], state(1, mesh))
     assert go_on(run, mesh, [20], keep=2) == full_steps(run) == [10, 20]
-    assert not old.exists() and sorted(os.listdir(run)) == ["10", "20", "commits"]
+    assert not old.exists() and {*os.listdir(run)} == {"10", "20", "commits", "incidents"}
 
 
 @rolls_back

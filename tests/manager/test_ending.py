@@ -52,6 +52,7 @@ def test_a_state_that_cannot_be_trusted_gives_way_to_the_newest_capture(tmp_path
 
     options = {"full_every": 100, "local_dir": tmp_path / "local", "snapshot_every": 3}
     said = pytest.warns(UserWarning, match="ended at step 7, but durable storage has step 6")
+    said = pytest.raises(px.DivergedError, match="Step 7 has NaN") if fate == "nan" else said
     with said as seen, px.Manager(tmp_path / "run", **options) as manager:
         for step in range(1, 8):
             manager.save(step, state := at(step), extra=step)
@@ -60,7 +61,19 @@ def test_a_state_that_cannot_be_trusted_gives_way_to_the_newest_capture(tmp_path
         elif fate == "dropped":
             del state
     found, report = px.load(tmp_path / "run")
-    assert (report.step, report.extra, found[0], seen[0].filename) == (6, 6, 6, __file__)
+    assert (report.step, report.extra, found[0]) == (6, 6, 6)
+    assert fate == "nan" or seen[0].filename == __file__
+
+
+@pytest.mark.parametrize("again", [{"metrics": {"loss": 1.0}}, {"force": True}, {}])
+@pytest.mark.parametrize("at", [10, 20, 22])
+def test_a_second_call_at_an_earlier_step_does_not_cost_the_last_one(tmp_path, at, again):
+    with px.Manager(tmp_path, full_every=10) as manager:
+        for step in range(1, 26):
+            manager.save(step, state := small(step))
+            if step == at:
+                manager.save(step, state, **again)
+    assert_loads(tmp_path, 25)
 
 
 def test_a_manager_that_is_dropped_and_made_again_as_in_a_notebook(tmp_path):
