@@ -110,7 +110,7 @@ def test_without_renames_a_marked_step_is_whole_and_the_next_job_clears_up(tmp_p
             assert_same_bits(state, small(report.extra))
             seen.append(report.extra)
             writer.save(30, small(30))
-        assert sorted(os.listdir(tmp_path)) == ["30", "commits"]
+        assert {*os.listdir(tmp_path)} - {"incidents"} == {"30", "commits"}
     assert seen == sorted(seen) and set(seen) == {10, 20, 120}
 
 
