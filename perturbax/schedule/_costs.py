@@ -36,7 +36,9 @@ def note_progress(run: Run, progress: Mark | None) -> Run:
 
 def note_save(run: Run, plan: Plan, captured: Captured, now: float) -> Run:
     """Take in a save's pause, and start its levels' intervals anew."""
-    mark, found = Mark(plan.step, now), {"pause": captured.seconds, "bytes": captured.size}
+    mark, found = Mark(plan.step, now), {"bytes": float(captured.size)}
+    if not run.is_first:  # That one compiles, and copies to new memory.
+        found["pause"] = captured.seconds
     last = dict.fromkeys(run.rules.intervals, mark) if run.is_first else dict(run.last)
     if run.is_first and not plan.reason:
         last["full"] = run.last["full"]

@@ -317,4 +317,4 @@ def test_it_follows_storage_that_turns_slow_and_fast_again():
 def test_snapshots_are_taken_where_they_pay():
     found = Loop(SNAPSHOTS, write=120, mtbf=3600).train(2000)
     assert gap(found["snapshot"]) < gap(found["full"]) / 2
-    assert len(Loop(SNAPSHOTS, write=0.2, mtbf=3600).train(2000)["snapshot"]) <= 2
+    assert len(Loop(SNAPSHOTS, write=0.2, mtbf=3600).train(2000)["snapshot"]) <= 3
