@@ -314,6 +314,14 @@ def test_it_follows_storage_that_turns_slow_and_fast_again():
             assert write <= gap(found["full"]) < 3 * write and gap(found["patch"]) < write / 2
 
 
+def test_two_slow_first_captures_do_not_put_off_the_next_save():
+    loop = Loop(SNAPSHOTS, pause=5.0, write=120, mtbf=60)
+    while len(loop.saves) < 2:
+        loop.train(1)
+    loop.pause = 0.01
+    assert len(loop.train(60)["snapshot"]) > 20  # At 2% of the time, 5 s would allow one in 250 s.
+
+
 def test_snapshots_are_taken_where_they_pay():
     found = Loop(SNAPSHOTS, write=120, mtbf=3600).train(2000)
     assert gap(found["snapshot"]) < gap(found["full"]) / 2
