@@ -30,6 +30,7 @@ from perturbax.checkpoint.replay import Piece, replay_jobs
 from perturbax.health._finite import FiniteCheck
 from perturbax.layout.boxes import allocate
 from perturbax.layout.leaves import describe
+from perturbax.saves import boxes_to_write
 from perturbax.state._capture import Capturer, StateLayout
 from perturbax.threads import on_all_cores
 
@@ -111,7 +112,7 @@ def cases(megabytes):
         decode = code_cases.in_place(code.decode, shards + 0, checksums, plan)
         yield f"{name} 8+2: decode 2", 1.25, decode
     layout, capturer = StateLayout.of(jax.tree.structure(state), leaves, 0, 1), Capturer()
-    order = layout.order(layout.held())
+    order = layout.order(boxes_to_write(layout.schema, 0))
     yield "A capture", 2, lambda: len(capturer.copy(layout, order, values))
     yield "delta(2) on the host: a patch", 3 + DELTA, on_the_host(delta(2), state, other)
     yield "delta(2) on the host: its replay", 2 + DELTA, replaying(delta(2), state, other)

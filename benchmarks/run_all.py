@@ -12,7 +12,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-SIZED = "kernels", "memory", "speed", "codes", "overhead", "lossless", "load", "replicas"
+SIZED = "kernels", "memory", "speed", "codes", "overhead", "lossless", "replicas"
 TRAINING = "detector", "healing", "headline", "restarts", "recoveries", "rework"
 NAMES = *SIZED, "capture", "simulated", "planner", "safety", *TRAINING
 
