@@ -56,7 +56,7 @@ def find_shortage(demands: Sequence[Demand], members: Members) -> Shortage:
         )
 
     wanted = {key for demand in demands for key, size in demand.extras.items() if size}
-    options: list[tuple[Extra, ...]] = [tuple(filter(wanted.__contains__, x)) for x in _SAVINGS]
+    options: list[tuple[Extra, ...]] = [tuple(x for x in xs if x in wanted) for xs in _SAVINGS]
     if (without := next((x for x in options if lack(x) is None), None)) is None:
         raise StorageError(
             f"Saving {lack(_SAVINGS[-1])}, so nothing was saved. Give the job more memory, or more "

@@ -117,6 +117,8 @@ class Following(_Counting):
 
 
 def _essence(report):
-    """All but what a rank has written, which is its own."""
+    """All but what a rank has written and the memory that it needs, which are its own."""
     purpose, _, body = msgpack.decode(report)
-    return purpose, msgpack.decode(body)[1:] if purpose == "write its shards" else body
+    if (own := {"write its shards": 0, "reach the next save": 2}.get(purpose)) is None:
+        return purpose, body
+    return purpose, [x for n, x in enumerate(msgpack.decode(body)) if n != own]

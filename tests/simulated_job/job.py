@@ -92,9 +92,7 @@ class Simulation(contextlib.ExitStack):
             "recovery._recovery",
         ):  # The ranks' reports must be alike.
             self.enter_context(mock.patch(f"perturbax.{module}.free_memory", dict))
-        # Orbax's tree of all ranks' keys is measured apart.
-        database = lambda *_: {filenames.MANIFEST: b"", "d/0": b""}  # noqa: E731
-        self.enter_context(mock.patch.object(FullWriter, "_make_database", database))
+        self.enter_context(mock.patch.object(FullWriter, "_make_database", _empty_database))
         # What ranks pass on of a restore is counted in `shapes`.
         self.enter_context(mock.patch("perturbax.recovery._sharing.Sharing.leaves", ()))
         self.enter_context(mock.patch("perturbax.health._replicas.Checksums", Checksums))
@@ -261,6 +259,12 @@ class Simulation(contextlib.ExitStack):
         for rank in range(1, 16):
             _write_part(self.state, store, name, rank)
         return store.written
+
+
+def _empty_database(writer, item, _parts):
+    """Orbax's tree of all ranks' keys is measured apart."""
+    folder = filenames.common_part(writer.name, item).removeprefix(f"{item}/")
+    return {filenames.MANIFEST: b"", folder + filenames.pack(0): b""}
 
 
 def _write_part(state, store, name, rank):
