@@ -1,6 +1,6 @@
 """Time lost to the deaths of hosts, beside Orbax, with each of our parts added in turn.
 
-    python benchmarks/headline.py [--seeds 2] [--kills 3] [--parallel 4] [--storage slow fast]
+    python benchmarks/headline.py [--seeds 2] [--kills 3] [--parallel 2] [--storage slow fast]
 
 Three hosts really train a model whose state has 104 MB, save it, get SIGKILL and come back as new
 Python processes. Two things are staged, so that hours of a large job fit into minutes. Each step is
@@ -189,7 +189,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seeds", type=int, default=2)
     parser.add_argument("--kills", type=int, default=3, help="in each run")
-    parser.add_argument("--parallel", type=int, default=4, help="runs at a time")
+    parser.add_argument("--parallel", type=int, default=2, help="runs at a time")
     parser.add_argument("--storage", choices=WRITES, nargs="+", default=list(WRITES))
     parser.add_argument("--contenders", choices=CONTENDERS, nargs="+", default=list(CONTENDERS))
     parser.add_argument("--out", type=Path, default=Path("results/headline"))

@@ -5,7 +5,7 @@
 It runs on one device. A kernel's traffic is the least that it must read and write, and a copy's is
 twice its size. Times are medians of 7 calls, taking turns, and include dispatching every leaf.
 The copy writes into memory that it is given, and so does every kernel "in place".
-For one core, run it under `taskset -c 0`.
+Work on the host is timed on all cores and on one thread.
 """
 
 import argparse
@@ -49,10 +49,15 @@ def updating(policy, state, other):
     return call
 
 
-def on_the_host(policy, state, other):
+def on_one_thread(jobs):
+    for job in jobs:
+        job()
+
+
+def on_the_host(policy, state, other, run=on_all_cores):
     """The same, as a Manager does it by default, up to the compressed bytes."""
     settings = settings_of(policy)
-    host = HostPolicy(settings, map_blocks(settings, state), [[0]], on_all_cores)
+    host = HostPolicy(settings, map_blocks(settings, state), [[0]], run)
     captures = itertools.cycle([list(map(np.asarray, jax.tree.leaves(x))) for x in (state, other)])
     reader = lambda values: lambda i, _: values[i]  # noqa: E731
     host.start(reader(next(captures)))
@@ -69,7 +74,7 @@ def on_the_host(policy, state, other):
     return call
 
 
-def replaying(policy, state, other):
+def replaying(policy, state, other, run=on_all_cores):
     """A case that replays one patch from its compressed bytes, as a restore does."""
     leaves, pieces = jax.tree.leaves(state), []
     arrays = [allocate(x.shape, x.dtype) for x in leaves]
@@ -79,7 +84,7 @@ def replaying(policy, state, other):
         data = [np.frombuffer(run, np.uint8) for run in runs]
         unpack = functools.partial(site.rows.unpack, piece, data)
         pieces.append(Piece(site.rows, site.cut(arrays[site.leaf])[piece], [unpack]))
-    return lambda: on_all_cores(replay_jobs(pieces))
+    return lambda: run(replay_jobs(pieces))
 
 
 def cases(megabytes):
@@ -116,6 +121,9 @@ def cases(megabytes):
     yield "A capture", 2, lambda: len(capturer.copy(layout, order, values))
     yield "delta(2) on the host: a patch", 3 + DELTA, on_the_host(delta(2), state, other)
     yield "delta(2) on the host: its replay", 2 + DELTA, replaying(delta(2), state, other)
+    alone = delta(2), state, other, on_one_thread
+    yield "delta(2) on the host: a patch, one thread", 3 + DELTA, on_the_host(*alone)
+    yield "delta(2) on the host: its replay, one thread", 2 + DELTA, replaying(*alone)
     eighth = priority(1 / 8), state, other
     yield "priority(1/8) on the host: a patch", 1 + 2 / 8, on_the_host(*eighth)
     yield "priority(1/8) on the host: its replay", 2 / 8, replaying(*eighth)
