@@ -42,7 +42,7 @@ class Timeline:
 
     def __init__(self, job, full_every, bits, patch_every, snapshot_every, tolerate, blocking):
         transfer = job["state_size"] / job["bandwidth"]
-        full_latency = LATENCY + 1e-3 * job["hosts"]
+        full_latency = LATENCY + 4e-4 * job["hosts"]
         patch_latency = LATENCY + 1e-4 * job["hosts"]
         self.steps = math.lcm(full_every, snapshot_every or 1)
         self.durable, self.local = [], []  # (time, step)
@@ -107,7 +107,7 @@ def simulate(
                 if patches:
                     progress -= job.get("patch_cost", ROUNDING_COST[bits] * patch_every)
             if blocking:  # Daly's job does not save again what it has just read.
-                up += transfer + LATENCY + 1e-3 * hosts
+                up += transfer + LATENCY + 4e-4 * hosts
             durable, local = line.newest(line.durable, up), line.newest(line.local, up)
             if durable is not None:
                 stored = progress + durable

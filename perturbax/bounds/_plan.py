@@ -17,8 +17,8 @@ from perturbax.errors import InputError
 _LATENCY = 0.1  # Seconds that any save takes, however small.
 # What rank 0 adds, in seconds, by `benchmarks/simulated.py`. For each host: to a pause, in which
 # the ranks agree, and to the commit of a patch and of a full checkpoint. For each shard: to the
-# joining of a full checkpoint's keys, which Orbax does too.
-_AGREEMENT, _PATCH_COMMIT, _FULL_COMMIT, _JOIN = 3e-5, 1e-4, 1e-3, 5e-6
+# joining of a full checkpoint's keys into Orbax's tree.
+_AGREEMENT, _PATCH_COMMIT, _FULL_COMMIT, _JOIN = 3e-5, 1e-4, 4e-4, 6e-7
 _MAX_TOLERATE = 4
 _CHAINS = np.array([1, 2, 3, 4, 5, 7, 9, 11, 14, 19, 24, 29, 39, 47])  # Patches after a full one.
 _ROUND_STEPS = np.unique(

@@ -38,7 +38,7 @@ def test_daly_is_near_youngs_formula_when_failures_are_rare():
 
 def test_rank_0s_work_for_each_host_and_shard_lengthens_a_write():
     job = JOB | {"mtbf": 1e8, "restart": 0, "hosts": 4096, "shards": 25_000_000}
-    write = 40 + 0.1 + 4.096 + 125
+    write = 40 + 0.1 + 1.6384 + 15
     assert bounds.plan(**job).daly_every == pytest.approx(math.sqrt(2e8 * write) / 1.5, rel=0.01)
 
 
