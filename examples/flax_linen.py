@@ -48,7 +48,7 @@ local_dir = sys.argv[3] if len(sys.argv) > 3 else None
 policy = px.checkpoint.delta(2)
 with px.Manager(directory, policy=policy, local_dir=local_dir, hang_timeout="10m") as manager:
     state, report = manager.restore(state)
-    print(f"Starting at {report}")
+    print(f"Restored {report}")
     for step in range(report.step, num_steps):
         state = jax.block_until_ready(train_step(state))
         manager.save(step + 1, state)

@@ -30,7 +30,7 @@ both = {"model": model, "optimizer": optimizer}
 with px.Manager(directory, policy=px.checkpoint.delta(2)) as manager:
     state, report = manager.restore(nnx.state(both))
     nnx.update(both, state)
-    print(f"Starting at {report}")
+    print(f"Restored {report}")
     for step in range(report.step, num_steps):
         train_step(model, optimizer, corpus.batch(step))
         manager.save(step + 1, nnx.state(both))

@@ -52,7 +52,7 @@ with px.Manager(directory, policy=px.checkpoint.delta(2)) as manager:
             sys.exit(f"Step {report.step} has no input position.")
         # A run of plain Orbax's that is adopted has it under the name of its item.
         batches.set_state(report.extra.get("input", report.extra))
-    print(f"Starting at {report}")
+    print(f"Restored {report}")
     for step in range(report.step, num_steps):
         batch = jax.make_array_from_process_local_data(split, next(batches))
         params = train_step(params, batch)

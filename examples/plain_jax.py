@@ -24,7 +24,7 @@ state = {"params": jnp.zeros((64, 64)), "momentum": jnp.zeros((64, 64)), "key": 
 
 with px.Manager(directory, policy=px.checkpoint.delta(2)) as manager:
     state, report = manager.restore(state)
-    print(f"Starting at {report}")
+    print(f"Restored {report}")
     for step in range(report.step, num_steps):
         state = train_step(state)
         manager.save(step + 1, state)

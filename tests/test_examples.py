@@ -34,7 +34,7 @@ def test_an_example_resumes_to_the_same_loss(tmp_path, monkeypatch, capsys, requ
         return capsys.readouterr().out.splitlines()
 
     early, resumed, straight = run("resumed", 5), run("resumed", 25), run("straight", 25)
-    assert resumed[0] == "Starting at step 5 from full (exact)"
+    assert resumed[0] == "Restored step 5 from full (exact)"
     assert resumed[1] == straight[1]
     assert float(resumed[1].split()[1]) < float(early[1].split()[1])
 

@@ -80,7 +80,7 @@ with (
     ) as manager,
 ):
     state, report = manager.restore(jax.eval_shape(init, params), init=lambda: init(params))
-    print(f"Starting at {report}. Held-out loss {evaluate(state['params']):.4f}", flush=True)
+    print(f"Restored {report}. Held-out loss {evaluate(state['params']):.4f}", flush=True)
     for died in notes("steps")[-1:]:
         note("lost", [died, died - report.step, died - (plain.latest_step() or 0)])
     for step in range(report.step + 1, args.steps + 1):

@@ -20,7 +20,9 @@ from perturbax.faults.base import check_range
 _NUM_LEARNED = 20  # The first values only set the level.
 _DEVIATIONS = 1.5
 _NOT_FINITE_WEIGHT = 5
-_WILD = 1e6  # A rise of so many times the loss is as bad as an overflow.
+# A rise of so many times the loss weighs more than an overflow, which fp16 has in a sound run. So
+# damage is found even if few batches meet it.
+_WILD, _WILD_WEIGHT = 1e6, 25
 # A mean remembers about a third of the run, and at most a third of this many values. So a stretch
 # of easy data does not make the usual data look like a spike.
 _MOST_COUNT = 9000
@@ -94,9 +96,9 @@ def detect_divergence(
     """A detector of a loss that stays NaN or infinite, or spikes and does not come back.
 
     A value is high if it is further above the loss's running mean than `rise`, `progress` and the
-    loss's own noise each allow. A high value adds 1 to the evidence, one that is not finite or a
-    million times too high adds 5, and any other takes 1 away. With any evidence the run is suspect,
-    and with `patience` it has diverged.
+    loss's own noise each allow. A high value adds 1 to the evidence, one that is not finite 5, one
+    that is a million times too high 25, and any other takes 1 away. With any evidence the run is
+    suspect, and with `patience` it has diverged.
 
     Outside `jit`, `scan` and `vmap`, `update` works on Python numbers and starts nothing on a
     device. Inside, it rounds to JAX's default float type.
@@ -177,7 +179,7 @@ def _observe(
 
     weight = where((old.count >= _NUM_LEARNED) & (change > allowed), 1, -1)
     is_wild = (weight > 0) & (change > _WILD * maximum(abs(old.level), abs(old.start)))
-    weight = where(is_wild, _NOT_FINITE_WEIGHT, weight)
+    weight = where(is_wild, _WILD_WEIGHT, weight)
     evidence = maximum(old.evidence + where(is_finite, weight, _NOT_FINITE_WEIGHT), 0)
     evidence = where(old.evidence >= patience, old.evidence, evidence)
     since = where(evidence == 0, -1, where(old.evidence == 0, step, old.since))

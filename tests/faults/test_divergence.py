@@ -36,7 +36,7 @@ def final(values, detector=DETECTOR):
 
 
 @pytest.mark.parametrize(
-    ("value", "length"), [(np.nan, 20), (np.inf, 20), (-np.inf, 20), (7.0, 100), (1e300, 20)]
+    ("value", "length"), [(np.nan, 20), (np.inf, 20), (-np.inf, 20), (7.0, 100), (1e300, 4)]
 )
 def test_lasting_trouble_is_suspect_at_once_and_then_diverged_for_good(value, length):
     last = 1999 + length
@@ -159,3 +159,12 @@ def test_scan_and_vmap_agree_with_the_host_which_can_go_on_from_them(dtype, x64)
 def test_errors(call, message):
     with pytest.raises(InputError, match=message):
         call()
+
+
+def test_damage_that_one_batch_in_ten_meets_is_found():
+    """Each wild value adds 25 and the nine after it take 9, so the sixth reaches 105."""
+    detector = faults.detect_divergence()
+    values = [2.0] * 500 + ([1e20] + [2.0] * 9) * 5
+    state, verdict = detector.update(detector.init(), range(550), values)
+    assert verdict == (faults.Health.SUSPECT, 500)
+    assert detector.update(state, 550, 1e20)[1] == (faults.Health.DIVERGED, 500)

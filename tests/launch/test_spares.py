@@ -135,7 +135,7 @@ def test_the_grain_example_keeps_its_batches_when_the_size_changes(tmp_path, mon
         assert job.statuses() == [0, 0]
     finally:
         job.end()
-    assert job.output.count("Starting at step 3") == 2
+    assert job.output.count("Restored step 3") == 2
     names, expected = train(9), np.zeros((64, 16))
     for step in range(9):
         rows = [names["order"][n] for n in range(32 * step, 32 * step + 32)]

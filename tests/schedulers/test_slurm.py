@@ -78,7 +78,8 @@ class Job:
         return until(find, f"start {starts}; see {self.folder}/output")
 
     def starts(self):
-        return re.findall(r"Starting at step (\d+) from (\w+) \((\w+)\)", self.output)
+        found = re.findall(r"Restored (?:nothing|step (\d+) from (\w+) \((\w+)\))", self.output)
+        return [(step or "0", *how) for step, *how in found]
 
     def assert_resumed(self, source, before):
         """The last start was exact, and from no earlier than the snapshot behind `before`."""
