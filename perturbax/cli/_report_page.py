@@ -101,7 +101,7 @@ def _timeline(account: Account) -> str:
                 axes.axvline(x, color=colour, linewidth=1, zorder=0, label=incident.kind)
             if n > len(account.incidents) - _MOST_NUMBERED:
                 place = {"xycoords": ("data", "axes fraction"), "ha": "center", "color": colour}
-                panels[0].annotate(str(n), (x, 1.02 + 0.07 * (n % 2)), **place)
+                panels[0].annotate(str(n), (x, 1.02 + 0.07 * (n % 3)), **place)
         steps.set(xlabel=f"{name} since the first event", ylabel="Step")
         handles, labels = steps.get_legend_handles_labels()
         if keys := dict(zip(labels, handles, strict=True)):

@@ -77,7 +77,8 @@ class Supervisor:
                 for rank in failure.ranks:
                     self.say(f"{noun.title()} {rank} ({hosts[rank]}) {failure.cause}.")
                 names = tuple(hosts[rank] for rank in failure.ranks)
-                cause = f"Rank {' and '.join(map(str, failure.ranks))} {failure.cause}."
+                who = f"{noun.title()} {failure.ranks[0]}"
+                cause = f"{who if len(names) == 1 else 'Each of these hosts'} {failure.cause}."
                 death = Death(time.time(), cause, names, last_kill.step if failure.staged else -1)
                 if self.mode == "shrink" and has_sizes:
                     given_up.update(failure.ranks)
