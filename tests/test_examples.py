@@ -66,7 +66,8 @@ def test_the_linen_example_survives_a_host(tmp_path):
     command = [*PERTURBAX, "run", "-n", "2", "--kill", "1@7", "--", *script]
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    assert len(re.findall(r"at step [1-7] from checksums \(exact\); lost host-1", done.stdout)) == 2
+    restored = r"Restored step [1-7] from checksums \(exact\); lost host-1"
+    assert len(re.findall(restored, done.stdout)) == 2
     assert done.stdout.count("Loss") == 2
 
 
