@@ -123,6 +123,8 @@ class Manager:
         self._engine: Engine | None = None  # From the first call on.
         self._restored: Report | None = None  # Until the next `save`.
         self._observers, self._is_closed = make_observers(), False
+        self._last_steps = (-1, -1)  # The last two that the script named.
+        self._stale_step: int | None = None  # The next of a loop that has not noticed a rollback.
 
     @property
     def should_stop(self) -> bool:
@@ -188,6 +190,7 @@ class Manager:
             max_rollbacks=settings.max_rollbacks,
         )
         peers, first = engine.job.peers, functools.cache(init or (lambda: template))
+        has_diverged = engine.job.healer.error is not None
         with engine.exclusively():
             start, arrays = time.perf_counter(), Translator(peers.size).translate(template)
             if list_per_host(arrays.leaves):
@@ -197,7 +200,9 @@ class Manager:
             with _exiting_if_given_up(engine.job, is_chosen=step is not None):
                 state, report, decision, event = restore(engine.job, request, arrays.tree, make)
             engine.restart(event, chosen=report.step if step is None else None)
-        self._restored = report
+        self._restored, (previous, last) = report, self._last_steps
+        is_rollback = has_diverged and report.step <= previous < last
+        self._stale_step = 2 * last - previous if is_rollback else None
         if report.source == "fresh":
             state = first()
             if decision.is_healing and init is None:
@@ -224,7 +229,7 @@ class Manager:
         Args:
             step: The number that `save` would be given after this batch.
         """
-        engine, step = self._join(), whole_number("step", step, 0)
+        engine, step = self._join(), self._follow(step)
         if is_skipped := engine.job.healer.skips(step):
             engine.watchdog.reached(step)
         return is_skipped
@@ -239,7 +244,7 @@ class Manager:
         Args:
             step: The number of steps done, as for `save`.
         """
-        return self._join().should_save(whole_number("step", step, 0))
+        return self._join().should_save(self._follow(step))
 
     def save(
         self,
@@ -273,7 +278,7 @@ class Manager:
             StorageError: An earlier write failed. With several ranks, all raise it together.
             ReplicaError: On all ranks, as `on_replica_mismatch` says. Nothing is saved.
         """
-        step = whole_number("step", step, 0)
+        step = self._follow(step)
         if extra is None and self._restored and self._restored.step == step:
             extra = self._restored.extra
         ticket = self._join().save(step, state, extra=extra, force=force, metrics=metrics)
@@ -303,6 +308,19 @@ class Manager:
                 self, self._settings, self._store, self._metrics, observers=self._observers
             )
         return self._engine
+
+    def _follow(self, step: int) -> int:
+        """Check the step that the loop has reached."""
+        step, stale, self._stale_step = whole_number("step", step, 0), self._stale_step, None
+        if step == stale and self._restored:
+            raise InputError(
+                f"`restore` went back to step {self._restored.step}, but the loop has gone on with "
+                f"step {step}, so the steps between would be left out. Catch `DivergedError` "
+                "outside the loop, and begin that anew at `report.step + 1`."
+            )
+        if step != self._last_steps[1]:
+            self._last_steps = self._last_steps[1], step
+        return step
 
     def _close(self, error: BaseException | None, *, may_raise: bool = False) -> None:
         was_closed, self._is_closed = self._is_closed, True

@@ -128,6 +128,22 @@ def test_a_script_that_goes_on_after_nan_without_a_rollback_keeps_its_work(tmp_p
     assert px.load(tmp_path)[1].step == 9 and len(px.incidents(tmp_path)) == 1
 
 
+@pytest.mark.parametrize(("stride", "asks"), [(1, True), (1, False), (5, False)])
+def test_a_loop_that_goes_on_after_a_rollback_is_stopped(tmp_path, stride, asks):
+    match = f"back to step 20, but the loop has gone on with step {30 + stride}"
+    with pytest.raises(px.InputError, match=match), px.Manager(tmp_path, full_every=10) as manager:
+        state, _ = manager.restore(np.zeros(2))
+        for step in range(stride, 51, stride):
+            if asks and manager.skips(step):
+                continue
+            try:
+                manager.save(step, state := state + (math.nan if step == 30 else stride))
+            except px.DivergedError:
+                state, _ = manager.restore(np.zeros(2))
+    state, report = px.load(tmp_path)
+    assert (report.step, state.tolist()) == (20, [20, 20])
+
+
 def test_a_state_under_suspicion_is_not_restored_and_pushes_out_nothing(tmp_path):
     options = {"watch": "loss", "keep": 1, "full_every": 10, "local_dir": tmp_path / "local"}
     with Killed(tmp_path / "run", snapshot_every=1, **options) as manager:
