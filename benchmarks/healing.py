@@ -120,8 +120,8 @@ def draw_fault(kind, rng):
     return damage, plans[kind]
 
 
-def trials(name, count):
-    model, rng = MODELS[name](), np.random.default_rng(0)
+def trials(name, count, seed):
+    model, rng = MODELS[name](), np.random.default_rng(seed)
     with common.scratch() as folder:
         setups = [Setup(model, *x, folder / str(n)) for n, x in enumerate(model.setups)]
         for kinds, wanted in ([FLIPS, NAN, POISON], count), ([RATE], count // 8):
@@ -166,6 +166,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=MODELS, nargs="+", default=MODELS)
     parser.add_argument("--faults", type=int, default=50, help="harmful ones, for each model")
+    parser.add_argument("--seed", type=int, default=0, help="draws the faults")
     parser.add_argument("--cost", action="store_true", help="time the watching, and nothing else")
     args = parser.parse_args()
     logging.disable(logging.ERROR)
@@ -174,7 +175,7 @@ def main():
     common.shakespeare()  # Says what to do if there are no data.
     groups = collections.defaultdict(list)
     for name in args.only:
-        for kind, *row in trials(name, args.faults):
+        for kind, *row in trials(name, args.faults, args.seed):
             for label in f"{name}: {kind}", *["**All but the learning rate**"] * (kind != RATE):
                 groups[label].append(row)
     header = ["Faults", "Harmful", "Healed: nothing", "Guards", "`watch`", "Not noticed", "Gave up"]

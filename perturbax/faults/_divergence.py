@@ -23,6 +23,9 @@ _NOT_FINITE_WEIGHT = 5
 # A rise of so many times the loss weighs more than an overflow, which fp16 has in a sound run. So
 # damage is found even if few batches meet it.
 _WILD, _WILD_WEIGHT = 1e6, 25
+# New data raise the loss by less than this many allowed rises. After such a shock the loss is back
+# only when it is where it was just before, to within this share of the usual allowance.
+_SHOCK, _SHARE_AFTER_SHOCK, _NUM_RECENT = 30, 0.2, 100
 # A mean remembers about a third of the run, and at most a third of this many values. So a stretch
 # of easy data does not make the usual data look like a spike.
 _MOST_COUNT = 9000
@@ -73,11 +76,13 @@ class DetectorState(NamedTuple):
     start: Any  # The mean of the first values.
     level: Any  # The running mean.
     noise: Any  # The running mean of the distance from `level`.
+    recent: Any  # The running mean of about `_NUM_RECENT` values, without those of shocks.
     evidence: Any  # Of trouble: 0 if the run is sound.
     since: Any
+    is_shocked: Any  # 1 if the present trouble has had a shock, or else 0.
 
 
-_FIRST = DetectorState(0, 0.0, 0.0, 0.0, 0, -1)
+_FIRST = DetectorState(0, 0.0, 0.0, 0.0, 0.0, 0, -1, 0)
 
 
 class _Scalars:
@@ -98,7 +103,9 @@ def detect_divergence(
     A value is high if it is further above the loss's running mean than `rise`, `progress` and the
     loss's own noise each allow. A high value adds 1 to the evidence, one that is not finite 5, one
     that is a million times too high 25, and any other takes 1 away. With any evidence the run is
-    suspect, and with `patience` it has diverged.
+    suspect, and with `patience` it has diverged. After a rise of 30 times what is allowed, values
+    are high until they are back at the recent mean, to within a fifth of `rise` or of the noise,
+    and one that is far too low takes nothing away.
 
     Outside `jit`, `scan` and `vmap`, `update` works on Python numbers and starts nothing on a
     device. Inside, it rounds to JAX's default float type.
@@ -177,7 +184,11 @@ def _observe(
     allowed = maximum(allowed, _DEVIATIONS * old.noise)
     change = value - old.level
 
-    weight = where((old.count >= _NUM_LEARNED) & (change > allowed), 1, -1)
+    is_judged = old.count >= _NUM_LEARNED
+    is_shocked = (old.is_shocked > 0) | (is_judged & (change > _SHOCK * allowed))
+    strict = _SHARE_AFTER_SHOCK * maximum(rise * abs(old.recent), _DEVIATIONS * old.noise)
+    is_high = where(is_shocked, value - old.recent > strict, change > allowed)
+    weight = where(is_judged & is_high, 1, where(is_shocked & (change < -allowed), 0, -1))
     is_wild = (weight > 0) & (change > _WILD * maximum(abs(old.level), abs(old.start)))
     weight = where(is_wild, _WILD_WEIGHT, weight)
     evidence = maximum(old.evidence + where(is_finite, weight, _NOT_FINITE_WEIGHT), 0)
@@ -193,4 +204,8 @@ def _observe(
     change = where(is_learning, change, minimum(maximum(change, -2 * allowed), 2 * allowed))
     level = old.level + rate * change
     noise = old.noise + rate * (where(old.count > 0, abs(change), 0.0) - old.noise)
-    return DetectorState(count, where(is_learning, level, old.start), level, noise, evidence, since)
+    rate = where(is_counted, where(is_shocked, 0.0, maximum(rate, 1 / _NUM_RECENT)), 0.0)
+    recent = old.recent + rate * minimum(value - old.recent, 2 * allowed)
+    start, recent = where(is_learning, level, old.start), where(is_learning, level, recent)
+    is_shocked = where(is_shocked & (evidence > 0), 1, 0)
+    return DetectorState(count, start, level, noise, recent, evidence, since, is_shocked)

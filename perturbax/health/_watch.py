@@ -119,6 +119,11 @@ class Watch:
         """Whether the values under suspicion are such as new data could give."""
         return self._peak - self._level <= _MILD * abs(self._level)
 
+    @property
+    def is_harsh(self) -> bool:
+        """Whether they are too high for that. One that is not finite may be fp16's overflow."""
+        return _MILD * abs(self._level) < self._peak - self._level < math.inf
+
     def describe(self) -> str:
         """What a save keeps of it, as JSON."""
         numbers = [np.asarray(x).tolist() for x in jax.tree.leaves(self._state)]

@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from perturbax.catalog import Journal
 from perturbax.errors import DIVERGED_STATUS, DivergedError, GivenUpError, StorageError
 from perturbax.faults import Health
-from perturbax.formats import Incident, LogEntry, Trouble
+from perturbax.formats import Incident, LogEntry, Span, Trouble
 from perturbax.health import Watch
 from perturbax.manager._chronicle import Chronicle
 from perturbax.manager._settings import ManagerSettings
@@ -37,6 +37,10 @@ class Sighting(Struct, array_like=True):
     nan: str = ""  # Where the state has any, if it was searched.
 
 
+def suspect_since(sightings: Sequence[Sighting]) -> int | None:
+    return min((x.since for x in sightings if x.since is not None), default=None)
+
+
 class Healer:
     """One rank's. Only rank 0 judges."""
 
@@ -46,6 +50,8 @@ class Healer:
         self._limit, self._journal = settings.max_rollbacks, journal
         self.is_asked = False  # Whether the script has ever called `skips`.
         self.error: DivergedError | None = None  # The last that all ranks met since the recovery.
+        self.suspect_since: int | None = None  # On rank 0, as of the last meeting.
+        self._window: Span | None = None  # The last trouble's.
         self._firsts: list[int] = []
         self._lasts: list[int] = []
         # As in a `Stamp`. None if the script goes on by its own choice.
@@ -58,6 +64,7 @@ class Healer:
         skips, trouble, stamp = decision.healing.skips, decision.healing.trouble, decision.stamp
         self._firsts, self._lasts = [x for x, _ in skips], [x for _, x in skips]
         self._restored, self.error, self._judged = stamp.step, None, None
+        self.suspect_since, self._window = None, trouble and trouble.window
         self.verdict = trouble.token if trouble else ""
         self._searched = trouble.surroundings if trouble else range(0)
         if self.watch:
@@ -92,9 +99,10 @@ class Healer:
         if watch := self.watch:
             watch.read(wait=not is_ending)
             health, since = watch.verdict
-            seen = Sighting(
-                max(since, 0) if health else None, health == Health.DIVERGED, watch.is_mild
-            )
+            # Bad data that go on past their window need no patience.
+            goes_on = bool(health and self._window and since == self._window[1] + 1)
+            has_diverged = health == Health.DIVERGED or (goes_on and watch.is_harsh)
+            seen = Sighting(max(since, 0) if health else None, has_diverged, watch.is_mild)
             must_search, watch.has_new_nan = must_search or watch.has_new_nan, False
         return replace(seen, nan=search() if must_search and not is_ending else "")
 
@@ -117,7 +125,7 @@ class Healer:
         nan = next(filter(None, (x.nan for x in sightings)), "")
         if not (nan or any(x.has_diverged for x in sightings)):
             return
-        since = min((x.since for x in sightings if x.since is not None), default=None)
+        since = suspect_since(sightings)
         if nan:
             cause = f"Step {step} has NaN in {nan}, so it was not saved."
         else:

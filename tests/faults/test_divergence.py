@@ -54,6 +54,26 @@ def test_a_spike_that_comes_back_is_forgotten():
     assert [found[2598], found[2599]] == [(SUSPECT, 2500), (DIVERGED, 2500)]
 
 
+@pytest.mark.parametrize(
+    ("spike", "rest", "verdict"),
+    [(500, 1.3, (DIVERGED, 2000)), (500, 1.02, (SOUND, -1)), (9, 1.3, (SOUND, -1))],
+)
+def test_after_a_shock_the_loss_must_come_all_the_way_back(spike, rest, verdict):
+    """A rise that new data could give may settle higher than it began."""
+    values = changed(2000, 2004, spike) * np.where(STEPS > 2004, rest, 1)
+    assert final(values) == verdict
+
+
+def test_a_loss_that_collapses_after_a_shock_is_not_back():
+    values = np.where((STEPS > 2000) & (STEPS <= 2050), 0.0, changed(2000, 3000, 500))
+    assert final(values) == (DIVERGED, 2000)
+
+
+def test_a_shock_that_is_over_makes_no_later_rise_an_alarm():
+    found = verdicts(changed(2000, 2004, 500) * np.where(STEPS > 2100, 1.3, 1))
+    assert {found[step] for step in range(2009, 3001)} == {(SOUND, -1)}
+
+
 def test_low_values_among_high_ones_only_delay_the_verdict():
     values = np.where(STEPS % 4 == 3, curve(), changed(2000, 3000, 50.0))
     assert final(values) == (DIVERGED, 2000)
@@ -70,6 +90,8 @@ RNG = np.random.default_rng(1)
 NO_ALARMS = {
     "a rise during warm-up": curve() + 3 * np.exp(-(((STEPS - 100) / 60) ** 2)),
     "a batch of one example": curve() * RNG.exponential(size=len(STEPS)) ** 2,
+    "rare huge outliers": np.where(STEPS % 150 == 0, 1e4, curve()),
+    "a shock while the loss falls fast": changed(60, 70, 1e4),
     "a restarted schedule": curve() + 0.6 * (1 - STEPS % 1000 / 1000),
     "harder data": changed(1500, 3000, curve() + 1),
     "a stretch of easy data": changed(1500, 1800, 0.1),
@@ -153,7 +175,7 @@ def test_scan_and_vmap_agree_with_the_host_which_can_go_on_from_them(dtype, x64)
         (lambda: DETECTOR.update(DETECTOR.init(), 1, [1.0, 2.0]), r"\(2,\)\. Pass one step"),
         (lambda: DETECTOR.update(DETECTOR.init(), 2.5, 1), "`step` is of type float64"),
         (lambda: DETECTOR.update(DETECTOR.init(), 1, None), "`value` of object"),
-        (lambda: DETECTOR.update([0, 1], 1, 1.0), "has 2 items, not 6"),
+        (lambda: DETECTOR.update([0, 1], 1, 1.0), "has 2 items, not 8"),
     ],
 )
 def test_errors(call, message):
