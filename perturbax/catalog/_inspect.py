@@ -14,7 +14,7 @@ from perturbax.catalog._history import History
 from perturbax.catalog._origin import Origin, check_not_misplaced, find_origin, route_to
 from perturbax.catalog._retention import judge_saves
 from perturbax.errors import DamageError, InputError, StorageError
-from perturbax.formats import Name, Record
+from perturbax.formats import Name, Record, Trouble
 from perturbax.saves import (
     BadFileError,
     Fault,
@@ -106,9 +106,12 @@ def inspect_directory(directory: str | os.PathLike, *, quick: bool = False) -> D
         raise StorageError(f"Could not read {directory}: {error}.") from error
     # A chain goes on while the next one's full checkpoint is written, so it may reach further.
     sound = sorted(chains + copied, key=lambda chain: -chain.step) if copied else chains
-    exact = max((x.reaches_exactly for x in sound if x.reaches_exactly is not None), default=None)
-    further = max((x.reaches for x in sound if x.reaches is not None), default=None)
-    further = None if further == exact else further
+    routes = [*(longest[x.name] for x in history.fulls), *([record] for record in copies)]
+    pairs = list(zip(routes, chains + copied, strict=True))
+    exact = _choose_step(history, [(route, x.reaches_exactly) for route, x in pairs])
+    further = _choose_step(history, [(route, x.reaches) for route, x in pairs])
+    is_replay = (trouble := _open_trouble(history)) and trouble.tries  # That needs the very bits.
+    further = None if further == exact or is_replay else further
     plain = [each.step for each in history.plain if each not in history.copies]
     aside = sorted({name.step for name in history.aside})
     lost = [
@@ -119,6 +122,26 @@ def inspect_directory(directory: str | os.PathLike, *, quick: bool = False) -> D
     ]
     lost += [chain.step for chain in copied if not chain.intact]
     return DirectoryInfo(sound, exact, further, damage, plain, aside, below, saves, sorted(lost))
+
+
+def _open_trouble(history: History) -> Trouble | None:
+    """The run's verdict, if no job has acted on it yet."""
+    trouble, records = history.healing.trouble, (chain[-1] for chain in history.chains.values())
+    is_over = trouble and any(trouble.is_over_with(x.name.epoch, x.stamp) for x in records)
+    return None if is_over else trouble
+
+
+def _choose_step(
+    history: History, reaches: Iterable[tuple[Sequence[Record], int | None]]
+) -> int | None:
+    """The step that `restore` would take, of chains that are each intact up to some step."""
+    intact = (
+        x for chain, last in reaches for x in chain if last is not None and x.name.step <= last
+    )
+    steps = sorted(record.name.step for record in intact if not record.stamp.is_suspect)
+    if trouble := _open_trouble(history):
+        steps = [step for step in steps if step <= trouble.back_to] or steps[:1]
+    return max(steps, default=None)
 
 
 def _inspect(
@@ -211,8 +234,13 @@ def list_saves(origin: Origin, history: History) -> list[Save]:
 
 def _explain(history: History) -> dict[Name, str]:
     """A job's `keep` is not stored, so what it has left is taken to be its choice."""
-    verdicts = judge_saves(history, "auto", time.time()).items()
-    return {name: x.reason if x.stays else f"{x.reason}, and is to go" for name, x in verdicts}
+    verdicts = judge_saves(history, "auto", time.time())
+    reasons = {n: x.reason if x.stays else f"{x.reason}, and is to go" for n, x in verdicts.items()}
+    if any(record.has_keep for record in history.fulls[:1]):
+        patches = (n for n, x in verdicts.items() if n.is_patch and not x.stays)
+        for name in history.chains.keys() & patches - history.aside.keys():
+            reasons[name] = "was left by a job's `keep`"
+    return reasons
 
 
 def _folder_size(store: Store, plain: Plain) -> int:

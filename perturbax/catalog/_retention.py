@@ -176,7 +176,9 @@ def _before_trouble(history: History) -> dict[Name, str]:
     targets = (x for x in sound if x.name.step <= trouble.back_to and x.name not in history.aside)
     latest = (x for x in sound if x.name.step < trouble.suspects[0])
     found = (max(xs, key=lambda x: x.name.step, default=None) for xs in (targets, latest))
-    return {record.name: "is from before a rollback" for record in found if record}
+    return {
+        record.name: "is from before the steps that were rolled back" for record in found if record
+    }
 
 
 def _explain_removal(history: History, name: Name, twins: set[Name]) -> Verdict:

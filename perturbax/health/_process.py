@@ -78,6 +78,7 @@ class _Process:
     def __init__(self) -> None:
         self._is_hooked = False
         self.deaths: list[Death] = []  # Since the last save, as a keeper or a supervisor saw them.
+        self.explain_notice: Callable[[], str] = str  # Says why, if a keeper has sent it.
         self._forget()
 
     def _forget(self) -> None:

@@ -16,6 +16,7 @@ import psutil
 
 from perturbax.cluster import host_name
 from perturbax.errors import DivergedError, SupersededError
+from perturbax.health import process
 from perturbax.launch._forking import fork
 from perturbax.launch._messages import Failure
 from perturbax.manager import Progress
@@ -25,7 +26,7 @@ _STRAGGLER_SECONDS = 1.0
 
 
 class _Notes(ctypes.Structure):
-    """What a child leaves for its keeper, in memory that they share."""
+    """What a child and its keeper leave for each other, in memory that they share."""
 
     _fields_ = (
         ("step", ctypes.c_int64),  # Of its last `save`, or -1.
@@ -34,6 +35,7 @@ class _Notes(ctypes.Structure):
         ("is_superseded", ctypes.c_bool),
         ("has_diverged", ctypes.c_bool),
         ("bad_hosts", ctypes.c_char * 2048),  # Those named for a bad replica, each on a line.
+        ("stop_cause", ctypes.c_char * 400),  # Why the keeper has sent SIGTERM, if it chose to.
     )
 
 
@@ -97,6 +99,10 @@ class Child:
         if self.status is None:
             os.kill(self.pid, number)
 
+    def stop(self, cause: str) -> None:
+        self._notes.stop_cause = _field(cause)
+        self.send(signal.SIGTERM)
+
     def end_descendants(self) -> None:
         """End what the child left, such as data workers, which may hold devices and memory."""
         # A resource tracker of `multiprocessing` ignores SIGTERM, and tidies up after the others.
@@ -128,9 +134,9 @@ class Child:
         host = host_name() if is_hosts_fault else ""
         return Failure(rank, cause, code, symptom, notes.is_superseded, host)
 
-    def _spares(self, process: psutil.Process) -> bool:
+    def _spares(self, other: psutil.Process) -> bool:
         try:
-            return bool(self._spared & {process, *process.parents()})
+            return bool(self._spared & {other, *other.parents()})
         except psutil.Error:
             return True
 
@@ -138,6 +144,7 @@ class Child:
 def _begin(keeper: int, notes: _Notes) -> None:
     global _own_notes
     _own_notes, report = notes, sys.excepthook
+    process.explain_notice = lambda: notes.stop_cause.decode(errors="replace")
     _prctl(_SET_PDEATHSIG, signal.SIGKILL)
     if os.getppid() != keeper:
         os._exit(1)

@@ -69,7 +69,7 @@ class _Run:
     began: float
     has_saved: bool = False
     could_grow_since: float = math.inf
-    is_to_stop: bool = False
+    is_hub_leaving: bool = False
     is_stopping: bool = False
 
 
@@ -87,6 +87,7 @@ class Hub:
         self._start_seconds = math.inf  # The shortest time from a `Go` to the first save.
         self._arrived = self._not_before = self._swept = self._proposed = now
         self._has_news = False
+        self._misfit = ""  # The last process that was refused for its settings.
         self.beacon = Beacon("", settings.number, settings.host, False, False, 0)
 
     def __contains__(self, number: int) -> bool:
@@ -153,7 +154,7 @@ class Hub:
 
     def stop_ranks(self) -> None:
         if self._run:
-            self._run.is_to_stop = True
+            self._run.is_hub_leaving = True
 
     def tick(self, now: float, address: str, *, is_leading: bool) -> None:
         is_leading = is_leading and self._settings.number in self._members
@@ -194,8 +195,8 @@ class Hub:
     def _admit(self, link: int, join: Join, now: float) -> None:
         own = self._settings
         if (join.count, join.sizes) != (own.count, own.sizes) or not 0 <= join.number < own.count:
-            sizes = f"`sizes={own.sizes}`" if own.sizes else "no `sizes`"
-            refusal = Refusal(f"the job there has {own.count} processes and {sizes}")
+            refusal = Refusal(f"the job there has {_describe_job(own)}")
+            self._misfit = f" ({self._name(join.number)} has {_describe_job(join)})"
         elif join.number in self._members:
             refusal = Refusal(f"another process is {self._name(join.number)}", is_taken=True)
         else:
@@ -239,6 +240,7 @@ class Hub:
 
     def _consider_stopping(self, run: _Run, now: float) -> None:
         larger = _rules.largest_size(self._sizes, len(self._members))
+        cause = "The spare that led the keepers was sent SIGTERM." * run.is_hub_leaving
         if larger > run.go.size:
             run.could_grow_since = min(run.could_grow_since, now)
             hosts = [x.join.host for n, x in self._members.items() if n not in run.ranks]
@@ -246,14 +248,15 @@ class Hub:
             wait = _rules.seconds_before_growing(
                 run.go.size, larger, self._start_seconds, strikes[larger - run.go.size - 1]
             )
-            run.is_to_stop |= now - run.could_grow_since >= wait
+            if not cause and now - run.could_grow_since >= wait:
+                cause = f"The job stopped in order to grow from {run.go.size} to {larger} ranks."
         else:
             run.could_grow_since = math.inf
         is_whole = len(run.unfinished) == run.go.size
-        if run.is_to_stop and run.has_saved and is_whole and not run.is_stopping:
+        if cause and run.has_saved and is_whole and not run.is_stopping:
             run.is_stopping = True
             first = next(number for number, rank in run.ranks.items() if rank == 0)
-            self._send(self._members[first], Stop())
+            self._send(self._members[first], Stop(cause))
 
     def _propose(self, seats: list[int] | None, now: float) -> None:
         serial = 1 + max((roll.serial for roll in self._rolls.all), default=0)
@@ -299,7 +302,7 @@ class Hub:
             shares_cache=len(caches) == 1 and all(caches),
             hub_rank=ranks.get(self._settings.number),
         )
-        self._run = _Run(go, ranks, set(ranks), now)
+        self._run, self._misfit = _Run(go, ranks, set(ranks), now), ""
         for number in readies:
             member, rank = self._members[number], ranks.get(number)
             member.ready = None
@@ -317,15 +320,20 @@ class Hub:
         if len(absent) > _MOST_NAMED:
             names.append(f"{len(absent) - _MOST_NAMED} more")
         if not self._settings.sizes or not absent:
-            return " and ".join(names)
-        need = f"{min(self._sizes)} processes" if has_quorum else "a majority of the last members"
-        return f"{need}, lacking {' and '.join(names)}"
+            return " and ".join(names) + self._misfit * bool(absent)
+        voters = "last members" if self._rolls.adopted else "processes"
+        need = f"{min(self._sizes)} processes" if has_quorum else f"a majority of the {voters}"
+        return f"{need}, lacking {' and '.join(names)}{self._misfit}"
 
     def _name(self, number: int) -> str:
         return f"process {number}" if self._settings.sizes else f"rank {number}"
 
     def _send(self, member: _Member, message: Message) -> None:
         self._actions.append(Send(member.link, message))
+
+
+def _describe_job(job: Settings | Join) -> str:
+    return f"{job.count} processes and " + (f"`sizes={job.sizes}`" if job.sizes else "no `sizes`")
 
 
 def _last_ranks(readies: dict[int, Ready]) -> dict[int, int | None]:

@@ -122,8 +122,8 @@ class Keeper:
             if (waited := self._clock.now() - start) > self._patience:
                 self._give_up(
                     f"{self._name} waited {self._patience:g} s for {self._network.awaited}. "
-                    "Pass `restarts` on every rank, have the scheduler replace one that dies, or "
-                    "raise `rejoin_timeout`.",
+                    "Give every process the same job id and arguments, have the scheduler replace "
+                    "one that dies, or raise `rejoin_timeout`.",
                     1,
                 )
             if waited > _LONG_WAIT_SECONDS and not is_quiet:
@@ -151,7 +151,8 @@ class Keeper:
         has_told_end, must_tell_save = False, go.rank == 0
         while not isinstance(news := self._listen(), Failure | Done):
             if isinstance(news, Stop) and not self._notice:
-                child.send(signal.SIGTERM)
+                child.stop(news.cause)
+                _say(news.cause)
             if must_tell_save and child.has_saved:
                 self._network.tell(Saved())
                 must_tell_save = False

@@ -139,6 +139,8 @@ class Saved(msgspec.Struct, frozen=True, tag=True):
 class Stop(msgspec.Struct, frozen=True, tag=True):
     """To rank 0's keeper: have all ranks save and exit."""
 
+    cause: str  # As a sentence.
+
 
 class Done(msgspec.Struct, frozen=True, tag=True):
     """From a keeper, that its child has finished. From the hub, that all have."""

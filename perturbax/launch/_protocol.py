@@ -92,6 +92,7 @@ class Protocol:
         self._last_link = 0
         self._dial_at = self._probe_at = self._searching_since = now
         self._taken_since = math.inf
+        self._is_misfit = False  # A hub has refused its settings, which says more than a lost link.
         self.awaited = "the other ranks"
         self.is_duplicate = False  # A process with its number has outlasted any undetected death.
 
@@ -116,7 +117,11 @@ class Protocol:
             case Received(link, message):
                 self.hub.receive(link, message, now)
             case Closed(link, reason) if uplink and link == uplink.link:
-                if reason and uplink.address == self._settings.first_address:
+                if (
+                    reason
+                    and uplink.address == self._settings.first_address
+                    and not self._is_misfit
+                ):
                     first = "process 0" if self._settings.sizes else "rank 0"
                     self.awaited = f"{first} at {uplink.address} ({reason})"
                 self._lose(uplink, "is gone", now)
@@ -181,7 +186,7 @@ class Protocol:
         is_running = self._phase is _Phase.RUNNING
         match message:
             case Beacon():
-                uplink.beacon = message
+                uplink.beacon, self._is_misfit = message, False
                 if message.is_leading:
                     self._taken_since, self.awaited = math.inf, message.awaited or self.awaited
                 if not self.is_hub and len(self.hub):
@@ -190,6 +195,7 @@ class Protocol:
                 self._move(uplink, address, now)
             case Refusal(reason, is_taken):
                 self.awaited = f"a seat at {uplink.address}, but {reason}"
+                self._is_misfit = not is_taken
                 self._taken_since = min(self._taken_since, now) if is_taken else math.inf
                 self.is_duplicate = now - self._taken_since > 1.2 * _messages.SILENCE_SECONDS
                 self._untried = []

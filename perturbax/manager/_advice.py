@@ -6,14 +6,21 @@ import time
 import warnings
 from collections.abc import Mapping
 
+import jax
+import numpy as np
+
 from perturbax.errors import InputError
 from perturbax.formats import Allow, Schema, match_template
-from perturbax.layout.leaves import Leaf
+from perturbax.layout.leaves import Leaf, PyTree
 from perturbax.schedule import Interval, Level, Plan
 from perturbax.state import Arrays, StateLayout
 
 _log = logging.getLogger("perturbax")
 _LEAST_PAUSES = 3  # And a second in all, before their share of the time is judged.
+
+
+def _identify(state: PyTree) -> set[int]:
+    return {id(x) for x in jax.tree.leaves(state) if isinstance(x, jax.Array | np.ndarray)}
 
 
 class Advice:
@@ -25,6 +32,7 @@ class Advice:
         self._template: tuple[Leaf, ...] = ()
         self._strings: dict[str, str] = {}
         self._checked: tuple[Leaf, ...] | None = None
+        self._returned: set[int] = set()
         self._began: float | None = None
         self._pauses, self._paused, self._may_warn = 0, 0.0, True
 
@@ -32,6 +40,23 @@ class Advice:
         """Note the template, which a restart of the script will pass again."""
         self._template = () if allow_cast else template.leaves
         self._strings, self._checked = dict(template.strings), None
+
+    def returned(self, state: PyTree) -> None:
+        """Note what `restore` returns."""
+        self._returned = _identify(state)
+
+    def saving_restored_step(self, step: int, state: PyTree) -> None:
+        if (
+            self._returned
+            and self._returned.isdisjoint(_identify(state))
+            and not jax.process_index()
+        ):
+            _log.warning(
+                "Step %d was just restored, and is saved with other arrays. If those have been "
+                "trained, each restart will repeat a batch: pass `save` the number of steps done, "
+                "which is `i + 1` in a loop that counts from 0.",
+                step,
+            )
 
     def saved(
         self, plan: Plan, layout: StateLayout, strings: Mapping[str, str], *, has_metrics: bool

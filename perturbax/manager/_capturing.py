@@ -30,7 +30,7 @@ from perturbax.health import (
 from perturbax.layout.boxes import Pieces, box_shape
 from perturbax.layout.leaves import PyTree, key_data
 from perturbax.manager._budget import RESERVE, Demand, find_shortage
-from perturbax.manager._healing import Sighting
+from perturbax.manager._healing import Sighting, suspect_since
 from perturbax.manager._job import JobContext
 from perturbax.memory import free_memory
 from perturbax.saves import Items, Outline, Patcher, boxes_to_write, make_patcher
@@ -207,6 +207,8 @@ class Capturing:
         def judge(reports: list[_Report]) -> _Answer:
             statuses, ready, demands, self._seen = zip(*reports, strict=True)
             self._saved, self._previous = meeting.run.step, call.previous
+            if all(x.has_state for x in statuses):
+                self._job.healer.suspect_since = suspect_since(self._seen)
             if len({(x.kind, x.step) for x in statuses}) == 1:
                 self._judge_health(call.step)
             without, message = astuple(find_shortage(demands, self._members))

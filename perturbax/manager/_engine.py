@@ -267,7 +267,7 @@ class Engine:
             self._has_ended.wait()
             raise
         self._release()
-        problem, error = self._outcome()
+        problem, error = self._outcome(is_clean=is_clean)
         if problem and is_clean and not error:
             warnings.warn(problem, stacklevel=4)
         elif problem:
@@ -535,7 +535,7 @@ class Engine:
         self.watchdog.close()
         process.remove(self, has_stopped=self.stopped_at is not None)
 
-    def _outcome(self) -> tuple[str | None, Exception | None]:
+    def _outcome(self, *, is_clean: bool = False) -> tuple[str | None, Exception | None]:
         """What the script is to hear of the end: a warning, and an error that is news."""
         reply, arguments, writer = self._last_ticket.reply, self._arguments, self.job.writer
         self._arguments = None
@@ -548,10 +548,12 @@ class Engine:
             return None, None if self.is_superseded else error
         if self._ends_with_state and (verdict := self.job.healer.error) and not self._is_told:
             return None, verdict
-        if isinstance(plan := reply.verdict, Plan) and plan.is_suspect and self.job.peers.rank == 0:
+        since = self.job.healer.suspect_since
+        if since is not None and (is_clean or not self._is_told):
             _log.warning(
-                "Step %d is saved, but its watched metric is high, so `restore` passes over it.",
-                plan.step,
+                "The job ends with its watched metric high since step %d, so `restore` goes back "
+                "to before that.",
+                since,
             )
         if self._is_told and self.run.step in (None, writer and writer.last and writer.last.step):
             return None, None if isinstance(error, InputError | PeerError) else error

@@ -209,6 +209,7 @@ class Manager:
                 _check_not_diverged(state)
         elif arrays.tree is not template:
             state = from_arrays(template, state)
+        engine.advice.returned(state)
         engine.advice.restored(arrays, allow_cast=request.allow_cast)
         engine.watchdog.restart(report.step)
         seconds, damage = time.perf_counter() - start, decision.damage
@@ -279,8 +280,9 @@ class Manager:
             ReplicaError: On all ranks, as `on_replica_mismatch` says. Nothing is saved.
         """
         step = self._follow(step)
-        if extra is None and self._restored and self._restored.step == step:
-            extra = self._restored.extra
+        if self._restored and self._restored.step == step:
+            extra = self._restored.extra if extra is None else extra
+            self._join().advice.saving_restored_step(step, state)
         ticket = self._join().save(step, state, extra=extra, force=force, metrics=metrics)
         self._restored = None
         return ticket is not None

@@ -10,6 +10,7 @@ import numpy as np
 from perturbax.catalog import RemovedError, Writer
 from perturbax.errors import StorageError
 from perturbax.formats import Capture, Coding, Generation, Stamp
+from perturbax.health import process
 from perturbax.layout.boxes import Box, Pieces, contains
 from perturbax.manager._job import JobContext
 from perturbax.saves import ChainReader
@@ -66,7 +67,8 @@ class Workers:
         cause = verdict.tally.cause if isinstance(verdict, Plan) else verdict and verdict.cause
         if cause == "notice" and not self._has_noted_notice:
             self._has_noted_notice = True
-            chronicle.note("preemption", work.name.step, "The job was sent SIGTERM.", ends_job=True)
+            why = process.explain_notice() or "The job was sent SIGTERM."
+            chronicle.note("preemption", work.name.step, why, ends_job=True)
 
     def _rebase(self, work: Work) -> None:
         try:

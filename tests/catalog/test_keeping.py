@@ -281,3 +281,14 @@ def test_large_extras_stay_out_of_the_record(tmp_path):
     with pytest.raises(px.DamageError, match=f"{extras} is missing"):
         load(tmp_path)
     assert px.load(tmp_path / "20")[1].extra == [20] * 200_000
+
+
+def test_patches_that_a_number_keeps_are_not_said_to_go(tmp_path):
+    options = {"full_every": 10, "patch_every": 4, "policy": px.checkpoint.lossless(), "keep": 4}
+    with px.Manager(tmp_path, **options) as run:
+        for step in range(1, 41):
+            run.save(step, small(step))
+            run.wait()
+    reasons = {x.step: x.reason for x in px.history(tmp_path)}
+    assert reasons[12] == "was left by a job's `keep`"
+    assert not any("is to go" in reason for reason in reasons.values())

@@ -47,8 +47,8 @@ class Process:
                     self.job.note_start(self)
                     if action.rank == 0:
                         self.later(START_SECONDS, messages.Saved())
-                case messages.Stop():
-                    self.job.note("The ranks are told to save and stop.")
+                case messages.Stop(cause):
+                    self.job.note(cause)
                     self.later(0.3, messages.Failure(0, "has stopped", 75))
                 case messages.Failure():
                     self.recover(action)

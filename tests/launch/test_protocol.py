@@ -26,7 +26,7 @@ def test_a_spare_takes_over_and_then_the_job_shrinks_and_grows():
 0 s: Start 0 seats [0, 1, 2, 3]. Failures: 0.
 10 s: Start 1 seats [0, 4, 2, 3]. Failures: 1.
 20 s: Start 2 seats [3, 4, 2]. Failures: 2.
-47 s: The ranks are told to save and stop.
+47 s: The job stopped in order to grow from 3 to 4 ranks.
 47 s: Start 3 seats [3, 4, 2, 0]. Failures: 2.
 """
     )
@@ -120,7 +120,7 @@ def test_a_host_that_fails_twice_or_has_a_bad_replica_loses_its_seat():
 def test_a_script_that_exits_with_0_when_told_to_stop_has_not_finished():
     job = Job(3, (3, 2), founding_seconds=1, late=[2]).run(5)
     job.start(2)
-    while "told to save" not in job.transcript[-1]:
+    while "in order to grow" not in job.transcript[-1]:
         job.run(0.02)
     for number in 0, 1:
         job.processes[number].advance(Done())
@@ -201,3 +201,13 @@ def test_4096_keepers_lose_their_hub_and_a_rack_for_a_few_messages_each():
     (seats,) = job.run(3).training()
     assert seats == list(itertools.chain(range(4032, 4064), range(32, 4032)))
     assert job.num_messages - before < 16 * 4096  # Six for the start, and two for each second.
+
+
+def test_both_sides_name_sizes_that_differ_even_after_the_hub_is_gone():
+    job = Job(2, (2,), late=[1])
+    job.sizes = (2, 1)
+    job.start(1)
+    awaited = job.run(5).processes[0].protocol.awaited
+    assert awaited.endswith("(process 1 has 2 processes and `sizes=(2, 1)`)")
+    job.kill(0)
+    assert job.run(5).processes[1].protocol.awaited.endswith("has 2 processes and `sizes=(2,)`")

@@ -63,6 +63,7 @@ def test_a_job_saves_and_grows_when_process_0_comes_back_and_that_is_no_failure(
     step = px.history(job.folder / "run")[-1].step
     assert job.output.count(f"Stopped at step {step}.") == 2
     assert job.output.count(f"3 ranks go on from step {step}.") == 3
+    assert px.incidents(job.folder / "run")[-1].cause.endswith("to grow from 2 to 3 ranks.")
 
 
 @pytest.mark.parametrize("status", [0, px.errors.DIVERGED_STATUS])

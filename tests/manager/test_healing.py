@@ -16,6 +16,7 @@ from jobs import deadline
 from runs import Killed
 
 import perturbax as px
+from perturbax.catalog import inspect_directory
 from perturbax.formats import Healing, Trouble
 from perturbax.launch.processes import forked
 from perturbax.launch.supervisor import Supervisor
@@ -142,6 +143,40 @@ def test_a_loop_that_goes_on_after_a_rollback_is_stopped(tmp_path, stride, asks)
                 state, _ = manager.restore(np.zeros(2))
     state, report = px.load(tmp_path)
     assert (report.step, state.tolist()) == (20, [20, 20])
+
+
+def test_bad_data_that_outlast_their_window_a_little_are_all_skipped(tmp_path):
+    """They raise the loss for 110 steps, and too few for a verdict are after the window."""
+    with px.Manager(tmp_path, watch="loss", full_every=10) as manager:
+        for _ in range(4):
+            with contextlib.suppress(px.DivergedError):
+                for step in range(manager.restore(np.zeros(1))[1].step + 1, 501):
+                    if not manager.skips(step):
+                        loss = 8.0 if 100 <= step < 210 else 1.0
+                        manager.save(step, np.zeros(1), metrics={"loss": loss})
+    assert {*range(100, 210)} <= {*skipped(tmp_path)}
+
+
+@pytest.mark.parametrize("last", [100, 101, 300])
+def test_an_end_with_a_high_loss_is_logged_and_inspect_names_what_is_restored(
+    tmp_path, caplog, last
+):
+    with px.Manager(tmp_path, watch="loss", full_every=20) as manager:
+        for step in range(1, last + 1):
+            with contextlib.suppress(px.DivergedError):
+                manager.save(step, np.full(3, step), metrics={"loss": 1.0 if step < 70 else 9.0})
+    assert "ends with its watched metric high since step 70" in caplog.text
+    assert inspect_directory(tmp_path).exact_step == 60
+    with Killed(tmp_path, watch="loss") as manager:
+        assert manager.restore(np.zeros(3, int))[1].step == 60
+
+
+@pytest.mark.parametrize("is_trained", [False, True])
+def test_a_loop_that_counts_from_0_is_warned(tmp_path, caplog, is_trained):
+    with px.Manager(tmp_path) as manager:
+        state, report = manager.restore({"w": jnp.zeros(2)})
+        manager.save(report.step, {"w": state["w"] + 1} if is_trained else state)
+    assert ("each restart will repeat a batch" in caplog.text) == is_trained
 
 
 def test_a_state_under_suspicion_is_not_restored_and_pushes_out_nothing(tmp_path):
