@@ -240,7 +240,8 @@ def test_signals_reach_the_child_and_a_notice_ends_restarts(make):
 
 
 def test_a_keeper_dies_of_the_signal_that_it_passed_on(make):
-    job = make(1).start()
+    # Under `nohup` the signal would be ignored.
+    job = make(1, before="signal.signal(signal.SIGHUP, signal.SIG_DFL)").start()
     os.kill(job.lives(0)[0]["keeper"], signal.SIGHUP)
     assert job.statuses() == [-signal.SIGHUP]
 
