@@ -30,7 +30,8 @@ def test_survivors_stay_whoever_dies(make):
         "note['worker'] = subprocess.Popen(['sleep', '600'], env={}, start_new_session=True).pid\n"
         "note['draw'] = random.random()"
     )
-    job = make(3, "random.seed(5); print('loading')", f"{stuck}; print('life', restart)").start()
+    living = stuck + "; print(f'life {restart}')"  # One write, which other ranks cannot split.
+    job = make(3, "random.seed(5); print('loading')", living).start()
     deaths = [("child", 1), ("child", 0), ("keeper", 2), ("keeper", 0)]
     for restart, (kind, victim) in enumerate(deaths):
         before = job.lives(restart)
