@@ -11,7 +11,7 @@ from perturbax.catalog import _places
 from perturbax.catalog._catalog import Catalog, Listing
 from perturbax.catalog._journal import Journal
 from perturbax.errors import DamageError, StorageError
-from perturbax.formats import Healing, Name, Record
+from perturbax.formats import Healing, Name, Record, Trouble
 from perturbax.saves import Plain, filenames, list_plain
 from perturbax.storage import Store, in_parallel, is_link
 
@@ -61,6 +61,13 @@ class History:
             elif record.parent and record.parent in chains:
                 chains[name] = (*chains[record.parent], record)
         return chains
+
+    @functools.cached_property
+    def open_trouble(self) -> Trouble | None:
+        """The run's verdict, if no save shows that a job has gone on from it."""
+        trouble, records = self.healing.trouble, (self.records[name] for name in self.chains)
+        is_over = trouble and any(trouble.is_over_with(x.name.epoch, x.stamp) for x in records)
+        return None if is_over else trouble
 
     @property
     def fulls(self) -> list[Record]:

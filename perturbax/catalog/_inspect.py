@@ -14,7 +14,7 @@ from perturbax.catalog._history import History
 from perturbax.catalog._origin import Origin, check_not_misplaced, find_origin, route_to
 from perturbax.catalog._retention import judge_saves
 from perturbax.errors import DamageError, InputError, StorageError
-from perturbax.formats import Name, Record, Trouble
+from perturbax.formats import Name, Record
 from perturbax.saves import (
     BadFileError,
     Fault,
@@ -97,38 +97,29 @@ def inspect_directory(directory: str | os.PathLike, *, quick: bool = False) -> D
         history = origin.history()
         damage = list(history.damage)
         longest = {c[0].name: c for name, c in history.chains.items() if name not in history.aside}
-        chains = [_inspect(origin, history, longest[x.name], quick, damage) for x in history.fulls]
-        copies = history.copies.values()
-        copied = [_inspect(origin, history, [record], quick, damage) for record in copies]
-        below = [] if chains or damage or history.plain else check_not_misplaced(store)
+        routes = [longest[x.name] for x in history.fulls] + [(x,) for x in history.copies.values()]
+        pairs = [(route, _inspect(origin, history, route, quick, damage)) for route in routes]
+        below = [] if history.fulls or damage or history.plain else check_not_misplaced(store)
         saves = list_saves(origin, history)
     except OSError as error:
         raise StorageError(f"Could not read {directory}: {error}.") from error
     # A chain goes on while the next one's full checkpoint is written, so it may reach further.
-    sound = sorted(chains + copied, key=lambda chain: -chain.step) if copied else chains
-    routes = [*(longest[x.name] for x in history.fulls), *([record] for record in copies)]
-    pairs = list(zip(routes, chains + copied, strict=True))
+    chains = [chain for _, chain in pairs]
+    if history.copies:
+        chains.sort(key=lambda chain: -chain.step)
     exact = _choose_step(history, [(route, x.reaches_exactly) for route, x in pairs])
     further = _choose_step(history, [(route, x.reaches) for route, x in pairs])
-    is_replay = (trouble := _open_trouble(history)) and trouble.tries  # That needs the very bits.
+    is_replay = (trouble := history.open_trouble) and trouble.tries  # That needs the very bits.
     further = None if further == exact or is_replay else further
     plain = [each.step for each in history.plain if each not in history.copies]
     aside = sorted({name.step for name in history.aside})
     lost = [
         record.name.step
-        for full, chain in zip(history.fulls, chains, strict=True)
-        for record in longest[full.name]
+        for route, chain in pairs
+        for record in route
         if chain.reaches is None or record.name.step > chain.reaches
     ]
-    lost += [chain.step for chain in copied if not chain.intact]
-    return DirectoryInfo(sound, exact, further, damage, plain, aside, below, saves, sorted(lost))
-
-
-def _open_trouble(history: History) -> Trouble | None:
-    """The run's verdict, if no job has acted on it yet."""
-    trouble, records = history.healing.trouble, (chain[-1] for chain in history.chains.values())
-    is_over = trouble and any(trouble.is_over_with(x.name.epoch, x.stamp) for x in records)
-    return None if is_over else trouble
+    return DirectoryInfo(chains, exact, further, damage, plain, aside, below, saves, sorted(lost))
 
 
 def _choose_step(
@@ -139,7 +130,7 @@ def _choose_step(
         x for chain, last in reaches for x in chain if last is not None and x.name.step <= last
     )
     steps = sorted(record.name.step for record in intact if not record.stamp.is_suspect)
-    if trouble := _open_trouble(history):
+    if trouble := history.open_trouble:
         steps = [step for step in steps if step <= trouble.back_to] or steps[:1]
     return max(steps, default=None)
 
@@ -237,9 +228,9 @@ def _explain(history: History) -> dict[Name, str]:
     verdicts = judge_saves(history, "auto", time.time())
     reasons = {n: x.reason if x.stays else f"{x.reason}, and is to go" for n, x in verdicts.items()}
     if any(record.has_keep for record in history.fulls[:1]):
-        patches = (n for n, x in verdicts.items() if n.is_patch and not x.stays)
-        for name in history.chains.keys() & patches - history.aside.keys():
-            reasons[name] = "was left by a job's `keep`"
+        for name in history.chains:
+            if name.is_patch and name not in history.aside and not verdicts[name].stays:
+                reasons[name] = "was left by a job's `keep`"
     return reasons
 
 

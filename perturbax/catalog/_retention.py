@@ -169,8 +169,7 @@ def _before_trouble(history: History) -> dict[Name, str]:
     if not ((trouble := history.healing.trouble) and history.chains):
         return {}
     records = [history.records[name] for name in history.chains]
-    is_over = any(trouble.is_over_with(x.name.epoch, x.stamp) for x in records)
-    if is_over and records[-1].name.step > trouble.reach:
+    if not history.open_trouble and records[-1].name.step > trouble.reach:
         return {}
     sound = [x for x in records if not x.stamp.is_suspect and (x.exact or not trouble.tries)]
     targets = (x for x in sound if x.name.step <= trouble.back_to and x.name not in history.aside)
